@@ -1,0 +1,1 @@
+"""Benchmarks against eager, checkpointing and torch.compile. Run `python -m benchmarks --help`."""

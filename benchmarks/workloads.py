@@ -1,0 +1,126 @@
+"""The seven workloads: stock models with random weights, in training mode, with dropout on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers as hf
+from torch import nn
+
+
+@dataclass
+class Workload:
+    model: nn.Module
+    batch: dict[str, Any]
+    blocks: tuple[str, ...]
+    """The class names of the modules that per-block checkpointing wraps."""
+    objective: Callable[[Any], torch.Tensor] = lambda output: output.loss
+
+    def loss(self, **batch: Any) -> torch.Tensor:
+        return self.objective(self.model(**batch))
+
+
+def _tokens(vocabulary: int, *shape: int) -> dict[str, Any]:
+    ids = torch.randint(vocabulary, shape)
+    return {"input_ids": ids, "labels": ids}
+
+
+def llama(small: bool) -> Workload:
+    config = hf.LlamaConfig(
+        num_hidden_layers=3 if small else 16,
+        hidden_size=64 if small else 256,
+        intermediate_size=172 if small else 688,
+        num_attention_heads=4,
+        vocab_size=512,
+        use_cache=False,
+    )
+    batch = _tokens(512, 8, 64 if small else 512)
+    return Workload(hf.LlamaForCausalLM(config), batch, ("LlamaDecoderLayer",))
+
+
+def distilgpt2(small: bool) -> Workload:
+    sizes = {"n_layer": 3, "n_embd": 48, "vocab_size": 256} if small else {"n_layer": 6}
+    config = hf.GPT2Config(**sizes, use_cache=False, bos_token_id=0, eos_token_id=0)
+    batch = _tokens(config.vocab_size, 2, 64 if small else 512)
+    return Workload(hf.GPT2LMHeadModel(config), batch, ("GPT2Block",))
+
+
+def distilbert(small: bool) -> Workload:
+    sizes = {"n_layers": 3, "dim": 48, "hidden_dim": 192, "vocab_size": 256} if small else {}
+    config, length = hf.DistilBertConfig(**sizes), 32 if small else 256
+    lengths = torch.linspace(length // 2, length, 8).long()
+    batch = {
+        "input_ids": torch.randint(config.vocab_size, (8, length)),
+        "attention_mask": (torch.arange(length) < lengths[:, None]).long(),
+        "labels": torch.randint(2, (8,)),
+    }
+    return Workload(hf.DistilBertForSequenceClassification(config), batch, ("TransformerBlock",))
+
+
+def _images(count: int, side: int) -> dict[str, Any]:
+    return {"pixel_values": torch.randn(count, 3, side, side), "labels": torch.randint(10, (count,))}
+
+
+def resnet50(small: bool) -> Workload:
+    sizes = {"depths": [2, 2], "hidden_sizes": [32, 64], "embedding_size": 8} if small else {}
+    model = hf.ResNetForImageClassification(hf.ResNetConfig(**sizes, num_labels=1000))
+    return Workload(model, _images(16, 64 if small else 224), ("ResNetBottleNeckLayer",))
+
+
+def vit(small: bool) -> Workload:
+    config = hf.ViTConfig(
+        num_hidden_layers=3 if small else 12,
+        hidden_size=48 if small else 192,
+        intermediate_size=192 if small else 768,
+        num_attention_heads=3,
+        image_size=64 if small else 224,
+        hidden_dropout_prob=0.1,
+        num_labels=10,
+    )
+    batch = _images(32, config.image_size)
+    return Workload(hf.ViTForImageClassification(config), batch, ("ViTLayer",))
+
+
+def t5_small(small: bool) -> Workload:
+    sizes = {"num_layers": 2, "d_model": 32, "d_kv": 8, "d_ff": 128, "vocab_size": 256}
+    config = hf.T5Config(**(sizes if small else {}), decoder_start_token_id=0, use_cache=False)
+    batch = {
+        "input_ids": torch.randint(config.vocab_size, (4, 64 if small else 256)),
+        "labels": torch.randint(config.vocab_size, (4, 16 if small else 64)),
+    }
+    return Workload(hf.T5ForConditionalGeneration(config), batch, ("T5Block",))
+
+
+def unet(small: bool) -> Workload:
+    from diffusers import UNet2DModel
+
+    model = UNet2DModel(
+        block_out_channels=(8, 16, 16) if small else (32, 64, 128),
+        down_block_types=("DownBlock2D", "DownBlock2D", "AttnDownBlock2D"),
+        up_block_types=("AttnUpBlock2D", "UpBlock2D", "UpBlock2D"),
+        layers_per_block=1 if small else 2,
+        norm_num_groups=4 if small else 16,
+        dropout=0.1,
+    )
+    side = 32 if small else 64
+    batch = {"sample": torch.randn(8, 3, side, side), "timestep": torch.randint(1000, (8,))}
+    noise = torch.randn(8, 3, side, side)
+
+    def objective(output: Any) -> torch.Tensor:
+        return nn.functional.mse_loss(output.sample, noise.to(output.sample.device))
+
+    return Workload(model, batch, ("ResnetBlock2D", "Attention"), objective)
+
+
+WORKLOADS = {
+    each.__name__: each for each in (llama, distilgpt2, distilbert, resnet50, vit, t5_small, unet)
+}
+
+
+def build(name: str, small: bool = False, device: str = "cpu") -> Workload:
+    torch.manual_seed(0)
+    workload = WORKLOADS[name](small)
+    workload.model.to(device).train()
+    workload.batch = {key: tensor.to(device) for key, tensor in workload.batch.items()}
+    return workload

@@ -1,0 +1,305 @@
+"""Every private torch API that tracesplit uses. A new torch release should break this file only."""
+
+import contextlib
+import logging
+import operator
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.utils._pytree as pytree
+import torch.utils.checkpoint
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.utils import _python_dispatch
+
+__all__ = ["pytree"]
+
+_C: Any = torch._C
+_autograd = _C._autograd
+_functorch = _C._functorch
+
+# Operators
+
+OpOverload = torch._ops.OpOverload
+ScriptObject = torch.ScriptObject
+kernel = operator.attrgetter("_op")
+schema = operator.attrgetter("_schema")
+builtin_functions = _C._VariableFunctions
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether the op is defined only in terms of other ops."""
+    has = _C._dispatch_has_kernel_for_dispatch_key
+    return has(op.name(), "CompositeImplicitAutograd") and not has(op.name(), "CPU")
+
+
+def wait_for_collective(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.ops._c10d_functional.wait_tensor(tensor)
+
+
+# Modes
+
+no_dispatch = _C._DisableTorchDispatch
+no_torch_function = _C.DisableTorchFunction
+no_autocast = _C._DisableAutocast
+below_autograd = _C._AutoDispatchBelowADInplaceOrView
+no_dispatch_modes = _python_dispatch._disable_current_modes
+no_transforms = temporarily_clear_interpreter_stack
+disabled_torch_function = _C._disabled_torch_function_impl
+any_autocast = _C._is_any_autocast_enabled
+function_mode_count = _C._len_torch_function_stack
+function_modes = torch.overrides._get_current_function_mode_stack
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping imports Dynamo, and adds two frames to every op.
+
+
+def kernel_switches() -> tuple[bool, ...]:
+    """The global switches by which a composite op picks the ops that it calls."""
+    return (
+        _C._get_flash_sdp_enabled(),
+        _C._get_mem_efficient_sdp_enabled(),
+        _C._get_math_sdp_enabled(),
+        _C._get_cudnn_sdp_enabled(),
+        _C._get_mkldnn_enabled(),
+        _C._get_cudnn_enabled(),
+        _C._get_deterministic_algorithms(),
+    )
+
+
+@contextlib.contextmanager
+def fake_mode() -> Iterator[None]:
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, logger.disabled = logger.disabled, True  # It logs each error that it raises.
+    try:
+        with FakeTensorMode(allow_fallback_kernels=False):
+            yield
+    finally:
+        logger.disabled = was_disabled
+
+
+def in_fake_mode() -> bool:
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
+
+
+def is_dynamic_shape_error(error: BaseException) -> bool:
+    return type(error).__name__ in ("DynamicOutputShapeException", "DataDependentOutputException")
+
+
+def dynamo_disabled() -> contextlib.AbstractContextManager[Any]:
+    if "torch._dynamo" not in sys.modules:
+        return contextlib.nullcontext()
+    return torch.compiler.set_stance("force_eager")
+
+
+def is_tracing_with_dynamo() -> bool:
+    return torch.compiler.is_dynamo_compiling()
+
+
+# Tensors
+
+version = operator.attrgetter("_version")
+view_base = operator.attrgetter("_base")
+set_conj = _C._set_conj
+set_neg = _C._set_neg
+make_subclass: Any = torch.Tensor._make_subclass
+make_wrapper: Any = torch.Tensor._make_wrapper_subclass
+get_view_kind = _autograd._get_creation_meta
+set_view_kind = _autograd._set_creation_meta
+is_wrapper_subclass = _python_dispatch.is_traceable_wrapper_subclass
+
+
+def identity(thing: Any) -> int:
+    """Identifies a storage or generator, whichever Python object stands for it."""
+    return thing._cdata
+
+
+_dispatch_keys = _C._dispatch_keys
+_ORDINARY = {_dispatch_keys(torch.empty(0, device="cpu")).raw_repr()}
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether it is a plain dense tensor: no subclass, batch, lazy conjugate or lazy negation."""
+    if _dispatch_keys(tensor).raw_repr() in _ORDINARY:
+        return True
+    if not tensor.is_cpu:
+        _ORDINARY.add(_dispatch_keys(torch.empty(0, device=tensor.device)).raw_repr())
+    return _dispatch_keys(tensor).raw_repr() in _ORDINARY
+
+
+def intercepts_ops(tensor: torch.Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+# Function transforms
+
+is_batched = _functorch.is_batchedtensor
+is_legacy_batched = _functorch.is_legacy_batchedtensor
+is_transformed = _functorch.is_functorch_wrapped_tensor
+unwrapped = _functorch.get_unwrapped
+add_batch_dim = _functorch._add_batch_dim
+transforms_active = _C._are_functorch_transforms_active
+
+
+def batch_position(tensor: torch.Tensor) -> tuple[int, int]:
+    """The batch dimension and the vmap level; (-1, -1) for a plain tensor."""
+    return _functorch.maybe_get_bdim(tensor), _functorch.maybe_get_level(tensor)
+
+
+def vmap_levels() -> tuple[tuple[int, int, str], ...] | None:
+    """Level, batch size and randomness of each enclosing vmap. None under any other transform."""
+    levels = []
+    for layer in _functorch.get_interpreter_stack() or ():
+        if layer.key() != _functorch.TransformType.Vmap:
+            return None
+        vmap = _functorch.CVmapInterpreterPtr(layer)
+        levels.append((vmap.level(), vmap.batchSize(), str(vmap.randomness())))
+    return tuple(levels)
+
+
+def forward_ad_active() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+@contextlib.contextmanager
+def outside_vmap(
+    tensors: Sequence[torch.Tensor | None],
+) -> Iterator[tuple[Callable[..., torch.Tensor], Callable[..., torch.Tensor]]]:
+    """Leaves the innermost vmap. Gives functions that move its dimension to the front, and back.
+
+    `is_grads_batched` uses an older vmap than `torch.vmap`.
+    """
+    if any(tensor is not None and is_legacy_batched(tensor) for tensor in tensors):
+        level = _C._vmapmode_decrement_nesting() + 1
+        try:
+            yield (
+                lambda tensor: torch._remove_batch_dim(tensor, level, 1, 0),
+                lambda tensor: torch._add_batch_dim(tensor, 0, level),
+            )
+        finally:
+            _C._vmapmode_increment_nesting()
+    else:
+        level = _functorch.current_level()
+        layer = _functorch.pop_dynamic_layer_stack()
+        try:
+            yield (
+                lambda tensor: _functorch._remove_batch_dim(tensor, level, 1, 0),
+                lambda tensor: add_batch_dim(tensor, 0, level),
+            )
+        finally:
+            _functorch.push_dynamic_layer_stack(layer)
+
+
+# Autograd
+
+CustomNode = torch.autograd.function.BackwardCFunction
+sequence_number = _autograd._get_sequence_nr
+keeps_graph = _autograd._get_current_graph_task_keep_graph
+backward_id = _C._current_graph_task_id
+will_run = _C._will_engine_execute_node
+after_backward = torch.autograd.Variable._execution_engine.queue_callback
+
+
+def unboxed(grads: tuple[Any, ...]) -> list[Any]:
+    """The cotangents of a Function with `boxed_grads_call`, which older versions ignore."""
+    return grads[0] if type(grads[0]) is list else list(grads)
+
+
+def running_node_number() -> int | None:
+    node = _C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def direct_apply(function: type) -> Callable[..., Any]:
+    """`function.apply` without the Python wrapper that serves function transforms."""
+    return _C._FunctionBase.__dict__["apply"].__get__(None, function)
+
+
+def run_backward(
+    outputs: Sequence[Any], cotangents: Sequence[Any], inputs: Sequence[Any], create_graph: bool
+) -> tuple[torch.Tensor | None, ...]:
+    """`autograd.grad` that keeps the graph and leaves torch function modes in force."""
+    return torch.autograd.graph._engine_run_backward(
+        tuple(outputs), tuple(cotangents), True, create_graph, tuple(inputs), True, False
+    )
+
+
+def saved_tensor_hooks() -> Any:
+    return _autograd._top_saved_tensors_default_hooks(True)
+
+
+@contextlib.contextmanager
+def no_saved_tensor_hooks() -> Iterator[None]:
+    popped = []
+    try:
+        while hooks := saved_tensor_hooks():
+            _autograd._pop_saved_tensors_default_hooks()
+            popped.append(hooks)
+        yield
+    finally:
+        for hooks in reversed(popped):
+            _autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+# Places that the tracer patches while it runs, as (owner, attribute)
+
+FUNCTION_APPLY = (torch.autograd.function._SingleLevelFunction, "apply")
+CHECKPOINT_STEPS = (torch.utils.checkpoint, "_checkpoint_without_reentrant_generator")
+TRANSFORM_ENTRIES = (
+    (sys.modules["torch._functorch.vmap"], "_add_batch_dim"),
+    (sys.modules["torch._functorch.eager_transforms"], "_wrap_for_grad"),
+)
+
+# Modules
+
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+GLOBAL_HOOKS = (
+    vars(torch.nn.modules.module),
+    (
+        "_global_forward_hooks",
+        "_global_forward_pre_hooks",
+        "_global_backward_hooks",
+        "_global_backward_pre_hooks",
+    ),
+)
+
+
+def is_pytree_node(thing: Any) -> bool:
+    return type(thing) in pytree.SUPPORTED_NODES
+
+
+# The allocator
+
+
+@contextlib.contextmanager
+def allocations(device: torch.device) -> Iterator[list[int]]:
+    """Fills the list, on exit, with this thread's allocations (positive) and frees, in order.
+
+    This is the legacy profiler: Kineto prints to stderr and erases the caller's own profile.
+    """
+    config = torch.autograd.ProfilerConfig(
+        torch.autograd.ProfilerState.CPU,
+        False,
+        True,
+        False,
+        False,
+        False,
+        _C._profiler._ExperimentalConfig(),
+    )
+    sizes: list[int] = []
+    _autograd._enable_profiler_legacy(config)
+    try:
+        yield sizes
+    finally:
+        events = [event for thread in _autograd._disable_profiler_legacy() for event in thread]
+        for event in events:
+            if event.kind() == "memory_alloc":
+                on_host = device.type == "cpu"
+                sizes.append(event.cpu_memory_usage() if on_host else event.cuda_memory_usage())

@@ -1,0 +1,185 @@
+"""Runs each distinct op once, for its time, its workspace and the true layout of its results.
+
+Ops run one at a time, on made-up operands or the call's own inputs, so measuring takes no more
+memory than the step's largest op. The results are shared by all traces in the process.
+"""
+
+import itertools
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tracesplit import _torch
+from tracesplit.costs.estimate import Cost, estimate
+from tracesplit.ir import Layout, Op, Value, View, primitives
+from tracesplit.ir.interpreter import pairs, plain_kernels, sample
+from tracesplit.ir.nodes import leaves, map_arguments, signature
+from tracesplit.ir.randomness import default_generator, preserved, reseed, takes_generator
+from tracesplit.rewrites import in_place
+
+_MOST_REMEMBERED = 100_000
+_REPEAT_FOR = 0.03
+"""A first run pays for cold caches, so quick ops run again until this many seconds have passed."""
+_LARGE = 2**20
+
+_known: dict[Any, Cost] = {}
+
+
+def _key(op: Op) -> tuple[Any, ...]:
+    if op.target is primitives.expect:
+        op = op.replace(args=op.args[2:])
+    results = tuple((value.layout, value.nbytes) for value in leaves(op.results, Value))
+    return signature(op), results, torch.get_num_threads()
+
+
+def cost_of(op: Op, device: torch.device) -> Cost:
+    """The measured cost if there is one, and else an estimate."""
+    return _known.get(_key(op)) or estimate(op, device)
+
+
+def measure(
+    ops: Iterable[Op],
+    inputs: Mapping[Value, Tensor],
+    device: torch.device,
+    ceiling: int,
+    on_progress: Callable[[float], None] = lambda _: None,
+) -> None:
+    """Measures the ops that are new and need at most `ceiling` bytes."""
+    if len(_known) > _MOST_REMEMBERED:
+        _known.clear()
+    ceiling = min(ceiling, _free_bytes(device) // 2)
+    new = {key: op for op in ops if (key := _key(op)) not in _known and _can_run(op)}
+    new = {key: op for key, op in new.items() if footprint(op, inputs) <= ceiling}
+    stop, failures = threading.Event(), []
+
+    def work() -> None:
+        try:
+            for done, (key, op) in enumerate(new.items()):
+                if stop.is_set():
+                    return
+                on_progress(done / len(new))
+                _known[key] = _measure(op, inputs, device)
+        except BaseException as error:
+            failures.append(error)
+
+    if new:
+        # On a thread of its own, the profiler leaves the caller's profile and modes alone.
+        worker = threading.Thread(target=work, name="tracesplit-measure")
+        worker.start()
+        try:
+            worker.join()
+        finally:
+            stop.set()
+            worker.join()
+    if failures:
+        raise failures[0]
+
+
+def _can_run(op: Op) -> bool:
+    if op.target in (primitives.awaited, reseed):
+        return False
+    layouts = (item.layout for item in (*op.operands, *op.defines))
+    return getattr(op.target, "is_measurable", True) and all(x.device.type != "meta" for x in layouts)
+
+
+def footprint(op: Op, inputs: Mapping[Value, Tensor]) -> int:
+    operands = sum(view.layout.span for view in set(op.operands) if view.value not in inputs)
+    return operands + (0 if _runs_in_place(op) else sum(v.nbytes for v in leaves(op.results, Value)))
+
+
+def _runs_in_place(op: Op) -> bool:
+    return op.reuse is not None and op.reuse.value.nbytes >= _LARGE
+
+
+def _free_bytes(device: torch.device) -> int:
+    if device.type not in ("cpu", "meta"):
+        free, _ = torch.accelerator.get_memory_info(device)
+        cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
+        return 2 * (free + cached)
+    try:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, ValueError):
+        return 2**34
+
+
+def _measure(op: Op, inputs: Mapping[Value, Tensor], device: torch.device) -> Cost:
+    layouts: bool | None = None
+    if _runs_in_place(op):
+        # A pointwise result follows its operands if they agree. Otherwise it is checked at run time.
+        full = (view.layout for view in op.operands if view.layout.shape == op.results.layout.shape)
+        layouts = all(layout.stride == op.results.layout.stride for layout in full) or None
+        layouts = layouts and _is_contiguous(op.results.layout) or None
+    runnable = in_place(op) if _runs_in_place(op) else op
+    for integer in (0, 1):
+        try:
+            with plain_kernels(), torch.no_grad():
+                cost = _run(runnable, inputs, device, integer)
+        except Exception:  # Made-up data can be invalid: a singular matrix, a zero divisor.
+            continue
+        return cost if runnable is op else cost._replace(layouts=layouts)
+    guess = estimate(op, device)
+    return guess._replace(workspace=2 * guess.workspace)
+
+
+def _is_contiguous(layout: Layout) -> bool:
+    return layout == Layout.contiguous(layout.shape, layout.dtype, layout.device)
+
+
+def _run(op: Op, inputs: Mapping[Value, Tensor], device: torch.device, integer: int) -> Cost:
+    written = {old for old, _ in op.writes}
+    if op.target is primitives.write_back:
+        written = set(op.reads)
+    operands = {
+        view: primitives.apply_view(view, inputs[view.value])
+        if view.value in inputs and view.value not in written
+        else sample(view.layout, integer)
+        for view in set(op.operands)
+    }
+    args, kwargs = map_arguments(operands.__getitem__, op.args, op.kwargs, View)
+    target = op.target
+    if target is primitives.expect:
+        target, args = args[2], args[3:]
+    generators = []
+    if op.generator is not None and takes_generator(target):
+        kwargs["generator"] = torch.Generator(op.defines[0].layout.device)
+    elif op.generator is not None or op.pinned:
+        generators = list({default_generator(d) for d in (device, torch.device("cpu"))})
+
+    def timed() -> tuple[float, Any]:
+        start = _now(device)
+        returned = target(*args, **kwargs)
+        return _now(device) - start, returned
+
+    with preserved(generators):
+        with _torch.allocations(device) as sizes:
+            seconds, returned = timed()
+            layouts = _matches(op.results, returned)
+            del returned
+        spent = seconds
+        for _ in range(3):
+            if spent > _REPEAT_FOR:
+                break
+            again = timed()[0]
+            seconds, spent = min(seconds, again), spent + again
+    made = sum(v.nbytes for v in leaves(op.results, Value) if v.layout.device == device)
+    return Cost(seconds, max(max(itertools.accumulate(sizes), default=0) - made, 0), layouts)
+
+
+def _now(device: torch.device) -> float:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
+
+
+def _matches(results: Any, returned: Any) -> bool:
+    return all(
+        tensor is not None
+        and Layout.of(tensor) == value.layout
+        and tensor.untyped_storage().nbytes() == value.nbytes
+        for value, tensor in pairs(results, returned)
+    )

@@ -1,0 +1,126 @@
+"""A joint trace as the partitioner's problem, with the way back from numbers to ops and values."""
+
+import dataclasses
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+
+from tracesplit.costs.estimate import Cost, copy_time
+from tracesplit.costs.measure import cost_of
+from tracesplit.ir import Joint, Op, Value
+from tracesplit.ir.randomness import takes_generator
+from tracesplit.partitioner import Packing, Problem, Task
+
+_GENERATOR_STATE = 5056
+"""Bytes of the tensor through which a rerun sets the default CPU generator."""
+_BLOCK = 512
+"""Accelerators' allocators round sizes up to this."""
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    joint: Joint
+    problem: Problem
+    ops: tuple[Op, ...]
+    """By task number."""
+    costs: tuple[Cost, ...]
+    values: tuple[Value, ...]
+    """By storage number."""
+    number: dict[Value, int]
+
+    def with_problem(self, problem: Problem) -> "Model":
+        return dataclasses.replace(self, problem=problem)
+
+
+def all_ops(joint: Joint) -> tuple[Op, ...]:
+    return (*joint.ops, *(op for form in joint.forms for op in (form.pack, form.unpack)))
+
+
+def device_of(joint: Joint) -> torch.device:
+    """The step's device: the accelerator if it uses one."""
+    devices = (value.layout.device for op in joint.ops for value in op.defines)
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+
+def size_on(value: Value, device: torch.device) -> int:
+    if value.layout.device != device:
+        return 0
+    return value.nbytes if device.type in ("cpu", "meta") else -(-value.nbytes // _BLOCK) * _BLOCK
+
+
+def model_of(joint: Joint) -> Model:
+    device, ops = device_of(joint), all_ops(joint)
+    values = tuple(dict.fromkeys(value for op in ops for value in op.defines))
+    number = {value: i for i, value in enumerate(values)}
+    costs = tuple(cost_of(op, device) for op in ops)
+    fragile = set(joint.inputs) - joint.protected
+
+    def numbers(items: Collection[Value]) -> tuple[int, ...]:
+        return tuple(number[value] for value in items if value in number)
+
+    def task(op: Op, cost: Cost) -> Task:
+        reuses = [(old, new) for old, new in op.writes if old in number]
+        if op.reuse is not None:
+            reuses.append((op.reuse.value, op.results))
+        sets_default = op.generator is not None and not takes_generator(op.target)
+        return Task(
+            reads=numbers(op.reads),
+            writes=numbers(op.defines),
+            time=cost.time,
+            workspace=cost.workspace + _GENERATOR_STATE * (sets_default and device.type == "cpu"),
+            rerunnable=not op.pinned,
+            reuses=tuple((number[old], number[new]) for old, new in reuses),
+            copy_time=max((copy_time(old.nbytes, device) for old, _ in op.writes), default=0.0),
+            fragile=not fragile.isdisjoint(op.reads),
+        )
+
+    readers: dict[Value, list[int]] = {form.value: [] for form in joint.forms}
+    for index, op in enumerate(joint.ops):
+        for value in op.reads:
+            if value in readers:
+                readers[value].append(index)
+    first = len(joint.forward) + len(joint.backward)
+    packings = tuple(
+        Packing(
+            number[form.value],
+            number[form.packed],
+            first + 2 * i,
+            first + 2 * i + 1,
+            form.serves and frozenset(r for r in readers[form.value] if form.serves(ops[r])),
+        )
+        for i, form in enumerate(joint.forms)
+    )
+    problem = Problem(
+        sizes=tuple(size_on(value, device) for value in values),
+        tasks=tuple(map(task, ops, costs)),
+        boundary=len(joint.forward),
+        held=frozenset(numbers((*joint.outputs, *joint.gradient_values, *joint.reserve))),
+        volatile=frozenset(numbers(set(joint.outputs) - joint.protected)),
+        reserved=frozenset(numbers(joint.reserve)),
+        incoming=sum(size_on(value, device) for value in joint.cotangents),
+        packings=packings,
+    )
+    return Model(joint, problem, ops, costs, values, number)
+
+
+def resumed(model: Model, available: Collection[Value]) -> Model:
+    """The problem that is left once forward has run, and has kept only `available`."""
+    joint, problem, number = model.joint, model.problem, model.number
+    gone = set(joint.inputs).difference(available)
+    left = frozenset(number[value] for value in available if value in number)
+    outputs = {value for value in joint.outputs if value not in available}
+    tasks = tuple(
+        task if gone.isdisjoint(op.reads) else task._replace(rerunnable=False)
+        for op, task in zip(model.ops, problem.tasks, strict=True)
+    )
+    return model.with_problem(
+        dataclasses.replace(
+            problem,
+            tasks=tasks,
+            resumed=left,
+            held=problem.held - {number[value] for value in outputs},
+            volatile=frozenset(),
+            incoming=problem.incoming + sum(problem.sizes[number[value]] for value in outputs),
+        )
+    )

@@ -1,0 +1,57 @@
+"""The options `save` and `recompute`, as changes to the partitioner's problem."""
+
+import dataclasses
+import fnmatch
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from tracesplit.costs.model import Model
+from tracesplit.ir import Op
+
+
+def with_overrides(model: Model, save: Sequence[Any], recompute: Sequence[Any]) -> Model:
+    """Ops that match `save` never rerun. Results of other ops that match `recompute` are dropped."""
+    if not save and not recompute:
+        return model
+    problem, forward = model.problem, model.joint.forward
+    saved = {i for i, op in enumerate(forward) if any(matches(op, each) for each in save)}
+    rerun = {i for i, op in enumerate(forward) if any(matches(op, each) for each in recompute)}
+    tasks = [
+        task._replace(rerunnable=task.rerunnable and i not in saved, fragile=task.fragile and not rerun)
+        for i, task in enumerate(problem.tasks)
+    ]
+    problem = dataclasses.replace(problem, tasks=tuple(tasks))
+    dropped = {s for i in rerun for s in tasks[i].writes} & problem.rebuildable
+    return model.with_problem(dataclasses.replace(problem, volatile=problem.volatile | dropped))
+
+
+def overridden(op: Op, save: Sequence[Any], recompute: Sequence[Any]) -> bool:
+    return any(matches(op, each) for each in (*save, *recompute))
+
+
+def check_patterns(ops: Sequence[Op], option: str, patterns: Sequence[Any]) -> None:
+    for pattern in patterns:
+        if not any(matches(op, pattern) for op in ops):
+            modules = [path for path in dict.fromkeys(op.origin.module for op in ops) if path]
+            names = sorted({op.name.rpartition(".")[0] for op in ops} - {""})
+            raise ValueError(
+                f"{option}: {pattern!r} matches nothing in the trace. "
+                f"Its modules include {modules[:6]}, and its ops are {names}."
+            )
+
+
+def matches(op: Op, pattern: Any) -> bool:
+    if isinstance(pattern, str):
+        return _matches_text(op.origin.module, op.name, pattern)
+    return pattern is op.target or pattern is getattr(op.target, "overloadpacket", None)
+
+
+@functools.lru_cache(maxsize=65536)
+def _matches_text(module: str, op_name: str, pattern: str) -> bool:
+    """A pattern covers submodules, and may leave out the variable that a function finds a model in."""
+    if pattern.startswith("aten."):
+        return any(fnmatch.fnmatchcase(n, pattern) for n in (op_name, op_name.rpartition(".")[0]))
+    parts = module.split(".")
+    paths = [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
+    return any(fnmatch.fnmatchcase(path, pattern) for path in paths)

@@ -1,0 +1,34 @@
+"""Users' text, made safe to stand in generated code."""
+
+import builtins
+import keyword
+import re
+
+_RESERVED = frozenset(
+    {*keyword.kwlist, *dir(builtins)}
+    | {"aten", "torch", "ts", "ops", "const", "rng", "inputs", "saved", "cotangents", "grads"}
+)
+
+
+class Names:
+    """Hands out distinct Python identifiers."""
+
+    def __init__(self) -> None:
+        self._taken = set(_RESERVED)
+        self._counts: dict[str, int] = {}
+
+    def fresh(self, hint: str) -> str:
+        stem = re.sub(r"[^A-Za-z0-9]+", "_", hint).strip("_")
+        name = stem = stem if stem[:1].isalpha() else f"t{stem}"
+        while name in self._taken:
+            self._counts[stem] = self._counts.get(stem, 0) + 1
+            name = f"{stem}_{self._counts[stem]}"
+        self._taken.add(name)
+        return name
+
+
+def one_line(text: str) -> str:
+    """The text with line breaks and other unprintable characters escaped."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -1,0 +1,259 @@
+"""Values, ops and traces.
+
+A `Value` is one version of one storage. Ops read values through `View`s, so there are no view ops:
+a view is free, and keeps its storage alive. An in-place op consumes one version and defines the
+next, which keeps traces functional without changing any of eager's strides.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Layout(NamedTuple):
+    """How a tensor reads a storage."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    conj: bool = False
+    neg: bool = False
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "Layout":
+        flags = tensor.is_conj(), tensor.is_neg()
+        return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device, *flags)
+
+    @staticmethod
+    def contiguous(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> "Layout":
+        stride = tuple(math.prod(max(n, 1) for n in shape[i + 1 :]) for i in range(len(shape)))
+        return Layout(shape, stride, dtype, device)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def span(self) -> int:
+        """Bytes from the first element to the end of the last."""
+        if 0 in self.shape:
+            return 0
+        last = sum((n - 1) * step for n, step in zip(self.shape, self.stride, strict=True))
+        return (last + 1) * self.dtype.itemsize
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the elements fill the span, with no gap or overlap."""
+        expected = 1
+        for step, n in sorted(zip(self.stride, self.shape, strict=True)):
+            if n > 1 and step != expected:
+                return False
+            expected *= n
+        return True
+
+    def addresses_like(self, other: "Layout") -> bool:
+        """Equality, but for the strides that never move a pointer."""
+        steps = zip(self.shape, self.stride, other.stride, strict=False)
+        return self._replace(stride=()) == other._replace(stride=()) and (
+            0 in self.shape or all(n == 1 or a == b for n, a, b in steps)
+        )
+
+    def __str__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Value:
+    """A storage's contents at one moment. At run time, a tensor with this layout."""
+
+    name: str
+    layout: Layout
+    nbytes: int
+
+    @property
+    def whole(self) -> "View":
+        return View(self, self.layout)
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """An operand. `offset` is in bytes, from the first element of the value."""
+
+    value: Value
+    layout: Layout
+    offset: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Variable:
+    """An argument of the generated function that is not a tensor."""
+
+    name: str
+
+
+class Origin(NamedTuple):
+    """The module path and the user's `file:line` that an op came from."""
+
+    module: str = ""
+    source: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    target: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    results: Any = None
+    """Shaped like what `target` returns, with a `Value` for each new tensor and None elsewhere."""
+    writes: tuple[tuple[Value, Value], ...] = ()
+    """The versions before and after of each storage that the op changes in place."""
+    origin: Origin = field(default_factory=Origin)
+    generator: int | None = None
+    """For a random op: which of the call's generators it draws from."""
+    pinned: str = ""
+    """Why the op must run exactly once and in its place, if it must."""
+    reuse: View | None = None
+    """An operand that can take the result, if nothing reads it later."""
+
+    @cached_property
+    def operands(self) -> tuple[View, ...]:
+        return tuple(leaves((self.args, tuple(self.kwargs.values())), View))
+
+    @cached_property
+    def reads(self) -> tuple[Value, ...]:
+        return tuple(dict.fromkeys(view.value for view in self.operands))
+
+    @cached_property
+    def defines(self) -> tuple[Value, ...]:
+        return (*leaves(self.results, Value), *(new for _, new in self.writes))
+
+    @property
+    def name(self) -> str:
+        return str(self.target) if hasattr(self.target, "namespace") else self.target.__name__
+
+    @property
+    def has_effect(self) -> bool:
+        """Whether the op matters even if nothing reads its results."""
+        return bool(self.pinned) or self.generator is not None or not self.defines
+
+    def replace(self, **changes: Any) -> "Op":
+        return dataclasses.replace(self, **changes)
+
+    def map_operands(self, function: Callable[[View], Any]) -> "Op":
+        args, kwargs = map_arguments(function, self.args, self.kwargs, View)
+        return self.replace(args=args, kwargs=kwargs)
+
+    def reading(self, values: Mapping[Value, Value]) -> "Op":
+        """This op with some of the values that it reads replaced."""
+        op = self.map_operands(lambda view: rebased(view, values))
+        return op.replace(writes=tuple((values.get(old, old), new) for old, new in self.writes))
+
+
+@dataclass(frozen=True, eq=False)
+class Form:
+    """A smaller form in which a value can be held, with the ops that convert it."""
+
+    value: Value
+    pack: Op
+    unpack: Op
+    """Defines `value` again: all of it, or if `serves` is set, the part that those readers use."""
+    serves: Callable[[Op], bool] | None = None
+
+    @property
+    def packed(self) -> Value:
+        return self.pack.defines[0]
+
+
+@dataclass(frozen=True, eq=False)
+class Joint:
+    """One step: a forward and a backward that reads its values."""
+
+    inputs: tuple[Value, ...]
+    forward: tuple[Op, ...]
+    outputs: tuple[Value, ...]
+    cotangents: tuple[Value, ...]
+    backward: tuple[Op, ...]
+    gradients: tuple[tuple[View, ...], ...]
+    """For each differentiable input, the tensors that make up its gradient: none if it has none."""
+    owners: tuple[tuple[Value, ...], ...]
+    """For each differentiable input, its own values, which a gradient hook may update."""
+    protected: frozenset[Value] = frozenset()
+    """The inputs and outputs that eager's backward reads, and the caller so must leave alone."""
+    reserve: tuple[Value, ...] = ()
+    """Values kept so that a backward from other outputs remains possible."""
+    forms: tuple[Form, ...] = ()
+
+    @property
+    def ops(self) -> tuple[Op, ...]:
+        return self.forward + self.backward
+
+    @property
+    def gradient_values(self) -> tuple[Value, ...]:
+        return tuple(view.value for views in self.gradients for view in views)
+
+    def replace(self, **changes: Any) -> "Joint":
+        return dataclasses.replace(self, **changes)
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """A function: lists of values come in by name, and lists of values go out."""
+
+    name: str
+    parameters: Mapping[str, tuple[Value, ...]]
+    variables: tuple[Variable, ...]
+    ops: tuple[Op, ...]
+    returns: tuple[tuple[Value, ...], ...] = ()
+
+    def __str__(self) -> str:
+        from tracesplit.ir.printer import print_trace
+
+        return print_trace(self).text
+
+
+def rebased(view: View, values: Mapping[Value, Value]) -> View:
+    value = values.get(view.value)
+    return view if value is None else View(value, view.layout, view.offset)
+
+
+def leaves(tree: Any, kind: type) -> Iterator[Any]:
+    """The instances of `kind` in nested lists and tuples."""
+    if isinstance(tree, kind):
+        yield tree
+    elif type(tree) in (list, tuple):
+        for item in tree:
+            yield from leaves(item, kind)
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any, kind: type) -> Any:
+    if isinstance(tree, kind):
+        return function(tree)
+    if type(tree) in (list, tuple):
+        return type(tree)([map_leaves(function, item, kind) for item in tree])
+    return tree
+
+
+def map_arguments(
+    function: Callable[[Any], Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], kind: type
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    mapped = map_leaves(function, args, kind)
+    return mapped, {key: map_leaves(function, item, kind) for key, item in kwargs.items()}
+
+
+def signature(op: Op) -> tuple[Any, ...]:
+    """A key shared by the ops that do the same work on other data."""
+
+    def freeze(item: Any) -> Any:
+        if type(item) is View:
+            return item.layout
+        if type(item) in (list, tuple):
+            return tuple([freeze(each) for each in item])
+        return type(item), item  # 1, 1.0 and True promote differently.
+
+    return op.target, freeze(op.args), freeze(tuple(op.kwargs.items()))

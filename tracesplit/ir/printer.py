@@ -1,0 +1,190 @@
+"""Prints a trace as Python. The text that users read is the text that runs."""
+
+import functools
+import itertools
+import keyword
+import linecache
+import math
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from tracesplit import _torch
+from tracesplit.ir import primitives
+from tracesplit.ir.names import one_line
+from tracesplit.ir.nodes import Layout, Op, Origin, Trace, Value, Variable, View, leaves
+
+_LITERALS = (int, bool, str, type(None), torch.dtype, torch.layout, torch.memory_format)
+_serial = itertools.count()
+
+
+@dataclass(frozen=True)
+class Source:
+    text: str
+    namespace: dict[str, Any]
+    """`aten` and `ops` hold operators, `ts` tracesplit's primitives, and `const` other objects."""
+
+
+def print_trace(trace: Trace) -> Source:
+    printer = _Printer()
+    printer.function(trace)
+    return Source("\n".join(printer.lines) + "\n", printer.namespace)
+
+
+def load(source: Source, name: str) -> Callable[..., Any]:
+    """The function `name` of the source. Tracebacks show its lines, and so the user's."""
+    filename = f"<tracesplit {name} {next(_serial)}>"
+    namespace = dict(source.namespace)
+    exec(compile(source.text, filename, "exec"), namespace)
+    function = namespace.pop(name)
+    linecache.cache[filename] = (len(source.text), None, source.text.splitlines(True), filename)
+    weakref.finalize(function, linecache.cache.pop, filename, None)
+    return function
+
+
+class _Printer:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.namespace: dict[str, Any] = {"torch": torch}
+        self.constants: dict[Any, str] = {}
+        self.origin = Origin()
+
+    def emit(self, line: str) -> None:
+        self.lines.append("    " + line)
+
+    def function(self, trace: Trace) -> None:
+        arguments = [*trace.parameters, *(variable.name for variable in trace.variables)]
+        self.lines.append(f"def {trace.name}({', '.join(arguments)}):")
+        for name, values in trace.parameters.items():
+            if values:
+                self.emit("(")
+                for value in values:
+                    self.emit(f"    {value.name},  # {value.layout}")
+                self.emit(f") = {name}")
+            self.emit(f"{name}.clear()")
+        returned = {value for values in trace.returns for value in values}
+        last_use = {value: op for op in trace.ops for value in (*op.defines, *op.reads)}
+        for op, following in itertools.zip_longest(trace.ops, trace.ops[1:]):
+            self.statement(op)
+            dead = [v for v in (*op.reads, *op.defines) if last_use[v] is op and v not in returned]
+            if dead:
+                self.emit(f"del {', '.join(value.name for value in dead)}")
+            if _hands_over(op) and not _hands_over(following):
+                self.emit("yield")
+        if trace.returns:
+            self.emit(f"return {', '.join(self.expression(list(v)) for v in trace.returns)}")
+
+    def statement(self, op: Op) -> None:
+        if _hands_over(op):
+            self.emit(f"grads[{op.args[0]}] = {self.expression(list(op.args[1:]))}")
+            return
+        if op.origin != self.origin:
+            self.origin = op.origin
+            self.emit(f"# {_describe(op.origin)}")
+        for old, new in op.writes:
+            self.emit(f"{new.name} = {self.view(View(old, new.layout))}")
+        if op.writes:
+            op = op.map_operands(functools.partial(_after_write, dict(op.writes)))
+        call = f"{self.callable(op.target)}({self.arguments(op)})"
+        if any(leaves(op.results, Value)):
+            call = f"{_pattern(op.results)} = {call}"
+        layouts = ", ".join(str(value.layout) for value in op.defines)
+        where = one_line(op.origin.source.replace("\\", "/").rpartition("/")[2])
+        self.emit(f"{call}  # {layouts} {where}".rstrip(" #"))
+
+    def arguments(self, op: Op) -> str:
+        parts = [self.expression(arg) for arg in op.args]
+        for key, item in op.kwargs.items():
+            text = self.expression(item)
+            parts.append(f"**{{{key!r}: {text}}}" if keyword.iskeyword(key) else f"{key}={text}")
+        return ", ".join(parts)
+
+    def expression(self, item: Any) -> str:
+        if isinstance(item, View):
+            return self.view(item)
+        if isinstance(item, Value | Variable):
+            return item.name
+        if type(item) in _LITERALS or (type(item) is float and math.isfinite(item)):
+            return repr(item)
+        if type(item) is float:
+            return f"float('{item}')"
+        if type(item) in (list, tuple):
+            inner = ", ".join(self.expression(each) for each in item)
+            return f"[{inner}]" if type(item) is list else f"({inner}{',' * (len(item) == 1)})"
+        if isinstance(item, _torch.OpOverload):
+            return self.bind((*_path(item)[:-1], _path(item)[-1] + "_op"), item)
+        if callable(item):
+            return self.callable(item)
+        return self.constant(item)
+
+    def constant(self, item: Any) -> str:
+        if isinstance(item, torch.device):
+            return self.bind(("const", str(item).replace(":", "_")), item)
+        name = f"{type(item).__name__.lower()}_{len(self.constants)}"
+        return self.bind(("const", self.constants.setdefault(id(item), name)), item)
+
+    def callable(self, target: Callable[..., Any]) -> str:
+        if isinstance(target, _torch.OpOverload):
+            return self.bind(_path(target), _torch.kernel(target))
+        return self.bind(("ts", target.__name__), target)
+
+    def bind(self, path: tuple[str, ...], item: Any) -> str:
+        scope = self.namespace
+        for name in path[:-1]:
+            scope = vars(scope.setdefault(name, SimpleNamespace()))
+        scope[path[-1]] = item
+        return ".".join(path)
+
+    def view(self, view: View) -> str:
+        name, base, layout = view.value.name, view.value.layout, view.layout
+        same_elements = layout[2:] == base[2:]
+        if not same_elements or view.offset:
+            args: tuple[Any, ...] = (layout.shape, layout.stride, view.offset)
+            if not same_elements or layout.conj or layout.neg:
+                args += (layout.dtype, layout.conj, layout.neg)
+            strided = self.callable(primitives.strided)
+            return f"{strided}({name}, {', '.join(map(self.expression, args))})"
+        if layout == base:
+            return name
+        if len(base.shape) == 2 and layout[:2] == (base.shape[::-1], base.stride[::-1]):
+            return f"{name}.t()"
+        if layout.numel == base.numel and _is_plain(layout) and _is_plain(base):
+            return f"{name}.view({', '.join(map(str, layout.shape))})"
+        return f"{name}.as_strided({layout.shape}, {layout.stride})"
+
+
+def _hands_over(op: Op | None) -> bool:
+    return op is not None and op.target is primitives.hand_over
+
+
+def _after_write(versions: dict[Value, Value], view: View) -> View:
+    return View(versions.get(view.value, view.value), view.layout, view.offset)
+
+
+def _is_plain(layout: Layout) -> bool:
+    plain = Layout.contiguous(layout.shape, layout.dtype, layout.device)
+    return bool(layout.shape) and layout.numel > 0 and layout == plain
+
+
+def _path(op: Any) -> tuple[str, ...]:
+    parts = tuple(part + "_" * keyword.iskeyword(part) for part in str(op).split("."))
+    return parts if parts[0] == "aten" else ("ops", *parts)
+
+
+def _pattern(results: Any) -> str:
+    if isinstance(results, Value):
+        return results.name
+    if not any(leaves(results, Value)):
+        return "_"
+    return f"[{', '.join(_pattern(each) for each in results)}]"
+
+
+@functools.lru_cache(maxsize=4096)
+def _describe(origin: Origin) -> str:
+    filename, _, line = origin.source.rpartition(":")
+    code = linecache.getline(filename, int(line)).strip() if line.isdigit() else ""
+    return one_line("  ".join(part for part in (origin.module, origin.source, code) if part))

@@ -1,0 +1,95 @@
+"""Random ops: a rerun gets the numbers of the first run, and advances no generator."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from tracesplit import _torch
+from tracesplit.ir.nodes import Op, Variable
+
+RNG = Variable("rng")
+
+# Noting a state and drawing from it must be one step for threads that share a generator.
+_LOCK = threading.RLock()
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    if device.type in ("cpu", "meta"):
+        return torch.default_generator
+    module = torch.get_device_module(device)
+    return module.default_generators[device.index or 0]
+
+
+@functools.cache
+def takes_generator(op: Callable[..., Any]) -> bool:
+    if not isinstance(op, _torch.OpOverload):
+        return False
+    return any(argument.name == "generator" for argument in _torch.schema(op).arguments)
+
+
+@contextmanager
+def preserved(generators: Sequence[torch.Generator]) -> Iterator[None]:
+    with _LOCK:
+        states = [generator.clone_state() for generator in generators]
+        try:
+            yield
+        finally:
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state.get_state())
+
+
+class Draws:
+    """One call's generators, and the state that each of its random ops began from.
+
+    States are kept as generators, which take no tensor memory.
+    """
+
+    __slots__ = ("generators", "states")
+
+    def __init__(self, generators: Sequence[torch.Generator]) -> None:
+        self.generators = generators
+        self.states: dict[str, tuple[int, torch.Generator]] = {}
+
+    def roll_back(self) -> None:
+        for slot, state in reversed(self.states.values()):
+            self.generators[slot].set_state(state.get_state())
+
+
+def draw(
+    rng: Draws, key: str, slot: int, op: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    generator = rng.generators[slot]
+    if op is reseed or takes_generator(op):
+        kwargs["generator"] = generator
+    with _LOCK:
+        rng.states[key] = slot, generator.clone_state()
+        return op(*args, **kwargs)
+
+
+def redraw(rng: Draws, key: str, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    state = rng.states[key][1]
+    if takes_generator(op):
+        return op(*args, **kwargs, generator=state.clone_state())
+    generator = default_generator(state.device)
+    with preserved([generator]):
+        generator.set_state(state.get_state())
+        return op(*args, **kwargs)
+
+
+def reseed(seed: int, generator: torch.Generator) -> None:
+    generator.manual_seed(seed)
+
+
+def explicit(op: Op, again: bool = False) -> Op:
+    """A random op as a call of `draw`, or of `redraw` if it has run before."""
+    if op.generator is None:
+        return op
+    key = op.defines[0].name if op.defines else f"{op.name}{id(op)}"
+    if again:
+        return op.replace(target=redraw, args=(RNG, key, op.target, *op.args), generator=None)
+    args = (RNG, key, op.generator, op.target, *op.args)
+    return op.replace(target=draw, args=args, generator=None)

@@ -1,0 +1,95 @@
+"""The options of `compile` and `split`, checked when they are given."""
+
+import difflib
+import numbers
+import re
+from dataclasses import dataclass, fields
+from fractions import Fraction
+from typing import Any, Literal
+
+import torch
+
+from tracesplit import _torch
+
+Limit = int | Fraction | Literal["min"] | None
+"""Bytes, a share of what eager needs, the least possible, or no limit."""
+
+_UNITS = {"": 1, "b": 1}
+for _power, _prefix in enumerate("kmgt", start=1):
+    _UNITS |= {f"{_prefix}b": 1000**_power, f"{_prefix}ib": 1024**_power}
+
+_SPELLINGS = 'Give bytes as an int, a size such as "1.5GiB", a share such as "40%", or "min".'
+
+
+@dataclass(frozen=True)
+class Options:
+    budget: Limit = None
+    saved_budget: Limit = None
+    save: tuple[Any, ...] = ()
+    recompute: tuple[Any, ...] = ()
+
+    @staticmethod
+    def parse(given: dict[str, Any]) -> "Options":
+        known = [field.name for field in fields(Options)]
+        for name in given.keys() - known:
+            close = difflib.get_close_matches(name, known, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"The options are {known}."
+            raise TypeError(f"{name!r} is not an option of tracesplit. {hint}")
+        return Options(**{name: _PARSERS[name](name, value) for name, value in given.items()})
+
+    @property
+    def has_limit(self) -> bool:
+        return self.budget is not None or self.saved_budget is not None
+
+
+def _limit(name: str, given: Any) -> Limit:
+    if given is None:
+        return None
+    if isinstance(given, float):
+        raise TypeError(f"{name}={given!r} could mean bytes or a share. {_SPELLINGS}")
+    if isinstance(given, bool) or not isinstance(given, numbers.Integral | str):
+        raise TypeError(f"{name}={given!r} is not a limit. {_SPELLINGS}")
+    limit = _from_text(name, given) if isinstance(given, str) else int(given)
+    if limit != "min" and (limit < 0 or (limit == 0 and name == "budget")):
+        raise ValueError(f"{name}={given!r} must be positive.")
+    return limit
+
+
+def _from_text(name: str, given: str) -> int | Fraction | Literal["min"]:
+    text = given.strip().lower()
+    if text == "min":
+        return "min"
+    match = re.fullmatch(r"([0-9]+\.?[0-9]*|\.[0-9]+)\s*(%|[a-z]*)", text)
+    if match and match[2] == "%":
+        return Fraction(match[1]) / 100
+    if match and match[2] in _UNITS and (match[2] or "." not in match[1]):
+        return int(Fraction(match[1]) * _UNITS[match[2]])
+    problem = "has a comma, which is ambiguous" if "," in text else "is not a limit"
+    raise ValueError(f"{name}={given!r} {problem}. {_SPELLINGS}")
+
+
+def _patterns(name: str, given: Any) -> tuple[Any, ...]:
+    if given is None:
+        return ()
+    if not isinstance(given, list | tuple | set | frozenset):
+        raise TypeError(f"{name} takes a list, such as {name}=[{given!r}].")
+    for item in given:
+        if not isinstance(item, str | _torch.OpOverload | type(torch.ops.aten.mm)):
+            raise TypeError(f"{name}: {item!r} is neither a module pattern nor an ATen op.")
+    return tuple(given)
+
+
+_PARSERS: dict[str, Any] = {
+    "budget": _limit,
+    "saved_budget": _limit,
+    "save": _patterns,
+    "recompute": _patterns,
+}
+
+
+def format_bytes(nbytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if abs(nbytes) < 1024:
+            return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"
+        nbytes /= 1024
+    return f"{nbytes:.1f} TiB"

@@ -1,0 +1,23 @@
+"""Sizes, costs and edges -> schedules. Nothing in this package imports torch."""
+
+from tracesplit.partitioner.bound import least_time
+from tracesplit.partitioner.plan import Plan
+from tracesplit.partitioner.problem import Packing, Problem, Schedule, Task
+from tracesplit.partitioner.search import eager_plan, peak_plans, resume, safe_plans, saved_plans
+from tracesplit.partitioner.simulator import Simulation, simulate
+
+__all__ = [
+    "Packing",
+    "Plan",
+    "Problem",
+    "Schedule",
+    "Simulation",
+    "Task",
+    "eager_plan",
+    "least_time",
+    "peak_plans",
+    "resume",
+    "safe_plans",
+    "saved_plans",
+    "simulate",
+]

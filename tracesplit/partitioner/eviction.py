@@ -1,0 +1,231 @@
+"""Eviction with foresight: lower a plan's peaks by dropping what is cheapest to make again.
+
+One round looks at each place where the schedule is over a limit, and drops storages that wait there
+for a later use, best ratio of time to bytes first. A round only estimates what it gains; the
+simulator judges the result.
+"""
+
+import bisect
+import heapq
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tracesplit.partitioner.plan import Trial
+from tracesplit.partitioner.policy import Policy
+from tracesplit.partitioner.simulator import Instance
+
+# A rebuild longer than this is not priced further, which keeps a round linear in the step.
+_LONGEST_REBUILD = 256
+
+
+class _Gap(NamedTuple):
+    """A stretch between two uses of an instance."""
+
+    start: int
+    end: int
+    instance: Instance
+
+
+@dataclass
+class _Move:
+    """Dropping one instance for one gap, with what its rebuild needs kept or dropped."""
+
+    cost: float
+    gain: int
+    packs: bool = False
+    kept: list[Instance] = field(default_factory=list)
+    dropped: list[int] = field(default_factory=list)
+
+
+def evict(trial: Trial, limit: int, between_passes: bool = False) -> Policy | None:
+    """A policy that comes closer to the limit, or None if nothing more can be dropped.
+
+    The limit is on the peak, or with `between_passes` on the bytes saved for backward.
+    """
+    return _Round(trial, limit, between_passes).run()
+
+
+class _Round:
+    def __init__(self, trial: Trial, limit: int, between_passes: bool) -> None:
+        self.trial = trial
+        self.problem = trial.problem
+        self.limit = limit
+        self.between_passes = between_passes
+        self.memory = trial.simulation.memory
+        self.policy = trial.policy.copy()
+        self.evicted: set[int] = set()
+        self.relied_on: set[int] = set()
+        self.unpacked = {p.packed: p for p in self.problem.packings}
+
+    def hot_spots(self) -> Iterator[tuple[int, int]]:
+        """The highest position of each stretch above the limit, with its bytes."""
+        if self.between_passes:
+            yield self.trial.schedule.boundary, self.trial.plan.saved
+            return
+        position = 0
+        for is_over, group in itertools.groupby(self.memory, self.limit.__lt__):
+            stretch = list(group)
+            if is_over:
+                yield position + stretch.index(max(stretch)), max(stretch)
+            position += len(stretch)
+
+    def gaps(self, spots: list[int]) -> list[list[tuple[int, _Gap]]]:
+        """For each spot, the gaps that reach it first, with the number of spots that they span."""
+        found: list[list[tuple[int, _Gap]]] = [[] for _ in spots]
+        problem, moments = self.problem, self.trial.moments
+        # A storage is rebuilt at the start of its reader's moment, so that must be a later one.
+        reach = [moments[spot] - self.between_passes for spot in spots]
+        for instance in self.trial.simulation.instances:
+            if not instance.uses or instance.death <= spots[0] - self.between_passes:
+                continue
+            packing = self.unpacked.get(instance.storage)
+            if (packing.storage if packing else instance.storage) not in problem.rebuildable:
+                continue
+            if instance.death == len(moments) and not self.between_passes:
+                continue
+            start = instance.birth
+            for end in instance.uses:
+                first = bisect.bisect_right(spots, start)
+                count = bisect.bisect_left(reach, moments[end]) - first
+                if count > 0 and not (packing and start != instance.birth):
+                    found[first].append((count, _Gap(start, end, instance)))
+                start = end
+        return found
+
+    def run(self) -> Policy | None:
+        spots = [spot for spot in self.hot_spots() if spot[0] < len(self.memory)]
+        if not spots:
+            return None
+        queue: list[tuple[float, int, int, int, _Gap, _Move | None]] = []
+        relief: list[tuple[int, int]] = []
+        serial = itertools.count()
+        for (spot, used), arrivals in zip(spots, self.gaps([s for s, _ in spots]), strict=True):
+            for count, gap in arrivals:
+                entry = (self.least_ratio(gap) / count, -gap.end, next(serial), count, gap, None)
+                heapq.heappush(queue, entry)
+            reach = self.trial.moments[spot] - self.between_passes
+            relief = [(until, gain) for until, gain in relief if until > reach]
+            excess = used - self.limit - sum(gain for _, gain in relief)
+            while excess > 0 and queue:
+                *_, count, gap, move = heapq.heappop(queue)
+                until = self.trial.moments[gap.end]
+                if until <= reach:
+                    continue
+                if move is None:
+                    for option in self.options(gap, spot):
+                        ratio = option.cost / option.gain / count
+                        heapq.heappush(queue, (ratio, -gap.end, next(serial), count, gap, option))
+                elif id(gap.instance) not in self.evicted:
+                    # A move that collides with an earlier one waits for the next round. It still
+                    # counts, or this round would go on to worse moves in its place.
+                    self.apply(move, gap, spot)
+                    relief.append((until, move.gain))
+                    excess -= move.gain
+        return self.policy if self.evicted else None
+
+    def least_ratio(self, gap: _Gap) -> float:
+        problem, storage = self.problem, gap.instance.storage
+        if storage in self.unpacked:
+            return 0.0
+        time = problem.tasks[problem.producer[storage]].time
+        if packing := problem.packing_of.get(storage):
+            time = min(time, problem.tasks[packing.unpack].time)
+        return time / max(problem.sizes[storage], 1)
+
+    def options(self, gap: _Gap, spot: int) -> list[_Move]:
+        problem, storage = self.problem, gap.instance.storage
+        tasks, size = problem.tasks, problem.sizes[storage]
+        moves, refund = [], 0.0
+        if packing := self.unpacked.get(storage):
+            storage, refund = packing.storage, tasks[packing.pack].time + tasks[packing.unpack].time
+        elif packing := problem.packing_of.get(storage):
+            readers = (self.trial.schedule.order[p] for p in gap.instance.uses if p >= gap.end)
+            if all(map(packing.serves, readers)):
+                unpack = tasks[packing.unpack].time
+                if storage in self.trial.policy.packed:
+                    return [_Move(unpack, size)]
+                if problem.resumed is None:
+                    gain = size - problem.sizes[packing.packed]
+                    moves.append(_Move(unpack + tasks[packing.pack].time, gain, packs=True))
+        for keep_below in (size // 16, size):
+            move = self.rebuild(storage, size, gap, spot, keep_below)
+            if move is not None:
+                move.cost = max(move.cost - refund, 0.0)
+                moves.append(move)
+        return [move for move in moves if move.gain > 0]
+
+    def rebuild(
+        self, storage: int, size: int, gap: _Gap, spot: int, keep_below: int
+    ) -> _Move | None:
+        """Prices a rerun. Ancestors that are gone are kept if small, and else rerun too."""
+        problem, trial = self.problem, self.trial
+        first = problem.producer[storage]
+        move = _Move(problem.tasks[first].time, size)
+        deadline = trial.position(trial.moments[gap.end] + 1)
+        seen, pending = set(problem.tasks[first].writes), [first]
+        early_bytes, early_time = 0, 0.0
+        while pending:
+            reader = pending.pop()
+            for source in problem.tasks[reader].reads:
+                if source in seen:
+                    continue
+                seen.add(source)
+                instances = trial.instances_of.get(source, ())
+                before = [instance for instance in instances if instance.birth < deadline]
+                last = before[-1] if before else None
+                if last and self.is_unusable(last, reader, gap):
+                    last = None
+                source_size = problem.sizes[source]
+                if last and last.death >= spot:
+                    move.kept.append(last)
+                elif source in trial.policy.packed and problem.packing_of[source].serves(reader):
+                    move.cost += problem.tasks[problem.packing_of[source].unpack].time
+                elif last and (source_size < keep_below or source not in problem.rebuildable):
+                    move.kept.append(last)
+                    move.gain -= source_size
+                elif len(seen) > _LONGEST_REBUILD or source not in problem.rebuildable:
+                    return None
+                else:
+                    task = problem.tasks[problem.producer[source]]
+                    pending.append(problem.producer[source])
+                    move.dropped.append(source)
+                    seen.update(task.writes)
+                    if len(before) < len(instances):  # It is rerun later anyway.
+                        early_time += task.time
+                        early_bytes += source_size * (instances[len(before)].death > deadline)
+                    else:
+                        move.cost += task.time
+        if early_bytes and not self.between_passes:
+            # Rerunning earlier is free, unless there is no room to hold the results that long.
+            overflow = self.memory[gap.end] + early_bytes - self.limit
+            move.cost += early_time * min(max(overflow / early_bytes, 0.0), 1.0)
+        return move
+
+    def is_unusable(self, instance: Instance, reader: int, gap: _Gap) -> bool:
+        problem, (order, boundary) = self.problem, self.trial.schedule
+        if instance.storage in problem.volatile and instance.birth < boundary <= gap.end:
+            return True
+        packing = problem.packing_of.get(instance.storage)
+        is_unpacked = packing and instance.birth >= 0 and order[instance.birth] == packing.unpack
+        return bool(packing and is_unpacked and not packing.serves(reader))
+
+    def apply(self, move: _Move, gap: _Gap, spot: int) -> None:
+        trial, instance = self.trial, gap.instance
+        if id(instance) in self.relied_on or any(id(i) in self.evicted for i in move.kept):
+            return
+        self.evicted.add(id(instance))
+        moment = max(trial.moment(gap.start) + 1, trial.moments[spot])
+        if packing := self.unpacked.get(instance.storage):
+            self.policy.packed.discard(packing.storage)
+        else:
+            self.policy.cut(instance.storage, moment)
+        if move.packs:
+            self.policy.packed.add(instance.storage)
+        until = trial.moments[gap.end]
+        for kept in move.kept:
+            self.relied_on.add(id(kept))
+            self.policy.uncut(kept.storage, trial.moment(kept.birth), until)
+        for storage in move.dropped:
+            self.policy.cut(storage, moment)

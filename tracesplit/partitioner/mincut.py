@@ -1,0 +1,113 @@
+"""The priced min-cut: what to hold at one moment, for the least rerun time + price x bytes.
+
+Nodes on the sink's side are needed after that moment. A storage there is either held, which cuts
+the arc from its producer, or made again, which cuts the arc from the source to its producer.
+"""
+
+import functools
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import networkx as nx
+from networkx.algorithms.flow import boykov_kolmogorov
+
+from tracesplit.partitioner.problem import Problem
+
+_SOURCE, _SINK = -1, -2
+_TICKS_PER_SECOND = 1e12  # Flows on floats go wrong by rounding, so capacities are integers.
+
+_Arc = tuple[int, int, int | None]
+
+
+class Cut(NamedTuple):
+    value: float
+    """Rerun time + price x bytes."""
+    saved: frozenset[int]
+    packed: frozenset[int]
+
+
+def min_cut(
+    problem: Problem,
+    block: range,
+    later_readers: dict[int, Sequence[int]],
+    price: float,
+    free: Collection[int] = (),
+    required: Collection[int] = (),
+) -> Cut:
+    """The best cut through the tasks of `block`, whose inputs from before it cost nothing.
+
+    `later_readers` lists, for each storage, the tasks that read it after the moment.
+    `required` storages are held whole, and `free` ones are held at no cost.
+    """
+    nodes: dict[tuple[str, int], int] = {}
+    arcs: list[_Arc] = []
+
+    def node(kind: str, number: int) -> int:
+        return nodes.setdefault((kind, number), len(nodes))
+
+    def arc(tail: int, head: int, seconds: float | None = None) -> None:
+        arcs.append((tail, head, None if seconds is None else int(seconds * _TICKS_PER_SECOND)))
+
+    def read(storage: int, reader: int, head: int) -> None:
+        if storage not in free and storage not in required and problem.producer[storage] in block:
+            packing = problem.packing_of.get(storage)
+            arc(node("form" if packing and packing.serves(reader) else "whole", storage), head)
+
+    for index in block:
+        task = problem.tasks[index]
+        rerun = node("task", index)
+        can_rerun = task.rerunnable and index < problem.boundary
+        arc(_SOURCE, rerun, task.time if can_rerun else None)
+        for storage in task.reads:
+            read(storage, index, rerun)
+        for storage in task.writes:
+            whole = node("whole", storage)
+            arc(rerun, whole, None if storage in problem.volatile else price * problem.sizes[storage])
+            if packing := problem.packing_of.get(storage):
+                time = problem.tasks[packing.pack].time + problem.tasks[packing.unpack].time
+                arc(whole, node("form", storage), time + price * problem.sizes[packing.packed])
+            for reader in later_readers.get(storage, ()):
+                read(storage, reader, _SINK)
+
+    ticks, needed = _solve(tuple(arcs))
+    wanted = {key for key, number in nodes.items() if number in needed}
+    whole_storages = {number for kind, number in wanted if kind == "whole"}
+    saved = {s for s in whole_storages if ("task", problem.producer[s]) not in wanted}
+    packed = {number for kind, number in wanted if kind == "form"} - whole_storages
+    return Cut(ticks / _TICKS_PER_SECOND, frozenset(saved), frozenset(packed))
+
+
+@functools.lru_cache(maxsize=512)
+def _solve(arcs: tuple[_Arc, ...]) -> tuple[int, frozenset[int]]:
+    """The cut's capacity and the sink's side. Equal blocks have equal arcs, and are solved once."""
+    graph: nx.DiGraph[int] = nx.DiGraph()
+    graph.add_nodes_from((_SOURCE, _SINK))
+    unbounded = sum(capacity or 0 for _, _, capacity in arcs) + 1
+    for tail, head, capacity in arcs:
+        graph.add_edge(tail, head, capacity=unbounded if capacity is None else capacity)
+    value, (_, needed) = nx.minimum_cut(graph, _SOURCE, _SINK, flow_func=boykov_kolmogorov)
+    return value, frozenset(needed)
+
+
+def readers_from(problem: Problem, moment: int) -> dict[int, Sequence[int]]:
+    """For each storage, the step's own tasks from `moment` on that read it."""
+    readers: dict[int, list[int]] = {}
+    for index in range(moment, problem.length):
+        for storage in problem.tasks[index].reads:
+            readers.setdefault(storage, []).append(index)
+    return dict(readers)
+
+
+def prices(problem: Problem, count: int) -> list[float]:
+    """Prices in seconds per byte, evenly spread in ratio over those at which reruns pay."""
+    ratios = sorted(
+        (task.time / size, size)
+        for task in problem.tasks[: problem.boundary]
+        if (size := sum(problem.sizes[s] for s in task.writes)) and task.time
+    )
+    if not ratios:
+        return []
+    largest = max(size for _, size in ratios)
+    relevant = [ratio for ratio, size in ratios if size * 64 >= largest]
+    low, high = relevant[len(relevant) // 8] * 1.5, relevant[-1] * 4
+    return [low * (high / low) ** (step / (count - 1)) for step in range(count)]

@@ -1,0 +1,55 @@
+"""A policy with its schedule and simulation, and the plans that remain once a search is over."""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cached_property
+from typing import NamedTuple
+
+from tracesplit.partitioner.policy import Policy, unroll
+from tracesplit.partitioner.problem import Problem, Schedule
+from tracesplit.partitioner.simulator import Instance, simulate
+
+
+class Plan(NamedTuple):
+    peak: int
+    time: float
+    saved: int
+    schedule: Schedule
+
+
+class Trial:
+    """A plan that a search is still working on."""
+
+    def __init__(self, problem: Problem, policy: Policy) -> None:
+        self.problem = problem
+        self.policy = policy
+        self.schedule, self.moments = unroll(problem, policy)
+        self.simulation = result = simulate(problem, self.schedule)
+        self.plan = Plan(result.peak, result.time, result.saved, self.schedule)
+
+    @cached_property
+    def instances_of(self) -> dict[int, list[Instance]]:
+        found = defaultdict(list)
+        for instance in self.simulation.instances:
+            found[instance.storage].append(instance)
+        return found
+
+    def moment(self, position: int) -> int:
+        """The step's own task that a position works towards."""
+        if position < 0:
+            return self.problem.start - 1
+        return self.moments[position] if position < len(self.moments) else self.problem.length
+
+    def position(self, moment: int) -> int:
+        """Where the work towards one of the step's own tasks begins."""
+        return bisect.bisect_left(self.moments, moment)
+
+
+def undominated(plans: Iterable[Plan]) -> list[Plan]:
+    """The plans that no other beats in both peak and time, from the smallest to the fastest."""
+    frontier: list[Plan] = []
+    for plan in sorted(plans):
+        if not frontier or plan.time < frontier[-1].time * (1 - 1e-12):
+            frontier.append(plan)
+    return frontier

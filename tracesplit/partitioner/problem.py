@@ -1,0 +1,110 @@
+"""What the partitioner sees: sizes, times and edges. Storages and tasks are numbers.
+
+Inputs and cotangents are always available and never freed, so they are not storages here.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+
+class Task(NamedTuple):
+    """One op."""
+
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
+    time: float
+    workspace: int = 0
+    rerunnable: bool = True
+    reuses: tuple[tuple[int, int], ...] = ()
+    """(read, written): the written storage takes the place of the read one, if that dies here."""
+    copy_time: float = 0.0
+    """The extra time for each of `reuses` that cannot happen."""
+    fragile: bool = False
+    """It reads an input that eager would let the caller change before backward."""
+
+
+class Packing(NamedTuple):
+    """A smaller form of a storage. `pack` and `unpack` are tasks outside the step's own."""
+
+    storage: int
+    packed: int
+    pack: int
+    unpack: int
+    readers: frozenset[int] | None = None
+    """The only tasks that can use the unpacked storage, if it is not whole."""
+
+    def serves(self, task: int) -> bool:
+        return self.readers is None or task in self.readers
+
+
+class Schedule(NamedTuple):
+    """Tasks in running order. Each reads the latest instance of a storage."""
+
+    order: tuple[int, ...]
+    boundary: int
+    """Where backward starts in `order`."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    sizes: tuple[int, ...]
+    tasks: tuple[Task, ...]
+    """The step's tasks in eager's order, then those of the packings."""
+    boundary: int
+    held: frozenset[int] = frozenset()
+    """Storages whose first instance lives to the end: outputs and gradients."""
+    volatile: frozenset[int] = frozenset()
+    """Outputs that the caller may change, so that backward cannot read their first instance."""
+    reserved: frozenset[int] = frozenset()
+    """Held storages that count as saved, although this backward may not read them."""
+    incoming: int = 0
+    """Bytes of cotangents, which are live throughout backward."""
+    packings: tuple[Packing, ...] = ()
+    resumed: frozenset[int] | None = None
+    """If set, forward has run already, and left these storages."""
+
+    @cached_property
+    def length(self) -> int:
+        return len(self.tasks) - 2 * len(self.packings)
+
+    @cached_property
+    def start(self) -> int:
+        return 0 if self.resumed is None else self.boundary
+
+    @cached_property
+    def base_time(self) -> float:
+        return sum(task.time for task in self.tasks[self.start : self.length])
+
+    @cached_property
+    def producer(self) -> dict[int, int]:
+        return {s: i for i, task in enumerate(self.tasks[: self.length]) for s in task.writes}
+
+    @cached_property
+    def packing_of(self) -> dict[int, Packing]:
+        return {packing.storage: packing for packing in self.packings}
+
+    @cached_property
+    def rebuildable(self) -> frozenset[int]:
+        """Storages that can be made again, whatever else has been dropped."""
+        found: set[int] = set()
+        for index, task in enumerate(self.tasks[: self.boundary]):
+            if task.rerunnable and all(s in found or self.survives(s, index) for s in task.reads):
+                found.update(task.writes)
+        return frozenset(found)
+
+    def survives(self, storage: int, reader: int) -> bool:
+        """Whether the storage can be kept from forward for a reader in backward."""
+        if self.resumed is None:
+            return storage not in self.volatile
+        packing = self.packing_of.get(storage)
+        return storage in self.resumed or (
+            packing is not None and packing.packed in self.resumed and packing.serves(reader)
+        )
+
+    def pinning(self, condition: Callable[[Task], bool]) -> "Problem":
+        """This problem, without reruns of the tasks that meet the condition."""
+        tasks = (t._replace(rerunnable=False) if condition(t) else t for t in self.tasks)
+        return dataclasses.replace(self, tasks=tuple(tasks))

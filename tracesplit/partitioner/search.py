@@ -1,0 +1,106 @@
+"""Finds plans for every budget at once, so that more memory never selects a slower one."""
+
+import functools
+import math
+from collections.abc import Iterator
+
+from tracesplit.partitioner.blocks import block_policies
+from tracesplit.partitioner.eviction import evict
+from tracesplit.partitioner.plan import Plan, Trial, undominated
+from tracesplit.partitioner.policy import like_eager, saving
+from tracesplit.partitioner.problem import Problem
+from tracesplit.partitioner.slack import spend_slack
+
+SLOWEST = 3.0
+"""No plan takes longer than this, relative to eager."""
+NEARLY_FREE = 1.02
+"""The default plan takes no longer than this."""
+
+_STEP = 0.03
+_PATIENCE = 6
+
+
+def eager_plan(problem: Problem) -> Plan:
+    return Trial(problem, like_eager(problem)).plan
+
+
+@functools.lru_cache(maxsize=8)
+def peak_plans(problem: Problem) -> tuple[Plan, ...]:
+    """The frontier of time against peak."""
+    trials = _Frontier(problem)
+    trials.descend(Trial(problem, like_eager(problem)))
+    seeds = [Trial(problem, policy) for policy in block_policies(problem)]
+    winners = [seed for seed in sorted(seeds, key=lambda t: t.plan[:2]) if trials.add(seed)]
+    for seed in winners[:1]:
+        trials.descend(seed)
+    return tuple(trials.plans)
+
+
+@functools.lru_cache(maxsize=8)
+def safe_plans(problem: Problem) -> tuple[Plan, ...]:
+    """Nearly free plans, that rerun nothing from an input which eager would not have saved."""
+    safe = problem.pinning(lambda task: task.fragile)
+    trials = _Frontier(safe, NEARLY_FREE)
+    trials.descend(Trial(safe, like_eager(safe)), _STEP / 2)
+    return tuple(trials.plans)
+
+
+@functools.lru_cache(maxsize=8)
+def saved_plans(problem: Problem) -> tuple[Plan, ...]:
+    """Plans that trade time against the bytes held between the passes."""
+    trial = Trial(problem, like_eager(problem))
+    plans = [trial.plan, *(Trial(problem, policy).plan for policy in block_policies(problem))]
+    for _ in range(400):
+        policy = evict(trial, int(trial.plan.saved * (1 - 2 * _STEP)), between_passes=True)
+        if policy is None:
+            break
+        trial = Trial(problem, policy)
+        plans.append(trial.plan)
+    bare = Trial(problem, saving(problem, ()))
+    plans += [bare.plan, *(each.plan for each in _lowered(bare, _STEP * 2, SLOWEST))]
+    return tuple(plan for plan in plans if plan.time <= SLOWEST * problem.base_time)
+
+
+def resume(problem: Problem, limit: int | None) -> Plan:
+    """The fastest backward from what a forward left that fits the limit, or else the smallest."""
+    trial = Trial(problem, like_eager(problem))
+    best = trial.plan
+    if limit is not None and best.peak > limit:
+        for lower in _lowered(trial, _STEP, SLOWEST):
+            best = min(best, lower.plan)
+            if best.peak <= limit:
+                break
+    return best
+
+
+def _lowered(trial: Trial, step: float, slowest: float) -> Iterator[Trial]:
+    """Ever smaller plans, until they get too slow or stop getting smaller."""
+    problem, lowest, failures = trial.problem, trial.plan.peak, 0
+    while failures < _PATIENCE and trial.plan.time <= slowest * problem.base_time:
+        policy = evict(trial, min(math.floor(lowest * (1 - step)), lowest - 1))
+        if policy is None:
+            return
+        trial = Trial(problem, policy)
+        failures = 0 if trial.plan.peak < lowest * (1 - step / 8) else failures + 1
+        lowest = min(lowest, trial.plan.peak)
+        yield trial
+
+
+class _Frontier:
+    def __init__(self, problem: Problem, slowest: float = SLOWEST) -> None:
+        self.problem = problem
+        self.slowest = slowest
+        self.plans: list[Plan] = []
+
+    def add(self, trial: Trial) -> bool:
+        """Whether the trial's plan is on the frontier so far."""
+        plan = spend_slack(trial, trial.plan.peak).plan
+        if self.plans and plan.time > self.slowest * self.problem.base_time:
+            return False
+        self.plans = undominated([*self.plans, plan])
+        return any(each is plan for each in self.plans)
+
+    def descend(self, trial: Trial, step: float = _STEP) -> None:
+        self.add(trial)
+        for lower in _lowered(trial, step, self.slowest):
+            self.add(lower)

@@ -1,0 +1,140 @@
+"""Schedule -> the forward trace, the saved pytree and the backward trace."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tracesplit.costs import Model
+from tracesplit.ir import Op, Trace, Value, Variable, primitives
+from tracesplit.ir.checker import check
+from tracesplit.ir.nodes import leaves, map_leaves, rebased
+from tracesplit.ir.randomness import RNG, explicit
+from tracesplit.partitioner import Schedule, simulate
+from tracesplit.reconstructor.saved import Saved, environment, proxify
+from tracesplit.rewrites import in_place
+
+GRADS = Variable("grads")
+
+
+@dataclass(frozen=True, eq=False)
+class Passes:
+    forward: Trace
+    """inputs -> the outputs' storages, the saved values and the reserve."""
+    backward: Trace
+    """saved, cotangents -> yields each time that it has put final gradients into `grads`."""
+    spec: Saved
+    """The saved pytree, with the joint trace's values as leaves."""
+    saved: tuple[Value, ...]
+    """Its leaves, in the order in which the traces pass them."""
+    stages: tuple[tuple[int, ...], ...]
+    """The inputs whose gradients are final at each yield."""
+
+
+def reconstruct(model: Model, schedule: Schedule, labels: Mapping[Value, str]) -> Passes:
+    """`labels` names the inputs in the saved pytree."""
+    joint = model.joint
+    writer = _Writer(model, schedule)
+    forward = writer.ops(range(schedule.boundary))
+    at_boundary = dict(writer.env)
+
+    wanted = _read_before_made(model, schedule)
+    spec = Saved(
+        activations={value.name: value for value in model.values if value in wanted},
+        inputs={labels.get(value, value.name): value for value in joint.inputs if value in wanted},
+    )
+    writer.env = environment(spec, proxify(spec))
+    saved, proxies = tuple(writer.env), tuple(writer.env.values())
+    backward = writer.ops(range(schedule.boundary, len(schedule.order)))
+    backward, stages = _with_hand_overs(backward, model, writer.env)
+
+    returns = (
+        joint.outputs,
+        tuple(at_boundary.get(value, value) for value in saved),
+        joint.reserve,
+    )
+    parameters = {"saved": proxies, "cotangents": joint.cotangents}
+    forward_trace = Trace("forward", {"inputs": joint.inputs}, (RNG,), tuple(forward), returns)
+    backward_trace = Trace("backward", parameters, (RNG, GRADS), tuple(backward))
+    if model.problem.resumed is None:
+        check(forward_trace)
+    return Passes(forward_trace, check(backward_trace), spec, saved, stages)
+
+
+def _read_before_made(model: Model, schedule: Schedule) -> set[Value]:
+    made, wanted = set(model.joint.cotangents), set()
+    for index in schedule.order[schedule.boundary :]:
+        op = model.ops[index]
+        wanted.update(value for value in op.reads if value not in made)
+        made.update(op.defines)
+    return wanted
+
+
+class _Writer:
+    """Writes out tasks. Each run of an op after the first defines values of its own."""
+
+    def __init__(self, model: Model, schedule: Schedule) -> None:
+        self.model = model
+        self.order = schedule.order
+        self.reused = simulate(model.problem, schedule).reused
+        self.env: dict[Value, Value] = {}
+        self.runs: Counter[Value] = Counter()
+        if model.problem.resumed is not None:
+            self.runs.update(value for op in model.joint.forward for value in op.defines)
+
+    def ops(self, positions: range) -> list[Op]:
+        return [op for position in positions for op in self.task(position)]
+
+    def task(self, position: int) -> list[Op]:
+        model, index = self.model, self.order[position]
+        op, ops = model.ops[index], []
+
+        def is_reused(value: Value) -> bool:
+            return (position, model.number.get(value)) in self.reused
+
+        if op.reuse is not None and is_reused(op.reuse.value):
+            op = in_place(op)
+        op = explicit(op, again=any(self.runs[value] for value in op.defines))
+        if not model.costs[index].layouts and any(leaves(op.results, Value)):
+            layouts = map_leaves(lambda value: value.layout, op.results, Value)
+            op = op.replace(target=primitives.conforming, args=(layouts, op.target, *op.args))
+
+        reads = {value: self.env[value] for value in op.reads if value in self.env}
+        for old, new in op.writes:
+            if not is_reused(old):
+                source = reads.get(old, old)
+                reads[old] = Value(f"{new.name}__{position}_copy", old.layout, old.nbytes)
+                copy = Op(primitives.copy_storage, (source.whole,), {}, reads[old], origin=op.origin)
+                ops.append(copy)
+        if any(old is not new for old, new in reads.items()):
+            op = op.reading(reads)
+        if any(self.runs[value] for value in op.defines):
+            results = map_leaves(self.define, op.results, Value)
+            op = op.replace(results=results, writes=tuple((a, self.define(b)) for a, b in op.writes))
+        else:
+            self.runs.update(op.defines)
+        return [*ops, op]
+
+    def define(self, value: Value) -> Value:
+        self.env[value] = Value(f"{value.name}__{self.runs[value]}", value.layout, value.nbytes)
+        self.runs[value] += 1
+        return self.env[value]
+
+
+def _with_hand_overs(
+    ops: Sequence[Op], model: Model, env: Mapping[Value, Value]
+) -> tuple[list[Op], tuple[tuple[int, ...], ...]]:
+    """A gradient goes out once nothing reads it or its input, since a hook may change both."""
+    joint = model.joint
+    last = {value: i for i, op in enumerate(ops) for value in (*op.defines, *op.reads)}
+    due: dict[int, list[Op]] = defaultdict(list)
+    for slot, (views, owned) in enumerate(zip(joint.gradients, joint.owners, strict=True)):
+        if views:
+            values = [*(view.value for view in views), *owned]
+            position = max(last.get(env.get(value, value), -1) for value in values)
+            args: tuple[Any, ...] = (slot, *(rebased(view, env) for view in views))
+            due[position].append(Op(primitives.hand_over, args))
+    written = list(due.get(-1, ()))
+    for position, op in enumerate(ops):
+        written += [op, *due.get(position, ())]
+    return written, tuple(tuple(op.args[0] for op in due[position]) for position in sorted(due))

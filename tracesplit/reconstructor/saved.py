@@ -1,0 +1,68 @@
+"""The saved pytree, and how it becomes the environment of the backward."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from tracesplit._torch import pytree
+from tracesplit.ir import Layout, Value, primitives
+
+
+@dataclass(frozen=True)
+class Saved:
+    """What a forward leaves for its backward. The leaves are exactly the tensors, by name."""
+
+    activations: dict[str, Any]
+    """Tensors that the call allocated."""
+    inputs: dict[str, Any]
+    """Arguments, parameters and buffers. A subclass is here as its inner tensors."""
+    constants: Mapping[str, Any] = field(default_factory=dict)
+    """The tree's context: generator states, subclasses' other attributes, the shape of the call."""
+
+
+pytree.register_pytree_node(
+    Saved,
+    lambda saved: ([saved.activations, saved.inputs], saved.constants),
+    lambda children, constants: Saved(*children, constants=constants),  # type: ignore[misc]
+    flatten_with_keys_fn=lambda saved: (
+        [(pytree.GetAttrKey(name), getattr(saved, name)) for name in ("activations", "inputs")],
+        saved.constants,
+    ),
+    serialized_type_name="tracesplit.Saved",
+)
+
+
+def proxify(tree: Any) -> Any:
+    """The tree with a fresh proxy for each tensor. Every other entry stays the constant it is."""
+
+    def proxy(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return Value("saved", Layout.of(leaf), Layout.of(leaf).span)
+        return Value(leaf.name, leaf.layout, leaf.nbytes) if isinstance(leaf, Value) else leaf
+
+    return pytree.tree_map(proxy, tree)
+
+
+def environment(spec: Saved, saved: Saved) -> dict[Value, Any]:
+    """Each value of `spec` with what stands in its place in `saved`: a proxy, or a tensor."""
+    found = {}
+    for part in ("activations", "inputs"):
+        expected, given = getattr(spec, part), getattr(saved, part)
+        if wrong := expected.keys() ^ given.keys():
+            raise ValueError(f"saved.{part} is not this split's: it differs in {sorted(wrong)}.")
+        for name, value in expected.items():
+            leaf = given[name]
+            found[value] = leaf if isinstance(leaf, Value) else restored(leaf, value, name)
+    return found
+
+
+def restored(tensor: Any, value: Value, name: str) -> torch.Tensor:
+    """A saved tensor as the trace expects it, after it may have been moved or copied."""
+    layout = value.layout
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"The saved value {name} must be a tensor, not {type(tensor).__name__}.")
+    if (tensor.shape, tensor.dtype) != (layout.shape, layout.dtype):
+        raise ValueError(f"The saved value {name} must be {layout}, not {Layout.of(tensor)}.")
+    return primitives.conformed(tensor, layout)

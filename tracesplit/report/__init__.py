@@ -1,0 +1,1 @@
+"""Explanations of a plan: as data, as text and as a page."""

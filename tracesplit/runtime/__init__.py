@@ -1,0 +1,1 @@
+"""The cache, the generated code, and the bridge to autograd."""

@@ -1,0 +1,171 @@
+"""Runs a generated backward, stage by stage or to its end."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tracesplit import _torch
+from tracesplit.errors import TraceSplitError
+from tracesplit.ir import Layout, Value, primitives
+from tracesplit.ir.randomness import Draws
+from tracesplit.runtime.resuming import History, Resumed
+from tracesplit.runtime.step import plainly
+from tracesplit.tracer import Cotangents, wrappers
+from tracesplit.tracer.wrappers import Structure
+
+Gradient = Tensor | None
+
+
+class Run:
+    """A backward in progress. It owns its tensors, so that each is freed at its last use."""
+
+    __slots__ = ("dtype", "grads", "stages", "structures")
+
+    def __init__(
+        self,
+        function: Callable[..., Iterator[None]],
+        structures: Sequence[Structure | None],
+        saved: list[Tensor],
+        cotangents: list[Tensor],
+        rng: Draws,
+        dtype: torch.dtype,
+    ) -> None:
+        self.grads: dict[int, list[Tensor]] = {}
+        self.structures = structures
+        self.dtype = dtype
+        self.stages = function(saved, cotangents, rng, self.grads) if any(structures) else iter(())
+
+    def take(self, slots: Sequence[int]) -> list[Gradient]:
+        """Runs until these inputs' gradients are final, and gives them away."""
+        grads, found = self.grads, []
+        for slot in slots:
+            structure = self.structures[slot]
+            if structure is None:
+                found.append(None)
+                continue
+            while slot not in grads:
+                plainly(self.dtype, next, self.stages)
+            leaves = grads.pop(slot)
+            is_plain = type(structure) is Layout
+            found.append(leaves[0] if is_plain else wrappers.unflatten(structure, iter(leaves)))
+        return found
+
+    def finish(self) -> None:
+        """Runs the ops after the last gradient, which are there for their effects."""
+        plainly(self.dtype, list, self.stages)
+
+
+class Finished:
+    """Gradients that are all known already, in the shape of a `Run`."""
+
+    def __init__(self, grads: Sequence[Gradient]) -> None:
+        self.grads = dict(enumerate(grads))
+
+    def take(self, slots: Sequence[int]) -> list[Gradient]:
+        return [self.grads.pop(slot, None) for slot in slots]
+
+    def finish(self) -> None:
+        pass
+
+
+def describe(cotangents: Sequence[Gradient]) -> tuple[list[Tensor], Cotangents]:
+    leaves: list[Tensor] = []
+    structures: list[Structure | None] = []
+    for cotangent in cotangents:
+        if cotangent is not None and cotangent.layout != torch.strided:
+            cotangent = cotangent.to_dense()
+        inner, structure = ([], None) if cotangent is None else wrappers.flatten(cotangent)
+        leaves += inner
+        structures.append(structure)
+    return leaves, tuple(structures)
+
+
+def resume(
+    history: History, kept: dict[Value, Tensor], rng: Draws, cotangents: list[Gradient], dtype: Any
+) -> tuple[Run, Resumed]:
+    """Starts a backward for whatever cotangents have come. Empties `kept` and `cotangents`."""
+    leaves, structures = describe(cotangents)
+    try:
+        resumed = history.backward(structures, kept)
+    except (RuntimeError, AttributeError):
+        # Some custom backwards cannot run twice, and so not be traced for other strides.
+        natural = tuple(s and n for s, n in zip(structures, history.graph.natural, strict=True))
+        if natural == structures or not all(type(n) is Layout for n in natural if n):
+            raise
+        resumed = history.backward(natural, kept)
+        layouts = [layout for layout in natural if isinstance(layout, Layout)]
+        leaves = [primitives.conformed(*pair) for pair in zip(leaves, layouts, strict=True)]
+    saved = [kept[value] for value in resumed.needs]
+    kept.clear()
+    cotangents.clear()
+    return Run(resumed.run, resumed.backward.structures, saved, leaves, rng, dtype), resumed
+
+
+def is_batched(cotangents: Sequence[Gradient]) -> bool:
+    return any(
+        c is not None and (_torch.is_batched(c) or _torch.is_legacy_batched(c)) for c in cotangents
+    )
+
+
+def differentiate(
+    history: History,
+    kept: dict[Value, Tensor],
+    rng: Draws,
+    cotangents: Sequence[Gradient],
+    targets: Callable[[], list[Tensor]],
+) -> list[Gradient]:
+    """All gradients at once, for batched cotangents or `create_graph`. No budget applies."""
+    if is_batched(cotangents):
+        return _for_each(cotangents, lambda one: differentiate(history, kept, rng, one, targets))
+    create_graph = torch.is_grad_enabled()
+    leaves, structures = describe(cotangents)
+    resumed = history.backward(structures, kept, create_graph)
+    backward, dtype = resumed.backward, history.graph.recorder.default_dtype
+    saved = [kept[value] for value in resumed.needs]
+    run = Run(resumed.run, backward.structures, saved, list(leaves), rng, dtype)
+    grads = run.take(range(len(backward.structures)))
+    run.finish()
+    if resumed.history is None or not any(backward.has_history):
+        return grads
+    kept = kept | dict(zip(backward.cotangents, leaves, strict=True))
+    results = [g.detach() for g, flag in zip(grads, backward.has_history, strict=True) if flag and g is not None]
+    edges = [*targets(), *(cotangent for cotangent in cotangents if cotangent is not None)]
+    attached = iter(_torch.direct_apply(_Derivative)((resumed.history, kept, rng, results), *edges))
+    return [next(attached) if flag else g for g, flag in zip(grads, backward.has_history, strict=True)]
+
+
+class _Derivative(torch.autograd.Function):
+    """Gradients as a function of the inputs and the cotangents."""
+
+    @staticmethod
+    def forward(ctx: Any, state: Any, *edges: Tensor) -> tuple[Tensor, ...]:
+        ctx.history, kept, ctx.rng, results = state
+        ctx.values = tuple(kept)
+        ctx.save_for_backward(*kept.values(), *edges)
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Gradient) -> tuple[Gradient, ...]:
+        saved = ctx.saved_tensors
+        kept, edges = dict(zip(ctx.values, saved, strict=False)), list(saved[len(ctx.values) :])
+        return None, *differentiate(ctx.history, kept, ctx.rng, cotangents, lambda: edges)
+
+
+def _for_each(
+    cotangents: Sequence[Gradient], backward: Callable[[list[Gradient]], list[Gradient]]
+) -> list[Gradient]:
+    """Runs one backward for each member of the batch, outside the vmap that made the batch."""
+    with _torch.outside_vmap(cotangents) as (unbatch, rebatch):
+        stacks = [None if c is None else unbatch(c) for c in cotangents]
+        size = max(len(stack) for stack in stacks if stack is not None)
+        if not size:
+            raise TraceSplitError("The batch of cotangents is empty.")
+        rows = [
+            backward([None if stack is None else stack[i % len(stack)] for stack in stacks])
+            for i in range(size)
+        ]
+        columns = [None if c[0] is None else torch.stack(c) for c in zip(*rows, strict=True)]
+    return [None if column is None else rebatch(column) for column in columns]

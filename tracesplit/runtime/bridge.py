@@ -1,0 +1,311 @@
+"""Puts a step into autograd, as a chain of Functions that share one running backward.
+
+One Function for the whole backward would hold every gradient until its end. Here each link returns
+the gradients that have just become final, so hooks fire and `.grad` accumulates as in eager.
+Outputs enter the chain through exits, each tied only to the inputs that its outputs depend on.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from tracesplit import _torch
+from tracesplit.errors import TraceSplitError
+from tracesplit.ir import Layout, Value
+from tracesplit.ir.randomness import Draws
+from tracesplit.reconstructor import restored
+from tracesplit.runtime import backward
+from tracesplit.runtime.backward import Finished, Gradient, Run
+from tracesplit.runtime.step import Step
+from tracesplit.tracer import Cotangents
+
+
+class Listener(Protocol):
+    def unplanned(self, step: Step, cotangents: Cotangents, peak: int) -> None: ...
+
+    def unbounded(self, cause: str) -> None: ...
+
+
+class Chain:
+    """The shape of the chain for one step, worked out once."""
+
+    def __init__(self, step: Step, listener: Listener) -> None:
+        self.step = step
+        self.listener = listener
+        program, passes = step.program, step.passes
+        groups = program.lineage.groups
+        self.sources = [source.position for source in program.sources]
+        self.exits = [[program.differentiable[i] for i in group.outputs] for group in groups]
+        self.groups = groups
+        idle = set(range(len(self.sources))).difference(*passes.stages)
+        self.links: list[tuple[frozenset[int], tuple[int, ...]]] = []
+        """In backward's order: the exits that lead to a link, and the inputs that it serves."""
+        for stage in (*passes.stages, sorted(idle)):
+            by_exits: dict[frozenset[int], list[int]] = {}
+            for slot in stage:
+                exits = frozenset(i for i, group in enumerate(groups) if slot in group.sources)
+                by_exits.setdefault(exits, []).append(slot)
+            self.links += [(exits, tuple(slots)) for exits, slots in by_exits.items()]
+        self.is_single = len(groups) == 1
+        self.first = self.links.pop(0)[1] if self.is_single and self.links else ()
+        self.views = [(i, o.view_kind) for i, o in enumerate(program.outputs) if o.view_kind is not None]
+        self.fragile = [
+            (i, step.labels[value])
+            for i, value in enumerate(passes.saved)
+            if value in step.labels and value not in step.joint.protected
+        ]
+        self.strides = [c.stride if type(c) is Layout else c for c in step.cotangents]
+        devices = (source.values[0].layout.device for source in program.sources)
+        self.device = next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
+
+    def call(self, found: list[Any]) -> Any:
+        step = self.step
+        outputs, saved, reserve, rng = step.forward(found)
+        if _torch.transforms_active():
+            with _torch.no_transforms():
+                self.attach(found, outputs, saved, reserve, rng)
+        else:
+            self.attach(found, outputs, saved, reserve, rng)
+        return step.result(found, outputs)
+
+    def attach(
+        self, found: list[Any], outputs: list[Tensor], saved: list[Tensor], reserve: list[Tensor], rng: Draws
+    ) -> None:
+        program = self.step.program
+        for position, flag in program.flags:
+            found[position].requires_grad_(flag or found[position].requires_grad)
+        if self.exits:
+            sources = [found[position] for position in self.sources]
+            self.link(_Pending(self, sources, saved, reserve, rng), sources, outputs, saved)
+        for number, kind in self.views:
+            if _torch.view_base(outputs[number]) is not None:
+                _torch.set_view_kind(outputs[number], kind)
+        if program.updates or program.flags:
+            self.step.update_inputs(found, outputs)
+
+    def link(
+        self, pending: "_Pending", sources: list[Tensor], outputs: list[Tensor], saved: list[Tensor]
+    ) -> None:
+        """Autograd runs later nodes first, so the chain is made from its end."""
+        shared, holder = [], None
+        if not self.is_single or not sources:
+            shared = [_hold(saved, torch.empty(0, device="cpu", requires_grad=True))]
+            holder, saved = shared[0].grad_fn, []
+        tokens: dict[frozenset[int], Tensor] = {}
+        for exits, slots in reversed(self.links):
+            tensors = [sources[slot] for slot in slots]
+            tokens[exits] = _link((pending, slots, exits not in tokens), tokens.get(exits), *tensors)
+        if holder is not None:
+            pending.holder = holder
+        for group, numbers in enumerate(self.exits):
+            edges = [sources[slot] for slot in self.first]
+            edges += [token for exits, token in tokens.items() if group in exits] + shared
+            state = pending, group, saved, [outputs[number] for number in numbers]
+            for number, output in zip(numbers, _exit(state, *edges), strict=True):
+                outputs[number] = output
+
+
+class _Pending:
+    """What the nodes of one call share. It must never refer to an output, or to an exit."""
+
+    __slots__ = ("arrived", "chain", "holder", "is_hooked", "is_released", "reserve", "rng", "runs", "sources", "watched")
+
+    def __init__(
+        self, chain: Chain, sources: list[Tensor], saved: list[Tensor], reserve: list[Tensor], rng: Draws
+    ) -> None:
+        self.chain = chain
+        self.rng = rng
+        self.holder: Any = None
+        self.is_released = False
+        self.is_hooked = _torch.saved_tensor_hooks() is not None
+        self.runs: dict[int, Run | Finished] = {}
+        self.arrived: dict[int, list[Gradient]] = {}
+        self.sources = [(weakref.ref(tensor), tensor.grad_fn) for tensor in sources]
+        self.reserve = [(tensor, _torch.version(tensor)) for tensor in reserve]
+        self.watched = [(weakref.ref(saved[i]), _torch.version(saved[i]), n) for i, n in chain.fragile]
+
+    def unpack(self, holder: Any) -> list[Tensor]:
+        for reference, version, name in self.watched:
+            if (tensor := reference()) is not None and _torch.version(tensor) != version:
+                raise _changed(name)
+        saved = list(holder.saved_tensors)
+        holder.maybe_clear_saved_tensors()
+        if self.is_hooked:
+            values = self.chain.step.passes.saved
+            saved = [restored(t, v, v.name) for t, v in zip(saved, values, strict=True)]
+        return saved
+
+    def start(self, holder: Any, cotangents: list[Gradient]) -> Run | Finished:
+        """Takes over the cotangents, and empties their list."""
+        chain, step = self.chain, self.chain.step
+        is_late = self.is_released and step.program.lineage.is_divisible
+        saved = None if is_late else self.unpack(holder)
+        if saved is not None and not torch.is_grad_enabled() and _fit(cotangents, chain.strides):
+            leaves = [c for c in cotangents if c is not None]
+            cotangents.clear()
+            run: Run | Finished = Run(step.run_backward, step.structures, saved, leaves, self.rng, step.dtype)
+        else:
+            run = self.start_slowly(saved, cotangents)
+        if (self.reserve or not chain.is_single) and not _torch.keeps_graph():
+            self.is_released = True
+            if not step.program.lineage.is_divisible:
+                self.reserve = []
+        return run
+
+    def start_slowly(self, saved: list[Tensor] | None, cotangents: list[Gradient]) -> Run | Finished:
+        step, listener = self.chain.step, self.chain.listener
+        if all(cotangent is None for cotangent in cotangents):
+            return Finished(())
+        is_unbounded = torch.is_grad_enabled() or backward.is_batched(cotangents)
+        leaves, structures = ([], ()) if is_unbounded else backward.describe(cotangents)
+        if saved is not None and structures == step.cotangents:
+            cotangents.clear()
+            return Run(step.run_backward, step.structures, saved, leaves, self.rng, step.dtype)
+        del leaves
+        kept: dict[Value, Tensor] = dict(zip(step.passes.saved, saved or (), strict=False))
+        if saved is not None:
+            saved.clear()
+        changed = []
+        for value, (tensor, version) in zip(step.joint.reserve, self.reserve, strict=True):
+            if _torch.version(tensor) == version:
+                kept.setdefault(value, tensor)
+            else:
+                changed.append(step.labels.get(value, value.name))
+        try:
+            if is_unbounded:
+                listener.unbounded("create_graph" if torch.is_grad_enabled() else "batched cotangents")
+                return Finished(backward.differentiate(step.history, kept, self.rng, cotangents, self.targets))
+            run, resumed = backward.resume(step.history, kept, self.rng, cotangents, step.dtype)
+        except TraceSplitError as error:
+            if changed:
+                raise _changed(changed[0]) from error
+            raise
+        listener.unplanned(step, structures, resumed.peak)
+        return run
+
+    def targets(self) -> list[Tensor]:
+        found = []
+        for (reference, node), source in zip(self.sources, self.chain.step.program.sources, strict=True):
+            tensor = reference()
+            if tensor is None or tensor.grad_fn is not node:
+                raise TraceSplitError(
+                    f"create_graph needs the input {source.name}, which is gone or was changed in "
+                    "place. Keep a reference to it, unchanged, until backward has run."
+                )
+            found.append(tensor)
+        return found
+
+    def keep_until_done(self, table: dict[int, Any], item: Any) -> None:
+        """`autograd.grad` may run only some links, so the end of backward lets go of the rest."""
+        task = _torch.backward_id()
+        table[task] = item
+        _torch.after_backward(lambda: table.pop(task, None))
+
+
+def _fit(cotangents: Sequence[Gradient], strides: list[Any]) -> bool:
+    for cotangent, stride in zip(cotangents, strides, strict=True):
+        if cotangent is None:
+            if stride is not None:
+                return False
+        elif not _torch.is_ordinary(cotangent) or cotangent.stride() != stride:
+            return False
+    return True
+
+
+def _changed(name: str) -> TraceSplitError:
+    return TraceSplitError(
+        f"{name} was modified by an inplace operation between forward and backward. Eager would "
+        "not have saved it, but this backward recomputes from it. Pass a clone, change it after "
+        "backward, or raise the budget."
+    )
+
+
+class Holder(torch.autograd.Function):
+    """Holds the saved tensors where several exits may need them."""
+
+    @staticmethod
+    def forward(ctx: Any, saved: list[Tensor], anchor: Tensor) -> Tensor:
+        ctx.save_for_backward(*saved)
+        ctx.set_materialize_grads(False)
+        return torch.empty(0, device="cpu")
+
+    @staticmethod
+    def backward(ctx: Any, token: Gradient) -> tuple[None, None]:
+        return None, None
+
+
+class Stage(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, state: Any, token: Tensor | None, *sources: Tensor) -> Tensor:
+        ctx.state = state
+        ctx.set_materialize_grads(False)
+        return torch.empty(0, device=state[0].chain.device)
+
+    @staticmethod
+    def backward(ctx: Any, token: Gradient) -> tuple[Gradient, ...]:
+        pending, slots, is_last = ctx.state
+        run = pending.runs.get(_torch.backward_id())
+        if run is None:
+            run = pending.start(pending.holder, pending.arrived[_torch.backward_id()])
+            pending.keep_until_done(pending.runs, run)
+        grads = run.take(slots)
+        if is_last and slots is pending.chain.links[-1][1]:
+            run.finish()
+        return None, None if is_last else token, *grads
+
+
+class Split(torch.autograd.Function):
+    """An exit. It has this name because users see it as the `grad_fn` of their outputs."""
+
+    boxed_grads_call = True  # Cotangents come in a list, so that they can be freed early.
+
+    @staticmethod
+    def forward(ctx: Any, state: Any, *edges: Tensor) -> tuple[Tensor, ...]:
+        pending, group, saved, outputs = state
+        ctx.state = pending, group, len(edges)
+        ctx.save_for_backward(*saved)
+        ctx.set_materialize_grads(False)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *boxed: Any) -> tuple[Gradient, ...]:
+        pending, group, count = ctx.state
+        chain = pending.chain
+        cotangents = _torch.unboxed(boxed)
+        grads = []
+        if pending.holder is None:
+            run = pending.start(ctx, cotangents)
+            grads = run.take(chain.first)
+            if not chain.links:
+                run.finish()
+                return None, *grads
+            pending.keep_until_done(pending.runs, run)
+        else:
+            _ = ctx.saved_tensors  # Raises in a second backward.
+            _arrive(pending, chain.groups[group].outputs, cotangents)
+        # A real token keeps the links on the device's own autograd thread.
+        token = None if chain.device.type == "cpu" else torch.empty(0, device=chain.device)
+        tokens = [token] * (count - len(grads) - (pending.holder is not None))
+        return None, *grads, *tokens, *[None] * (pending.holder is not None)
+
+
+def _arrive(pending: _Pending, outputs: tuple[int, ...], cotangents: list[Gradient]) -> None:
+    task = _torch.backward_id()
+    if task in pending.runs:
+        raise TraceSplitError(
+            "A cotangent arrived after backward had begun, which can happen if the graph was built "
+            "by several threads. Combine the outputs into a loss inside the compiled function."
+        )
+    if task not in pending.arrived:
+        pending.keep_until_done(pending.arrived, [None] * len(pending.chain.strides))
+    for index, cotangent in zip(outputs, cotangents, strict=True):
+        pending.arrived[task][index] = cotangent
+    cotangents.clear()
+
+
+_hold: Callable[..., Tensor] = _torch.direct_apply(Holder)
+_link: Callable[..., Tensor] = _torch.direct_apply(Stage)
+_exit: Callable[..., tuple[Tensor, ...]] = _torch.direct_apply(Split)

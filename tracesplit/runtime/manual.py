@@ -1,0 +1,195 @@
+"""The two passes of a step, run by hand, with the saved pytree between them."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tracesplit._torch import pytree
+from tracesplit.errors import TraceError
+from tracesplit.ir import Layout
+from tracesplit.ir.primitives import Diverged
+from tracesplit.ir.randomness import Draws, default_generator
+from tracesplit.reconstructor import Saved, environment
+from tracesplit.runtime import backward
+from tracesplit.runtime.backward import Gradient, Run
+from tracesplit.runtime.step import Step
+from tracesplit.tracer import Call, objects, wrappers
+
+
+class Gradients(NamedTuple):
+    """`args` and `kwargs` are shaped like the call, with None where there is no gradient."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    captured: dict[str, Gradient]
+    """For parameters and closed-over tensors, by name."""
+
+
+def saved_spec(step: Step) -> Saved:
+    """The step's saved values, and its reserve for a backward from other outputs."""
+    spec, labels = step.passes.spec, step.labels
+    activations = {v.name: v for v in step.joint.reserve if v not in labels}
+    inputs = {labels[v]: v for v in step.joint.reserve if v in labels}
+    return Saved(spec.activations | activations, spec.inputs | inputs)
+
+
+def forward(step: Step, call: Call) -> tuple[Any, Saved]:
+    program = step.program
+    if problem := program.guard.explain(call):
+        raise TraceError(f"The call does not fit this split: {problem}. Split it again.")
+    found: Any = program.guard.check(call)
+    with torch.no_grad():
+        try:
+            outputs, saved, reserve, rng = step.forward(found)
+        except Diverged as fork:
+            where = program.branches[fork.index].source
+            raise TraceError(
+                f"The call does not fit this split: the tensor value read at {where} is "
+                f"{fork.found}, not {program.expected[fork.index]}. Split it again."
+            ) from None
+        outputs = [output.detach() for output in outputs]
+        step.update_inputs(found, outputs)
+    values = (*step.passes.saved, *step.joint.reserve)
+    tensors = dict(zip(values, (*saved, *reserve), strict=True))
+    slots = {id(found[source.position]): i for i, source in enumerate(program.sources)}
+    constants = {
+        "draws": {
+            key: (slot, str(state.device), bytes(state.get_state().tolist()))
+            for key, (slot, state) in rng.states.items()
+        },
+        "subclasses": {s.name: _attributes(s.structure) for s in program.subclasses},
+        "call": _outline(call[:2], slots),
+    }
+    spec = saved_spec(step)
+    activations = {name: tensors[value] for name, value in spec.activations.items()}
+    inputs = {name: tensors[value] for name, value in spec.inputs.items()}
+    return step.result(found, outputs), Saved(activations, inputs, constants)
+
+
+def backward_by_hand(step: Step, saved: Saved, cotangents: Any) -> Gradients:
+    if not isinstance(saved, Saved):
+        raise TypeError(f"saved must be what forward returned, not {type(saved).__name__}.")
+    program = step.program
+    with torch.no_grad():
+        kept = environment(saved_spec(step), saved)
+        given, direct = _sorted_cotangents(step, cotangents)
+        leaves, structures = backward.describe(given)
+        rng = _draws(step, saved.constants["draws"])
+        if structures == step.cotangents:
+            needed = [kept[value] for value in step.passes.saved]
+            run = Run(step.run_backward, step.structures, needed, leaves, rng, step.dtype)
+        else:
+            run, _ = backward.resume(step.history, kept, rng, given, step.dtype)
+        grads = run.take(range(len(program.sources)))
+        run.finish()
+        for slot, source in enumerate(program.sources):
+            if (extra := direct.get(source.position)) is not None:
+                grads[slot] = extra if grads[slot] is None else grads[slot] + extra
+    unplaced = dict(enumerate(grads))
+
+    def place(slot: int) -> Gradient:
+        unplaced.pop(slot, None)
+        return grads[slot]
+
+    args, kwargs = _filled(saved.constants["call"], place)
+    return Gradients(args, kwargs, {program.sources[i].name: g for i, g in unplaced.items()})
+
+
+def _attributes(structure: Any) -> dict[str, Any]:
+    inner = {n: _attributes(s) for n, s in structure.inner.items() if not isinstance(s, Layout)}
+    return structure.attributes | inner
+
+
+def _draws(step: Step, states: Mapping[str, tuple[int, str, bytes]]) -> Draws:
+    devices = [g.device for g, _ in step.program.lineage.graph.recorder.inputs.generators]
+    rng = Draws([default_generator(device) for device in devices])
+    for key, (slot, device, state) in states.items():
+        generator = torch.Generator(device)
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+        rng.states[key] = slot, generator
+    return rng
+
+
+def _outline(thing: Any, slots: dict[int, int]) -> Any:
+    """The shape of a call without its objects: a slot, None, or a node with its children."""
+    if isinstance(thing, Tensor):
+        return slots.get(id(thing))
+    children, kind = pytree.tree_flatten(thing, is_leaf=lambda child: child is not thing)
+    if not kind.is_leaf():
+        return kind, tuple(_outline(child, slots) for child in children)
+    if dataclasses.is_dataclass(thing) and not isinstance(thing, type):
+        fields = {field.name: getattr(thing, field.name) for field in dataclasses.fields(thing)}
+        return type(thing), (_outline(fields, slots),)
+    return None
+
+
+def _filled(outline: Any, place: Callable[[int], Gradient]) -> Any:
+    if not isinstance(outline, tuple):
+        return None if outline is None else place(outline)
+    kind, children = outline[0], [_filled(child, place) for child in outline[1]]
+    if not isinstance(kind, type):
+        return pytree.tree_unflatten(children, kind)
+    made: Any = object.__new__(kind)
+    for name, child in children[0].items():
+        object.__setattr__(made, name, child)
+    return made
+
+
+class _Marker(NamedTuple):
+    """Stands for an output, or for an object of the call that is returned as it is."""
+
+    number: int
+    is_output: bool
+
+
+class _Passthrough(list[Any]):
+    def __getitem__(self, position: Any) -> _Marker:
+        return _Marker(position, False)
+
+
+def _sorted_cotangents(step: Step, cotangents: Any) -> tuple[list[Gradient], dict[int, Tensor]]:
+    """The cotangent of each differentiable output, and of each input that is itself returned."""
+    program = step.program
+    shape = program.result(_Passthrough(), [_Marker(n, True) for n in program.returned], {})
+    found: dict[_Marker, Tensor] = {}
+    _match(shape, cotangents, "cotangents", found)
+    given = [found.get(_Marker(number, True)) for number in program.differentiable]
+    for number, cotangent in zip(program.differentiable, given, strict=True):
+        structure = program.outputs[number].structure
+        layout = structure.layout if isinstance(structure, wrappers.Wrapper) else structure
+        if cotangent is not None and (cotangent.shape, cotangent.dtype) != (layout.shape, layout.dtype):
+            raise ValueError(f"A cotangent is {Layout.of(cotangent)}, but its output is {layout}.")
+    direct = {m.number: tensor for m, tensor in found.items() if not m.is_output}
+    for update in program.updates:
+        if update.has_history and update.position in direct:
+            given[program.differentiable.index(update.output)] = direct.pop(update.position)
+    return given, direct
+
+
+def _match(shape: Any, given: Any, path: str, found: dict[_Marker, Tensor]) -> None:
+    if given is None or objects.is_value(shape) or objects.is_opaque(shape):
+        return
+    if isinstance(shape, _Marker):
+        if isinstance(given, Tensor):
+            found[shape] = found[shape] + given if shape in found else given
+        elif shape.is_output:
+            raise TypeError(f"{path} must be a tensor or None, not {type(given).__name__}.")
+        return
+    parts = _children(shape)
+    if isinstance(shape, list | tuple):
+        if not isinstance(given, Sequence) or len(given) != len(parts):
+            raise ValueError(f"{path} must be a sequence of {len(parts)}, as the output is.")
+    elif isinstance(given, Tensor) or not _children(given).keys() <= parts.keys():
+        raise ValueError(f"{path} must be shaped like the output, which has {list(parts)}.")
+    for key, item in _children(given).items():
+        _match(parts[key], item, f"{path}[{key!r}]", found)
+
+
+def _children(thing: Any) -> dict[Any, Any]:
+    if objects.container_type(thing):
+        return objects.items(thing)
+    fields = {name: objects.field(thing, name) for name in objects.field_names(type(thing))}
+    return fields | (objects.attributes(thing) or {})

@@ -1,0 +1,96 @@
+"""A backward that was not planned for: from other outputs, with other strides, or of a higher order.
+
+It is traced from the retained autograd graph, and planned to start from what forward has kept.
+"""
+
+import dataclasses
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+
+from tracesplit import costs, partitioner, rewrites
+from tracesplit.errors import TraceSplitError
+from tracesplit.ir import Form, Joint, Value
+from tracesplit.ir.printer import load, print_trace
+from tracesplit.reconstructor import reconstruct
+from tracesplit.rewrites.reuse import with_reuse
+from tracesplit.tracer import LOCK, Backward, Cotangents, Graph, Program
+
+
+@dataclass(frozen=True, eq=False)
+class Resumed:
+    run: Callable[..., Iterator[None]]
+    needs: tuple[Value, ...]
+    backward: Backward
+    peak: int
+    history: "History | None"
+    """With `create_graph`: this backward as the end of a longer forward."""
+
+
+@dataclass(frozen=True, eq=False)
+class History:
+    """Ops that have run, with their autograd graph. `joint` has no backward yet."""
+
+    joint: Joint
+    graph: Graph
+    limit: int | None
+    known: dict[object, Resumed] = field(default_factory=dict)
+
+    @staticmethod
+    def of(program: Program, forms: tuple[Form, ...], limit: int | None) -> "History":
+        joint = program.joint(Backward((), (), (), (), None, ())).replace(forms=forms)
+        return History(joint, program.lineage.graph, limit)
+
+    def backward(
+        self, cotangents: Cotangents, kept: Collection[Value], create_graph: bool = False
+    ) -> Resumed:
+        key = cotangents, frozenset(kept), create_graph
+        with LOCK:
+            if key not in self.known:
+                self.known[key] = self._plan(self.graph.backward(cotangents, create_graph), key[1])
+            return self.known[key]
+
+    def _plan(self, backward: Backward, kept: frozenset[Value]) -> Resumed:
+        forms = tuple(form for form in self.joint.forms if form.packed in kept)
+        made = {value for op in self.joint.forward for value in op.defines}
+        joint = self.joint.replace(
+            cotangents=backward.cotangents,
+            backward=backward.ops,
+            gradients=backward.gradients,
+            reserve=(*(kept & made), *(form.value for form in forms)),
+            forms=forms,
+        )
+        joint = with_reuse(rewrites.simplify(joint)).replace(reserve=())
+        model = costs.resumed(costs.model_of(joint), kept)
+        _check_possible(model, kept)
+        plan = partitioner.resume(model.problem, None if backward.graph else self.limit)
+        passes = reconstruct(model, plan.schedule, {})
+        run = load(print_trace(passes.backward), "backward")
+        return Resumed(run, passes.saved, backward, plan.peak, self._extended(backward))
+
+    def _extended(self, backward: Backward) -> "History | None":
+        if backward.graph is None:
+            return None
+        joint = self.joint.replace(
+            inputs=(*self.joint.inputs, *backward.cotangents),
+            forward=(*self.joint.forward, *backward.ops),
+            owners=((),) * len(backward.graph.targets),
+        )
+        return dataclasses.replace(self, joint=joint, graph=backward.graph, limit=None, known={})
+
+
+def _check_possible(model: costs.Model, kept: frozenset[Value]) -> None:
+    problem, inputs = model.problem, set(model.joint.inputs)
+    for index in range(problem.boundary, problem.length):
+        for value in model.ops[index].reads:
+            storage = model.number.get(value)
+            if storage is None:
+                is_lost = value in inputs and value not in kept
+            else:
+                is_lost = problem.producer[storage] < problem.boundary and not (
+                    storage in problem.rebuildable or problem.survives(storage, index)
+                )
+            if is_lost:
+                raise TraceSplitError(
+                    f"This backward needs {value.name}, which forward did not keep and which "
+                    "cannot be computed again. Call the function without tracesplit for it."
+                )

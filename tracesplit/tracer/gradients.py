@@ -1,0 +1,141 @@
+"""The backward, recorded from PyTorch's own autograd.
+
+The hollow autograd graph outlives the trace. So a backward for other outputs, for cotangents with
+other strides, or of a higher order can be recorded when it is first needed.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from tracesplit import _torch
+from tracesplit.ir import Layout, Op, Value, View, primitives
+from tracesplit.tracer import wrappers
+from tracesplit.tracer.hollow import hollow
+from tracesplit.tracer.interception import LOCK, intercepting
+from tracesplit.tracer.recorder import Recorder
+from tracesplit.tracer.wrappers import Structure
+
+Cotangents = tuple[Structure | None, ...]
+"""For each differentiable output, how its cotangent is laid out, or None if it gets none."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """An input to differentiate with respect to. `layout` is set if it accumulates into `.grad`."""
+
+    edge: GradientEdge
+    layout: Layout | None
+
+
+@dataclass(frozen=True, eq=False)
+class Backward:
+    cotangents: tuple[Value, ...]
+    ops: tuple[Op, ...]
+    gradients: tuple[tuple[View, ...], ...]
+    structures: tuple[Structure | None, ...]
+    graph: "Graph | None"
+    """With `create_graph`: from the targets and cotangents to the gradients that have history."""
+    has_history: tuple[bool, ...]
+
+
+class Graph:
+    def __init__(
+        self, recorder: Recorder, outputs: Sequence[Tensor], targets: Sequence[Target]
+    ) -> None:
+        self.recorder = recorder
+        self.edges = [get_gradient_edge(output) for output in outputs]
+        self.targets = targets
+        self.natural: Cotangents = tuple(_dense(wrappers.flatten(t)[1]) for t in outputs)
+        """The cotangents that `ones_like` would give."""
+        self._recorded: dict[tuple[Cotangents, bool], Backward] = {}
+
+    def backward(self, cotangents: Cotangents, create_graph: bool = False) -> Backward:
+        key = cotangents, create_graph
+        if key in self._recorded:
+            return self._recorded[key]
+        recorder = self.recorder
+        with LOCK, _torch.no_transforms(), _torch.no_autocast(), intercepting(recorder):
+            forward, values = recorder.ops, [(slot, slot.value) for slot in recorder.slots.values()]
+            recorder.ops, recorder.origins.in_backward = [], True
+            try:
+                with primitives.default_dtype(recorder.default_dtype):
+                    self._recorded[key] = self._record(cotangents, create_graph)
+            finally:
+                recorder.ops, recorder.origins.in_backward = forward, False
+                for slot, value in values:
+                    slot.value = value
+        return self._recorded[key]
+
+    def _record(self, cotangents: Cotangents, create_graph: bool) -> Backward:
+        recorder, values = self.recorder, []
+
+        def cotangent(layout: Layout) -> Tensor:
+            tensor = hollow(layout, layout.span)
+            values.append(recorder.add_value(tensor, "cotangent", layout.span))
+            return tensor
+
+        edges = [edge for edge, given in zip(self.edges, cotangents, strict=True) if given]
+        with recorder.working():
+            seeds = [wrappers.build(given, cotangent) for given in cotangents if given]
+            for seed in seeds:
+                seed.requires_grad = create_graph
+        wanted = [target.edge for target in self.targets]
+        found: Sequence[Tensor | None] = [None] * len(wanted)
+        if edges and wanted:
+            found = _torch.run_backward(edges, seeds, wanted, create_graph)
+
+        with recorder.working():
+            made = {value for op in recorder.ops for value in op.defines}
+            handed: list[View] = []
+            gradients, structures = [], []
+            for gradient, target in zip(found, self.targets, strict=True):
+                leaves, structure = ([], None) if gradient is None else wrappers.flatten(gradient)
+                views = [recorder.view(recorder.inputs.swap(leaf, recorder)) for leaf in leaves]
+                if target.layout and isinstance(structure, Layout) and not create_graph:
+                    views = [self._storable(views[0], target.layout, made, handed)]
+                    made.add(views[0].value)
+                views = [v if v.value in made or v.value in values else self._copy(v) for v in views]
+                handed += views
+                gradients.append(tuple(views))
+                structures.append(structure)
+        has_history = tuple(g is not None and g.requires_grad for g in found)
+        graph = None
+        if create_graph:
+            outputs = [g for g in found if g is not None and g.requires_grad]
+            targets = [Target(edge, None) for edge in (*wanted, *map(get_gradient_edge, seeds))]
+            graph = Graph(recorder, outputs, targets)
+        ops = tuple(recorder.ops)
+        return Backward(tuple(values), ops, tuple(gradients), tuple(structures), graph, has_history)
+
+    def _storable(self, view: View, like: Layout, made: set[Value], handed: list[View]) -> View:
+        """The gradient as `.grad` will hold it. Autograd would make this copy unseen by the plan."""
+        layout = _dense(like._replace(conj=False, neg=False))
+        assert isinstance(layout, Layout)
+        end = view.offset + view.layout.span
+        is_shared = view.value not in made or any(
+            other.value is view.value and other.offset < end and view.offset < other.offset + other.layout.span
+            for other in handed
+        )
+        if view.layout.addresses_like(layout) and not is_shared:
+            return View(view.value, layout, view.offset)
+        return self._copy(view, layout)
+
+    def _copy(self, view: View, layout: Layout | None = None) -> View:
+        layout = layout or view.layout._replace(conj=False, neg=False)
+        copy = Value(self.recorder.names.fresh("gradient"), layout, layout.span)
+        origin = next((op.origin for op in self.recorder.ops if view.value in op.defines), None)
+        op = Op(primitives.relaid, (view, layout.stride), results=copy)
+        self.recorder.ops.append(op.replace(origin=origin) if origin else op)
+        return copy.whole
+
+
+def _dense(structure: Structure) -> Structure:
+    if isinstance(structure, wrappers.Wrapper):
+        return structure
+    if structure.is_dense:
+        return structure._replace(conj=False, neg=False)
+    return Layout.contiguous(structure.shape, structure.dtype, structure.device)

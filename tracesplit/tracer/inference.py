@@ -1,0 +1,127 @@
+"""What an op returns, worked out without its data. Each distinct call is worked out once.
+
+Fake kernels answer first. The real kernel, on made-up data, answers where they fail, and wherever
+a measurement has shown that a fake kernel's strides or sizes are not the real one's.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tracesplit import _torch
+from tracesplit.ir import Layout, Op, View
+from tracesplit.ir.interpreter import plain_kernels, sample
+from tracesplit.ir.nodes import leaves, map_arguments, map_leaves, signature
+from tracesplit.ir.randomness import default_generator, preserved
+
+_LARGEST_TRIAL = 256 * 2**20
+_MOST_REMEMBERED = 100_000
+
+
+class Untraceable(Exception):
+    """The op cannot be recorded. The recorder adds the user's line."""
+
+
+@dataclass(frozen=True)
+class Fresh:
+    layout: Layout
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Alias:
+    """A result on the storage of the op's `index`-th tensor operand."""
+
+    index: int
+    layout: Layout
+    offset: int
+
+
+@dataclass(frozen=True)
+class Outcome:
+    results: Any
+    operands: tuple[Layout, ...]
+    """The operands' layouts afterwards: an `out=` argument may have been resized."""
+
+
+_known: dict[Any, Outcome] = {}
+
+
+def infer(op: Op) -> Outcome:
+    key = signature(op), torch.get_default_dtype()
+    if key not in _known:
+        if len(_known) > _MOST_REMEMBERED:
+            _known.clear()
+        _known[key] = _infer(op)
+    return _known[key]
+
+
+def relearn(op: Op) -> None:
+    """Takes this op's outcome from its real kernel from now on."""
+    wrapped = [i for i, arg in enumerate(op.args) if isinstance(arg, _torch.OpOverload)]
+    if wrapped:
+        op = op.replace(target=op.args[wrapped[0]], args=op.args[wrapped[0] + 1 :])
+    _known[signature(op), torch.get_default_dtype()] = _on_real_kernel(op)
+
+
+def _infer(op: Op) -> Outcome:
+    tags = getattr(op.target, "tags", ())
+    try:
+        with _torch.no_transforms(), _torch.no_dispatch_modes(), _torch.no_autocast():
+            with _torch.fake_mode():
+                return _observe(op, _fake)
+    except Untraceable:
+        raise
+    except Exception as error:
+        if _torch.is_dynamic_shape_error(error) or torch.Tag.dynamic_output_shape in tags:
+            raise Untraceable(
+                f"The shape that {op.name} returns depends on the data. Keep shapes fixed, "
+                "with torch.where or a mask, or compile only the code around this line"
+            ) from None
+        is_small = sum(view.layout.span for view in op.operands) <= _LARGEST_TRIAL
+        if not op.name.startswith("aten."):
+            raise Untraceable(
+                f"{op.name} failed on fake tensors ({error}). "
+                "Give it a fake kernel with torch.library.register_fake"
+            ) from error
+        if not is_small:
+            raise
+    return _on_real_kernel(op)  # If the call is wrong, this raises what eager raises.
+
+
+def _on_real_kernel(op: Op) -> Outcome:
+    devices = {torch.device("cpu"), *(view.layout.device for view in op.operands)}
+    generators = [default_generator(device) for device in devices]
+    with plain_kernels(), torch.enable_grad(), preserved(generators):
+        return _observe(op, sample)
+
+
+def _fake(layout: Layout) -> torch.Tensor:
+    shape, stride, dtype, device, conj, neg = layout
+    tensor = torch.empty_strided(shape, stride, dtype=dtype, device=device)
+    _torch.set_conj(tensor, conj)
+    _torch.set_neg(tensor, neg)
+    return tensor
+
+
+def _observe(op: Op, make: Callable[[Layout], torch.Tensor]) -> Outcome:
+    args, kwargs = map_arguments(lambda view: make(view.layout), op.args, op.kwargs, View)
+    operands = list(leaves((args, tuple(kwargs.values())), torch.Tensor))
+    returned = op.target(*args, **kwargs)
+    storages = {_torch.identity(t.untyped_storage()): i for i, t in enumerate(operands)}
+
+    def describe(tensor: torch.Tensor) -> Fresh | Alias:
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+            raise Untraceable(
+                f"{op.name} returns a sparse, nested or quantized tensor. Use dense tensors"
+            )
+        storage = tensor.untyped_storage()
+        index = storages.get(_torch.identity(storage))
+        if index is None:
+            return Fresh(Layout.of(tensor), storage.nbytes())
+        return Alias(index, Layout.of(tensor), int(tensor.storage_offset()))
+
+    results = map_leaves(describe, returned, torch.Tensor)
+    return Outcome(results, tuple(Layout.of(tensor) for tensor in operands))

@@ -1,0 +1,187 @@
+"""Real tensors become inputs as the program touches them.
+
+Nothing is swapped inside the user's objects: the program runs on its own arguments and parameters,
+and each real tensor is replaced by its hollow twin on the way into a torch function.
+"""
+
+import weakref
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from tracesplit import _torch
+from tracesplit.ir import Layout, Value
+from tracesplit.ir.randomness import default_generator
+from tracesplit.tracer import wrappers
+from tracesplit.tracer.hollow import Hollow, hollow
+from tracesplit.tracer.inference import Untraceable
+from tracesplit.tracer.snapshot import Kind, Node, Snapshot
+
+if TYPE_CHECKING:
+    from tracesplit.tracer.recorder import Recorder
+
+
+@dataclass(eq=False)
+class Input:
+    node: Node
+    twin: Tensor
+    values: tuple[Value, ...]
+    """Its own value, or for a subclass those of its inner tensors."""
+    layout: Layout
+    edge: GradientEdge | None = None
+    version: int = 0
+    offset_matters: bool = False
+    is_literal: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        return isinstance(self.twin, Hollow)
+
+
+class _WithHistory(torch.autograd.Function):
+    """Makes a twin a non-leaf, as its real tensor is, so that it can be changed in place."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, twin: list[Tensor]) -> Tensor:
+        return twin[0]
+
+
+class Inputs:
+    def __init__(self, snapshot: Snapshot, device: torch.device | None) -> None:
+        self.snapshot: Snapshot | None = snapshot
+        self.device = device
+        self.found: dict[int, Input] = {}
+        self.by_twin: dict[int, Input] = {}
+        self.generators: list[tuple[torch.Generator, Node | None]] = []
+        """Each generator with its place in the state. It has none if the call creates it."""
+        self._has_widened = False
+        self._remembered: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}
+
+    def close(self) -> None:
+        """Lets go of the real objects. A backward that is traced later can use no new ones."""
+        self.snapshot = None
+        self._remembered = {k: (weakref.ref(i.node.thing), i.twin) for k, i in self.found.items()}
+        self.found, self.by_twin = {}, {}
+        self.generators = [(g, None) for g, _ in self.generators]
+
+    def swap(self, tensor: Tensor, recorder: "Recorder") -> Tensor:
+        if type(tensor) is Hollow:
+            return tensor
+        if known := self.found.get(id(tensor)):
+            return known.twin
+        if (remembered := self._remembered.get(id(tensor))) and remembered[0]() is tensor:
+            return remembered[1]
+        if _torch.is_batched(tensor):
+            inner = _torch.unwrapped(tensor)
+            twin = self.swap(inner, recorder)
+            if twin is inner:
+                return tensor
+            return _torch.add_batch_dim(twin, *_torch.batch_position(tensor))
+        if _torch.is_transformed(tensor):
+            return tensor
+        if _torch.is_wrapper_subclass(tensor) and not tensor.is_nested:
+            node = self.snapshot.find(tensor) if self.snapshot else None
+            return tensor if node is None else self._add(node, recorder).twin
+        return self._add(self._locate(tensor), recorder).twin
+
+    def literal(self, tensor: Tensor, recorder: "Recorder") -> Tensor:
+        """The twin of a tensor that the program has just made from Python data."""
+        if type(tensor) is Hollow:
+            return tensor
+        if self.snapshot is None:
+            raise Untraceable("A backward makes a tensor from Python data. Use torch.full")
+        added = self._add(self.snapshot.hold(tensor, "literal"), recorder)
+        added.is_literal = True
+        return added.twin
+
+    def original(self, tensor: Any) -> Any:
+        known = self.by_twin.get(id(tensor))
+        return tensor if known is None else known.node.thing
+
+    def guard_offset(self, value: Value | None) -> None:
+        for each in self.found.values():
+            each.offset_matters |= value in each.values
+
+    def real_tensors(self) -> dict[Value, Tensor]:
+        return {each.values[0]: each.node.thing for each in self.found.values() if each.is_plain}
+
+    def real_generators(self) -> list[torch.Generator]:
+        return [generator for generator, _ in self.generators]
+
+    def generator_slot(self, generator: torch.Generator, is_seeded: bool = False) -> int:
+        key = _torch.identity(generator)
+        for slot, (known, _) in enumerate(self.generators):
+            if _torch.identity(known) == key:
+                return slot
+        if self.snapshot is None:
+            raise Untraceable("A backward draws from a new generator. Draw in forward")
+        nodes = (n for n in self.snapshot.nodes if isinstance(n.thing, torch.Generator))
+        node = next((n for n in nodes if _torch.identity(n.thing) == key), None)
+        if node is None and key == _torch.identity(default_generator(generator.device)):
+            node = self.snapshot.hold(default_generator(generator.device), "the default generator")
+        if node is None and not is_seeded:
+            raise Untraceable(
+                "The program draws from a generator that it neither seeds nor finds among its "
+                "arguments, attributes and globals. Pass the generator in as an argument"
+            )
+        self.generators.append((generator, node))
+        return len(self.generators) - 1
+
+    def _locate(self, tensor: Tensor) -> Node:
+        if self.snapshot is None:
+            raise Untraceable(
+                "A backward uses a tensor from outside its forward. Save it with save_for_backward"
+            )
+        if self.snapshot.find(tensor) is None and not self._has_widened:
+            self._has_widened = True
+            for node in self.snapshot.nodes:  # It grows on the way.
+                if node.kind is Kind.OBJECT and self.snapshot.find(tensor) is None:
+                    self.snapshot.widen(node)
+            self._has_widened = self.snapshot.find(tensor) is None
+        return self.snapshot.find(tensor) or self.snapshot.hold(tensor, "constant")
+
+    def _add(self, node: Node, recorder: "Recorder") -> Input:
+        real = node.thing
+        _check_supported(real, node.path)
+        with _torch.no_transforms(), torch.inference_mode(False), torch.enable_grad():
+            if _torch.is_wrapper_subclass(real):
+                leaves, structure = wrappers.flatten(real)
+                twins = [self.swap(leaf, recorder) for leaf in leaves]
+                values = tuple(recorder.slot(twin).value for twin in twins)
+                with torch.no_grad():
+                    twin = wrappers.unflatten(structure, iter(twins))
+            else:
+                layout = Layout.of(real)
+                if real.is_meta and self.device is not None:
+                    layout = layout._replace(device=self.device)
+                offset = real.storage_offset()
+                nbytes = max(real.untyped_storage().nbytes(), layout.span)
+                twin = hollow(layout, nbytes, offset)
+                values = (recorder.add_value(twin, node.path, layout.span, is_input=True),)
+            if not real.is_leaf:
+                with _torch.no_dispatch_modes():
+                    anchor = torch.empty(0, requires_grad=True, device="cpu")
+                twin = _torch.direct_apply(_WithHistory)(anchor, [twin])
+            else:
+                twin.requires_grad = real.requires_grad
+            edge = get_gradient_edge(twin) if real.requires_grad else None
+        added = Input(node, twin, values, Layout.of(twin), edge, _torch.version(twin))
+        self.found[id(real)] = self.by_twin[id(twin)] = added
+        return added
+
+
+def _check_supported(tensor: Tensor, path: str) -> None:
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise Untraceable(f"{path} is a sparse, nested or quantized tensor. Pass a dense one")
+    kind = type(tensor)
+    if torch.nn.parameter.is_lazy(tensor):
+        raise Untraceable(f"{path} belongs to a lazy module. Call the model once before compiling")
+    is_passive = kind.__torch_function__ is _torch.disabled_torch_function or kind is Tensor
+    if not _torch.is_wrapper_subclass(tensor) and (not is_passive or _torch.intercepts_ops(tensor)):
+        raise Untraceable(
+            f"{path} is a {kind.__name__}, a tensor subclass without __tensor_flatten__. "
+            "Pass .as_subclass(torch.Tensor), or define that method"
+        )

@@ -1,0 +1,201 @@
+"""Everything that is switched on while a program is traced, and off again whatever happens."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointFunction
+
+from tracesplit import _torch
+from tracesplit.errors import TraceError
+from tracesplit.ir import primitives
+from tracesplit.ir.nodes import leaves, map_arguments, map_leaves
+from tracesplit.tracer.hollow import Hollow, active
+from tracesplit.tracer.inference import Untraceable
+from tracesplit.tracer.recorder import Recorder, Recording
+
+LOCK = threading.RLock()
+"""One trace at a time: tracing patches torch, and changes the user's objects until it ends."""
+
+_RAW_DATA = (
+    "The program reads a tensor's data outside torch, and a trace has no data. "
+    "Use torch ops, or wrap that code with torch.library.custom_op"
+)
+_HOOK = (
+    "The program registers a gradient hook or retains a gradient. Return that tensor and hook it "
+    "outside the compiled function, or use a torch.autograd.Function"
+)
+_BACKWARD = "The program runs backward itself. Return the loss, and call backward() on it outside"
+_GRAD = "The program uses a tensor's .grad. Do that outside the compiled function"
+
+_REFUSED: dict[Any, str] = {
+    **dict.fromkeys((Tensor.numpy, Tensor.__array__, Tensor.__dlpack__), _RAW_DATA),
+    **dict.fromkeys((Tensor.data_ptr, Tensor.apply_, Tensor.map_, Tensor.map2_), _RAW_DATA),
+    **dict.fromkeys((Tensor.register_hook, Tensor.retain_grad), _HOOK),
+    Tensor.register_post_accumulate_grad_hook: _HOOK,
+    **dict.fromkeys((Tensor.backward, torch.autograd.backward), _BACKWARD),
+    **dict.fromkeys((Tensor.grad.__get__, Tensor.grad.__set__), _GRAD),  # type: ignore[union-attr]
+}
+_FROM_PYTHON_DATA = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+
+_SYMPTOMS = {
+    "data is not allocated yet": _RAW_DATA,
+    "not supported for tensor subclasses": _RAW_DATA,
+    "already associated to a python object": "The program makes a tensor subclass that has no "
+    "__tensor_flatten__. Use plain tensors inside the compiled function",
+    "Parameter from an instance of type Hollow": "The program creates a parameter. Create it first",
+    "no rule registered for H": "The program uses a higher-order op. Compile the code around it",
+    "Multiple dispatch failed": "A tensor subclass cannot run this op on traced tensors",
+}
+"""Errors that hollow tensors cause inside torch, and that eager would not raise."""
+
+
+class _Swapping(TorchFunctionMode):
+    """Replaces real tensors before autograd sees them."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        recorder = self.recorder
+        if _torch.in_fake_mode():
+            return func(*args, **(kwargs or {}))
+        if problem := _REFUSED.get(func):
+            recorder.refuse(problem)
+        args, kwargs = map_arguments(_swap, args, kwargs or {}, Tensor)
+        if func is Tensor.tolist and type(args[0]) is Hollow:
+            return _tolist(args[0])
+        if func is Tensor.storage_offset and type(args[0]) is Hollow:
+            recorder.inputs.guard_offset(recorder.slot(args[0]).input)
+        if func in _FROM_PYTHON_DATA and args and isinstance(args[-1], list | tuple):
+            args, kwargs = _from_values(args, kwargs)
+        return recorder.inputs.original(func(*args, **kwargs))
+
+
+def _swap(tensor: Tensor) -> Tensor:
+    recorder = active.recorder
+    if recorder is None or type(tensor) is Hollow:
+        return tensor
+    try:
+        with _torch.no_torch_function():
+            return recorder.inputs.swap(tensor, recorder)
+    except Untraceable as problem:
+        recorder.refuse(str(problem))
+
+
+def _tolist(tensor: Tensor) -> Any:
+    assert active.recorder is not None
+    with active.recorder.working():
+        return active.recorder.read_value(primitives.tolist, (tensor,), {})
+
+
+def _from_values(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """`torch.tensor([a, b])` reads its tensors' data directly, so hand it their values."""
+    found = list(leaves(args[-1], Tensor))
+    if found and len(args) == 1 and kwargs.get("dtype") is None:
+        with _torch.no_dispatch_modes():
+            zeros = map_leaves(lambda t: torch.zeros((), dtype=t.dtype), args[-1], Tensor)
+            kwargs = {**kwargs, "dtype": torch.tensor(zeros).dtype}
+    return (*args[:-1], map_leaves(lambda t: t.item(), args[-1], Tensor)), kwargs
+
+
+def _apply(function: type, *args: Any, **kwargs: Any) -> Any:
+    """`autograd.Function.apply`, which torch function modes do not see."""
+    if active.recorder is None:
+        return _torch.direct_apply(function)(*args, **kwargs)
+    args, kwargs = map_arguments(_swap, args, kwargs, Tensor)
+    if function is not CheckpointFunction:
+        return _torch.direct_apply(function)(*args, **kwargs)
+    # The planner decides what to recompute. An alias sums the region's gradients first, as eager.
+    run, _, *inner = args
+    needs_grad = [isinstance(arg, Tensor) and arg.requires_grad for arg in inner]
+    with torch.set_grad_enabled(torch.is_grad_enabled() and any(needs_grad)):
+        return run(*(a.view_as(a) if grad else a for a, grad in zip(inner, needs_grad, strict=True)))
+
+
+def _inline_checkpoint(original: Callable[..., Any]) -> Callable[..., Any]:
+    def steps(*args: Any, **kwargs: Any) -> Any:
+        return original(*args, **kwargs) if active.recorder is None else (None for _ in range(1))
+
+    return steps
+
+
+def _swapping_first(original: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda tensor, *rest: original(_swap(tensor), *rest)
+
+
+def _unaware(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Modules leave their fast paths if any mode is on. Ours must not change their branch."""
+
+    def has_torch_function(args: Any) -> bool:
+        if active.recorder is None or _torch.function_mode_count() != 1:
+            return original(args)
+        return any(isinstance(arg, Tensor) and _torch.is_wrapper_subclass(arg) for arg in args)
+
+    return has_torch_function
+
+
+_PATCHES: tuple[tuple[Any, str, Callable[[Any], Any]], ...] = (
+    (*_torch.FUNCTION_APPLY, lambda _: classmethod(_apply)),
+    (*_torch.CHECKPOINT_STEPS, _inline_checkpoint),
+    *((owner, name, _swapping_first) for owner, name in _torch.TRANSFORM_ENTRIES),
+    (torch.overrides, "has_torch_function", _unaware),
+)
+"""Ways into autograd that bypass the modes. A patch acts only on the tracing thread."""
+
+
+@contextlib.contextmanager
+def _patched() -> Iterator[None]:
+    originals = [(owner, name, vars(owner).get(name)) for owner, name, _ in _PATCHES]
+    try:
+        for owner, name, patch in _PATCHES:
+            setattr(owner, name, patch(vars(owner).get(name)))
+        yield
+    finally:
+        for owner, name, original in originals:
+            if original is not None:
+                setattr(owner, name, original)
+            elif name in vars(owner):
+                delattr(owner, name)
+
+
+@contextlib.contextmanager
+def intercepting(recorder: Recorder) -> Iterator[None]:
+    if active.recorder is recorder:
+        yield
+        return
+    recorder.refusal = None
+    try:
+        with (
+            LOCK,
+            _patched(),
+            _torch.dynamo_disabled(),
+            _torch.no_saved_tensor_hooks(),
+            _torch.no_dispatch_modes(),
+            torch.autograd.set_multithreading_enabled(False),
+            torch.autograd.set_detect_anomaly(False),
+            torch.enable_grad(),
+            Recording(recorder),
+            _Swapping(recorder),
+        ):
+            active.recorder = recorder
+            yield
+    except Exception as error:
+        if recorder.refusal is not None and recorder.refusal is not error:
+            raise recorder.refusal from None
+        problem = next((text for sign, text in _SYMPTOMS.items() if sign in str(error)), None)
+        if problem is None or isinstance(error, TraceError):
+            raise
+        raise TraceError(f"{problem}.{recorder.origins.of_error(error)}") from error
+    else:
+        if recorder.refusal is not None:
+            raise recorder.refusal
+    finally:
+        active.recorder, recorder.refusal = None, None
+        if _torch.any_autocast():
+            torch.clear_autocast_cache()  # It holds casts of hollow parameters.

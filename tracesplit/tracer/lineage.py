@@ -1,0 +1,118 @@
+"""Which inputs each output depends on, read off the hollow autograd graph."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from tracesplit.ir import Op
+from tracesplit.tracer import wrappers
+from tracesplit.tracer.gradients import Cotangents, Graph, Target
+from tracesplit.tracer.hollow import Hollow
+from tracesplit.tracer.inputs import Input
+from tracesplit.tracer.outputs import Boundary
+
+
+class Group(NamedTuple):
+    """Differentiable outputs that share autograd nodes, and depend on the same inputs."""
+
+    outputs: tuple[int, ...]
+    sources: frozenset[int]
+
+
+@dataclass(frozen=True, eq=False)
+class Lineage:
+    graph: Graph
+    groups: tuple[Group, ...]
+    nodes: tuple[frozenset[int], ...]
+    """For each differentiable output, the autograd nodes that its backward runs."""
+    usual: Cotangents
+    """Those of the scalar outputs, or of all outputs if none is a scalar."""
+    is_divisible: bool
+    """Whether eager could run backward from one output, and afterwards from another."""
+
+    def spare_ops(self, cotangents: Cotangents) -> tuple[Op, ...]:
+        """The backward from all outputs, if that could need more than the one for `cotangents`."""
+        used = [nodes for nodes, given in zip(self.nodes, cotangents, strict=True) if given]
+        if self.is_divisible or frozenset().union(*used) != frozenset().union(*self.nodes):
+            # An output without a derivative is an error only if it is ever differentiated.
+            with contextlib.suppress(RuntimeError):
+                return self.graph.backward(self.graph.natural).ops
+        return ()
+
+
+def lineage_of(boundary: Boundary) -> tuple[Lineage, list[Input]]:
+    """The lineage, and the inputs that gradients reach."""
+    pairs = zip(boundary.tensors, boundary.outputs, strict=True)
+    tensors, shown = [], []
+    for tensor, output in pairs:
+        if output.is_differentiable:
+            tensors.append(tensor)
+            shown.append(output.is_visible)
+    for each in boundary.inputs:
+        if each.edge is None and each.twin.requires_grad and each.twin.is_leaf:
+            each.edge = get_gradient_edge(each.twin)
+    ends = {each.edge.node for each in boundary.inputs if each.edge}
+    reached = [_ancestors(tensor.grad_fn, ends) for tensor in tensors]
+    everything = set().union(*reached)
+    leaves = {node for node in everything - ends if hasattr(node, "variable")}
+    for node in leaves:
+        _check_leaf(node.variable, boundary)
+
+    sources = [each for each in boundary.inputs if each.edge and each.edge.node in everything]
+    edges = [each.edge for each in sources if each.edge]
+    targets = [
+        Target(edge, each.layout if hasattr(edge.node, "variable") else None)
+        for each, edge in zip(sources, edges, strict=True)
+    ]
+    nodes = [frozenset(map(id, found - ends - leaves)) for found in reached]
+    members: dict[tuple[int, frozenset[int]], list[int]] = {}
+    for index, component in enumerate(_components(nodes)):
+        depends = frozenset(i for i, edge in enumerate(edges) if edge.node in reached[index])
+        members.setdefault((component, depends), []).append(index)
+    groups = tuple(Group(tuple(outputs), depends) for (_, depends), outputs in members.items())
+
+    graph = Graph(boundary.recorder, tensors, targets)
+    scalar = [is_shown and tensor.dim() == 0 for is_shown, tensor in zip(shown, tensors, strict=True)]
+    chosen = scalar if any(scalar) else shown if any(shown) else [True] * len(shown)
+    usual = tuple(n if keep else None for n, keep in zip(graph.natural, chosen, strict=True))
+    is_divisible = len({component for component, _ in members}) > 1
+    return Lineage(graph, groups, tuple(nodes), usual, is_divisible), sources
+
+
+def _ancestors(node: Any, ends: set[Any]) -> set[Any]:
+    found, pending = {node}, [node]
+    while pending:
+        current = pending.pop()
+        if current not in ends:
+            for parent, _ in current.next_functions:
+                if parent is not None and parent not in found:
+                    found.add(parent)
+                    pending.append(parent)
+    return found
+
+
+def _components(sets: list[frozenset[int]]) -> list[int]:
+    """A label for each set, equal for sets that overlap directly or through others."""
+    labels = list(range(len(sets)))
+    for i, first in enumerate(sets):
+        for j in range(i):
+            if labels[i] != labels[j] and not first.isdisjoint(sets[j]):
+                labels = [labels[j] if label == labels[i] else label for label in labels]
+    return labels
+
+
+def _check_leaf(leaf: Tensor, boundary: Boundary) -> None:
+    """A leaf that is not an input would lose its gradient."""
+    if any(type(inner) is not Hollow for inner in wrappers.flatten(leaf)[0]):
+        boundary.recorder.refuse(
+            "A tensor that requires grad reached autograd without passing through a torch "
+            "function, so its gradient cannot be traced. Pass it as an argument"
+        )
+    if any(leaf is tensor for tensor in boundary.tensors):
+        boundary.recorder.refuse(
+            "The program creates a leaf that requires grad, uses it and lets it out. "
+            "Create it outside the compiled function"
+        )

@@ -1,0 +1,184 @@
+"""How Python objects are taken apart, compared and changed, without running their own methods."""
+
+import contextvars
+import enum
+import functools
+import logging
+import pathlib
+import sys
+import types
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from tracesplit import _torch
+from tracesplit.tracer.code import Owner, owner_of
+
+MISSING = type("Missing", (), {"__repr__": lambda self: "<missing>"})()
+
+CONTAINERS = (OrderedDict, dict, list, tuple, deque, set, frozenset)
+
+_VALUES = (
+    *(type(None), bool, int, float, complex, str, bytes, range, type(...), enum.Enum),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, pathlib.PurePath),
+)
+_OPAQUE = (
+    *(type, types.ModuleType, types.CodeType, types.BuiltinFunctionType, logging.Logger),
+    *(_torch.OpOverload, type(torch.ops.aten.add)),
+)
+
+_FIELDS: dict[type, tuple[str, ...]] = {
+    types.FunctionType: ("__code__", "__defaults__", "__kwdefaults__"),
+    types.MethodType: ("__self__", "__func__"),
+    functools.partial: ("func", "args", "keywords"),
+    property: ("fget", "fset"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    slice: ("start", "stop", "step"),
+    defaultdict: ("default_factory",),
+    deque: ("maxlen",),
+}
+"""What built-in types hold outside `__dict__`."""
+
+REFERENCES: dict[type, Callable[[Any], Any]] = {
+    weakref.ReferenceType: lambda reference: reference(),
+    contextvars.ContextVar: lambda variable: variable.get(MISSING),
+}
+"""Objects that stand for one other object."""
+
+
+def is_numpy(thing: Any, name: str) -> bool:
+    return "numpy" in sys.modules and isinstance(thing, getattr(sys.modules["numpy"], name))
+
+
+def is_value(thing: Any) -> bool:
+    """Whether the object is immutable, and as good as any equal one."""
+    return isinstance(thing, _VALUES) or is_numpy(thing, "generic") or is_numpy(thing, "dtype")
+
+
+def is_opaque(thing: Any) -> bool:
+    """Whether the object is known by identity alone."""
+    if isinstance(thing, types.FunctionType):
+        return not thing.__closure__ and owner_of(thing.__code__.co_filename) is not Owner.USER
+    return isinstance(thing, _OPAQUE) or thing is sys.modules
+
+
+def has_hidden_state(thing: Any) -> bool:
+    """Whether the object may hold more than its items, fields and attributes."""
+    if isinstance(thing, (*CONTAINERS, *_FIELDS, torch.Tensor, types.SimpleNamespace)):
+        return False
+    if isinstance(thing, weakref.ReferenceType | torch.Generator):
+        return False
+    bases = type(thing).__mro__[:-1]
+    return not bases or any(isinstance(vars(b).get("__new__"), types.BuiltinMethodType) for b in bases)
+
+
+def differs(a: Any, b: Any) -> bool:
+    """Whether two constants can be told apart: 1, 1.0, True, 0.0 and -0.0 all can."""
+    if a is b:
+        return False
+    if type(a) is not type(b):
+        return True
+    if isinstance(a, float | complex):
+        return repr(a) != repr(b)
+    if isinstance(a, tuple | list):
+        return len(a) != len(b) or any(map(differs, a, b))
+    if isinstance(a, dict):
+        return differs(list(a.items()), list(b.items()))
+    if is_numpy(a, "ndarray") or is_numpy(a, "generic"):
+        return (a.dtype, a.shape, a.tobytes()) != (b.dtype, b.shape, b.tobytes())
+    return isinstance(a, torch.Tensor) or bool(a != b)
+
+
+def container_type(thing: Any) -> Any:
+    return next((base for base in CONTAINERS if isinstance(thing, base)), None)
+
+
+def items(container: Any) -> dict[Any, Any]:
+    base = container_type(container)
+    if issubclass(base, dict):
+        return dict(base.items(container))
+    return dict(enumerate(base.__iter__(container)))
+
+
+def add_item(container: Any, key: Any, item: Any) -> None:
+    base = container_type(container)
+    if issubclass(base, dict):
+        base.__setitem__(container, key, item)
+    else:
+        (base.add if base is set else base.append)(container, item)
+
+
+def set_items(container: Any, contents: Iterable[tuple[Any, Any]]) -> None:
+    container_type(container).clear(container)
+    for key, item in contents:
+        add_item(container, key, item)
+
+
+def field_names(kind: type) -> tuple[str, ...]:
+    """The attributes that instances keep outside `__dict__`."""
+    if (declared := vars(kind).get("_traced_fields")) is not None:
+        return declared
+    names: list[str] = []
+    for base in kind.__mro__:
+        names += _FIELDS.get(base, ())
+        if "__slots__" in vars(base) and "_traced_fields" not in vars(base):
+            names += [n for n, d in vars(base).items() if isinstance(d, types.MemberDescriptorType)]
+    return tuple(names)
+
+
+def field(thing: Any, name: str) -> Any:
+    try:
+        return object.__getattribute__(thing, name)
+    except AttributeError:
+        return MISSING
+
+
+def set_field(thing: Any, name: str, value: Any) -> None:
+    if value is MISSING:
+        object.__delattr__(thing, name)
+    else:
+        object.__setattr__(thing, name, value)
+
+
+def attributes(thing: Any) -> dict[str, Any] | None:
+    found = field(thing, "__dict__")
+    return found if isinstance(found, dict) else None
+
+
+def cell(function: types.FunctionType, index: int) -> Any:
+    try:
+        return (function.__closure__ or ())[index].cell_contents
+    except ValueError:
+        return MISSING
+
+
+def cells(function: types.FunctionType) -> dict[str, Any]:
+    return {name: cell(function, i) for i, name in enumerate(function.__code__.co_freevars)}
+
+
+def set_cell(function: types.FunctionType, name: str, value: Any) -> None:
+    target = (function.__closure__ or ())[function.__code__.co_freevars.index(name)]
+    if value is MISSING:
+        del target.cell_contents
+    else:
+        target.cell_contents = value
+
+
+def numpy_state(thing: Any) -> Any:
+    """The state of a NumPy random generator. None for any other object."""
+    if not type(thing).__module__.startswith("numpy.random"):
+        return None
+    if hasattr(thing, "get_state"):
+        return thing.get_state(legacy=False)
+    return getattr(getattr(thing, "bit_generator", thing), "state", None)
+
+
+def set_numpy_state(thing: Any, state: Any) -> None:
+    if hasattr(thing, "set_state"):
+        thing.set_state(state)
+    else:
+        getattr(thing, "bit_generator", thing).state = state

@@ -1,0 +1,132 @@
+"""The tensors that leave a traced call: outputs, what they alias, and the inputs that it changed."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from tracesplit import _torch
+from tracesplit.ir import Op, Value, View, primitives
+from tracesplit.tracer import wrappers
+from tracesplit.tracer.guards import Exports
+from tracesplit.tracer.inputs import Input
+from tracesplit.tracer.recorder import Recorder
+from tracesplit.tracer.wrappers import Structure
+
+_OVERWRITTEN = "it reads an input that the call then changes"
+
+
+@dataclass(frozen=True)
+class Output:
+    """How to make one tensor. Outputs are made in order, so that a view comes after its base."""
+
+    views: tuple[View, ...]
+    structure: Structure
+    is_differentiable: bool
+    requires_grad: bool
+    is_visible: bool
+    """False for what the caller cannot hold: a base of two views, or an input's new contents."""
+    view_kind: Any = None
+    """Set if autograd must know it as a view, of an input or of `base`."""
+    base: int | None = None
+
+
+@dataclass(frozen=True)
+class Update:
+    """A change to an input that takes more than copying data into it."""
+
+    position: int
+    output: int
+    has_history: bool
+    """If so the output is copied in under autograd. If not, it is assigned to `.data`."""
+
+
+class Boundary:
+    def __init__(self, recorder: Recorder, exports: Exports) -> None:
+        self.recorder = recorder
+        self.exports = exports
+        self.outputs: list[Output] = []
+        self.tensors: list[Tensor] = []
+        self.updates: list[Update] = []
+        self.mutated: list[Value] = []
+        self.inputs = list(recorder.inputs.found.values())
+        self._index: dict[int, int] = {}
+        self._rewritten: set[Value] = set()
+
+    def collect(self, tensors: list[Tensor]) -> list[int]:
+        """Describes the outputs and finishes the forward. Returns each tensor's output number."""
+        recorder = self.recorder
+        shown = {id(tensor) for tensor in tensors}
+        aliased = {recorder.slot(t).input for each in tensors for t in wrappers.flatten(each)[0]}
+        for each in self.inputs:
+            if each.is_plain:
+                is_returned = f"n{each.node.index}" in self.exports.positions
+                self._mutation(each, is_returned or each.values[0] in aliased)
+            elif each.edge and each.twin.grad_fn not in (None, each.edge.node):
+                recorder.refuse(
+                    f"The program changes the subclass {each.node.path} in place under autograd. "
+                    "Use the out-of-place op"
+                )
+        bases = [_torch.view_base(tensor) for tensor in tensors if tensor.requires_grad]
+        shared = {id(b) for b in bases if id(b) in shown or sum(b is other for other in bases) > 1}
+        numbers = [self._output(tensor, shown, shared) for tensor in tensors]
+        mutated = set(self.mutated)
+        recorder.ops = [
+            op if op.pinned or mutated.isdisjoint(op.reads) else op.replace(pinned=_OVERWRITTEN)
+            for op in recorder.ops
+        ]
+        return numbers
+
+    def _mutation(self, each: Input, is_visible: bool) -> None:
+        recorder, twin, (value,) = self.recorder, each.twin, each.values
+        view = recorder.view(twin)
+        if view.layout != each.layout or (view.offset and recorder.slot(twin).input is value):
+            recorder.refuse(
+                f"The program changes the shape or strides of {each.node.path} in place. "
+                "Use the out-of-place op"
+            )
+        if view.value is value:
+            return
+        self.mutated.append(value)
+        has_history = twin.grad_fn is not None and (not each.edge or twin.grad_fn != each.edge.node)
+        is_rebound = recorder.slot(twin).input is not value
+        if is_rebound:
+            recorder.detach_from_input(next(s for s in recorder.slots.values() if s.input is value))
+        if has_history or is_rebound:
+            position = self.exports.of(each.node)
+            self.updates.append(Update(position, len(self.outputs), has_history))
+            self._add(twin, Output((view,), view.layout, has_history, has_history, is_visible))
+            self._rewritten.add(value)
+        else:
+            args = (value.whole, view, _torch.version(twin) != each.version)
+            recorder.append(Op(primitives.write_back, args))
+
+    def _output(self, tensor: Tensor, shown: set[int], shared: set[int]) -> int:
+        if id(tensor) in self._index:
+            return self._index[id(tensor)]
+        recorder = self.recorder
+        leaves, structure = wrappers.flatten(tensor)
+        leaves = [recorder.inputs.swap(leaf, recorder) for leaf in leaves]
+        sources = [recorder.slot(leaf).input for leaf in leaves]
+        views = tuple(
+            View(source or view.value, view.layout, view.offset)
+            for source, view in zip(sources, map(recorder.view, leaves), strict=True)
+        )
+        kind, number, base = None, None, _torch.view_base(tensor)
+        if base is not None and leaves[0] is tensor:
+            if id(base) in recorder.inputs.by_twin:
+                kind = _torch.get_view_kind(tensor)
+            elif id(base) in shared or id(base) in shown:
+                kind, number = _torch.get_view_kind(tensor), self._output(base, shown, shared)
+        # A view of an input with new history gets its own history from that input.
+        is_own = not (kind is not None and number is None and sources[0] in self._rewritten)
+        has_history = tensor.grad_fn is not None and is_own
+        is_visible = id(tensor) in shown
+        output = Output(views, structure, has_history, tensor.requires_grad, is_visible, kind, number)
+        self._index[id(tensor)] = self._add(tensor, output)
+        return self._index[id(tensor)]
+
+    def _add(self, tensor: Tensor, output: Output) -> int:
+        self.outputs.append(output)
+        self.tensors.append(tensor)
+        return len(self.outputs) - 1

@@ -1,0 +1,287 @@
+"""Turns the ATen calls on hollow tensors into ops.
+
+The recorder maps each hollow storage to the value that it holds now. View ops are not recorded:
+they run as they are, and an operand is whatever layout the tensor has by then.
+"""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from tracesplit import _torch
+from tracesplit.errors import TraceError
+from tracesplit.ir import Layout, Op, Origin, Value, View, primitives
+from tracesplit.ir.names import Names
+from tracesplit.ir.nodes import leaves, map_arguments, map_leaves
+from tracesplit.ir.randomness import default_generator, reseed
+from tracesplit.tracer import op_table
+from tracesplit.tracer.hollow import Hollow, as_hollow, hollow
+from tracesplit.tracer.inference import Alias, Fresh, Untraceable, infer
+from tracesplit.tracer.inputs import Inputs
+from tracesplit.tracer.origins import Origins
+from tracesplit.tracer.value_guards import ValueGuards
+
+MAX_OPS = 200_000
+
+aten = torch.ops.aten
+
+
+@dataclass
+class Slot:
+    """A hollow storage. `start` is the byte at which its value begins."""
+
+    storage: Any
+    value: Value
+    start: int = 0
+    input: Value | None = None
+
+
+class Recorder:
+    def __init__(self, inputs: Inputs, origins: Origins) -> None:
+        self.inputs = inputs
+        self.origins = origins
+        self.guards = ValueGuards()
+        self.names = Names()
+        self.ops: list[Op] = []
+        self.slots: dict[int, Slot] = {}
+        self.default_dtype = torch.get_default_dtype()
+        self.refusal: Exception | None = None
+
+    def refuse(self, problem: str) -> NoReturn:
+        """Raises a TraceError, and remembers it in case the traced code catches it."""
+        where = self.origins.current().source
+        error = TraceError(f"{problem}.{f' (at {where})' if where else ''}")
+        self.refusal = self.refusal or error
+        raise error
+
+    def add_value(self, tensor: Tensor, hint: str, nbytes: int, is_input: bool = False) -> Value:
+        """Names the contents of a hollow tensor's new storage."""
+        value = Value(self.names.fresh(hint), Layout.of(tensor), nbytes)
+        storage = tensor.untyped_storage()
+        start = int(tensor.storage_offset()) * tensor.element_size()
+        slot = Slot(storage, value, start, value if is_input else None)
+        self.slots[_torch.identity(storage)] = slot
+        return value
+
+    def slot(self, tensor: Tensor) -> Slot:
+        slot = self.slots.get(_torch.identity(tensor.untyped_storage()))
+        if slot is None:
+            self.refuse("A tensor's storage comes from outside this trace. Pass the tensor itself")
+        return slot
+
+    def view(self, tensor: Tensor) -> View:
+        slot = self.slot(tensor)
+        offset = int(tensor.storage_offset()) * tensor.element_size() - slot.start
+        return View(slot.value, Layout.of(tensor), offset if tensor.numel() else 0)
+
+    def append(self, op: Op) -> None:
+        if len(self.ops) >= MAX_OPS:
+            self.refuse(
+                f"The trace has more than {MAX_OPS:,} ops. "
+                "Compile the body of the loop, not the loop"
+            )
+        self.ops.append(op.replace(origin=self.origins.current()))
+
+    def dispatch(self, op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if _torch.in_fake_mode():  # A subclass is working out shapes for itself.
+            return op(*args, **kwargs)
+        if any(kind not in (Hollow, Tensor, torch.nn.Parameter) for kind in types):
+            return NotImplemented  # The subclass turns the op into ops on its inner tensors.
+        if op.namespace == "profiler":
+            return op(*args, **kwargs)
+        with self.working():
+            return self._dispatch(op, args, kwargs)
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """The recorder's own work is not part of the program."""
+        observer = sys.getprofile()
+        sys.setprofile(None)
+        try:
+            with _torch.no_torch_function():
+                yield
+        except Untraceable as problem:
+            self.refuse(str(problem))
+        finally:
+            sys.setprofile(observer)
+
+    def _dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = op_table.short_name(op)
+        self.origins.note_node()
+        if op is aten.lift_fresh.default:
+            return self.record(aten.clone.default, (self.inputs.literal(args[0], self),), {})
+        args, kwargs = map_arguments(lambda t: self.inputs.swap(t, self), args, kwargs, Tensor)
+        if op_table.reads_offset(op, args, kwargs):
+            self.inputs.guard_offset(self.slot(args[0]).input)
+        if _torch.is_composite(op) and name not in op_table.VALUE_READERS:
+            with Recording(self):  # Only inference mode lets these through whole.
+                return op.decompose(*args, **kwargs)
+        if op.namespace in op_table.COLLECTIVE_NAMESPACES and name in op_table.COLLECTIVE_ALIASES:
+            op, args = aten.alias.default, args[:1]
+        if op.is_view or name in op_table.UNDECLARED_VIEWS:
+            with _torch.no_dispatch():
+                return map_leaves(as_hollow, op(*args, **kwargs), Tensor)
+        if torch.Tag.inplace_view in op.tags:
+            return self.change_metadata(op, args, kwargs)
+        if name in op_table.VALUE_READERS:
+            return self.read_value(op, args, kwargs)
+        return self.record(op, args, kwargs)
+
+    def draft(self, target: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Op:
+        return Op(target, *map_arguments(self.view, args, kwargs, Tensor))
+
+    def read_value(self, target: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Gives Python a tensor's real value, and guards the trace on it."""
+        if self.origins.in_backward:
+            self.refuse(
+                "A backward reads a tensor's value into Python. Use tensor ops such as "
+                "torch.where there, or read the value in forward"
+            )
+        found, guard = self.guards.read(self.draft(target, args, kwargs), self.ops, self.inputs)
+        self.append(guard)
+        return found
+
+    def change_metadata(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op_table.short_name(op) in ("resize_", "resize_as_"):
+            self.resize(args[0], infer(self.draft(op, args, kwargs)).operands[0])
+            return args[0]
+        with _torch.no_dispatch():
+            return op(*args, **kwargs)
+
+    def resize(self, tensor: Tensor, layout: Layout) -> None:
+        storage, offset = tensor.untyped_storage(), int(tensor.storage_offset())
+        if offset * tensor.element_size() + layout.span > storage.nbytes():
+            grown = self.fill(layout, None, "resized")
+            if kept := min(tensor.numel(), grown.numel()):
+                with Recording(self):
+                    grown.as_strided((kept,), (1,)).copy_(tensor.as_strided((kept,), (1,)))
+            storage, offset = grown.untyped_storage(), 0
+        with _torch.no_dispatch():
+            tensor.set_(storage, offset, layout.shape, layout.stride)
+
+    def fill(self, layout: Layout, fill: Any, hint: str) -> Tensor:
+        layout = layout._replace(conj=False, neg=False)
+        tensor = hollow(layout, layout.span)
+        args = (layout.shape, layout.stride, fill, layout.dtype, layout.device)
+        self.append(Op(primitives.filled, args, results=self.add_value(tensor, hint, layout.span)))
+        return tensor
+
+    def record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = op_table.short_name(op)
+        args, kwargs, generator = _without_generator(op, args, kwargs)
+        if list(leaves((args, tuple(kwargs.values())), _torch.ScriptObject)):
+            self.refuse(
+                f"{op} takes a handle that a trace cannot hold. For a collective, use "
+                "DTensor or torch.distributed's functional collectives"
+            )
+        outcome = infer(self.draft(op, args, kwargs))
+        if name in op_table.FILLS and op.namespace == "aten" and "out" not in kwargs:
+            fill = op_table.FILLS[name]
+            fill = op_table.bind(op, args, kwargs)[fill] if isinstance(fill, str) else fill
+            return self.fill(outcome.results.layout, fill, name)
+
+        operands: list[Tensor] = list(leaves((args, tuple(kwargs.values())), Tensor))
+        written: list[Tensor] = list(leaves(op_table.written(op, args, kwargs), Tensor))
+        for tensor, layout in zip(operands, outcome.operands, strict=True):
+            if layout.shape != tuple(tensor.shape):
+                self.resize(tensor, layout)
+        slots = list({id(slot): slot for slot in map(self.slot, written)}.values())
+        for slot in slots:
+            self.detach_from_input(slot)
+        draft = self.draft(op, args, kwargs)
+        writes = tuple(self.next_version(slot, name) for slot in slots)
+
+        def result(item: Fresh | Alias) -> Tensor:
+            if isinstance(item, Fresh):
+                tensor = hollow(item.layout, item.nbytes)
+                self.add_value(tensor, name, item.nbytes)
+                return tensor
+            base = operands[item.index]
+            if any(base is tensor for tensor in written):
+                return base
+            with _torch.no_dispatch():
+                offset = base.storage_offset() + item.offset
+                return as_hollow(base.as_strided(item.layout.shape, item.layout.stride, offset))
+
+        returned = map_leaves(result, outcome.results, Fresh | Alias)  # type: ignore[arg-type]
+        results = self.values_of(outcome.results, returned)
+        if not (writes or list(leaves(returned, Tensor)) or returned is None):
+            return self.read_value(op, args, kwargs) if _reads_data(op) else returned
+        draft = draft.replace(results=results, writes=writes, pinned=op_table.why_pinned(op))
+        if op_table.is_random(op, args, kwargs):
+            generator = generator or default_generator(draft.defines[0].layout.device)
+            draft = draft.replace(generator=self.inputs.generator_slot(generator))
+        self.append(self.in_its_modes(draft))
+        return returned
+
+    def values_of(self, described: Any, returned: Any) -> Any:
+        if isinstance(described, Fresh):
+            return self.slot(returned).value
+        if isinstance(described, list | tuple):
+            return tuple(self.values_of(*pair) for pair in zip(described, returned, strict=True))
+        return None
+
+    def in_its_modes(self, op: Op) -> Op:
+        """Wraps the few ops that depend on more than their arguments."""
+        target: Any = op.target
+        if target.namespace in op_table.COLLECTIVE_NAMESPACES:
+            return op.replace(target=primitives.awaited, args=(target, *op.args))
+        if op_table.short_name(target) in op_table.NEEDS_GRAD_MODE:
+            args = (target, *op.args)
+            return op.replace(target=primitives.with_grad_mode, args=args, generator=None)
+        if torch.get_default_dtype() == self.default_dtype:
+            return op
+        if "dtype" in (argument.name for argument in _torch.schema(target).arguments):
+            if op.generator is not None or not op.operands:
+                return op.replace(kwargs={**op.kwargs, "dtype": op.defines[0].layout.dtype})
+        if op.generator is not None:
+            return op
+        args = (torch.get_default_dtype(), target, *op.args)
+        return op.replace(target=primitives.with_default_dtype, args=args)
+
+    def next_version(self, slot: Slot, hint: str) -> tuple[Value, Value]:
+        old = slot.value
+        slot.value = Value(self.names.fresh(hint), old.layout, old.nbytes)
+        return old, slot.value
+
+    def detach_from_input(self, slot: Slot) -> None:
+        """Moves a storage that is about to change onto a copy, so that a call can be undone."""
+        if slot.input is not None and self.origins.in_backward:
+            self.refuse("A backward changes a parameter, buffer or argument. Change it in forward")
+        if slot.value is slot.input:
+            old, new = self.next_version(slot, f"{slot.value.name}_copy")
+            self.append(Op(primitives.copy_storage, (old.whole,), results=new))
+
+    def reseed(self, generator: torch.Generator) -> None:
+        slot = self.inputs.generator_slot(generator, is_seeded=True)
+        self.append(Op(reseed, (generator.initial_seed(),), generator=slot))
+
+
+class Recording(_torch.DispatchMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.recorder.dispatch(op, types, args, kwargs or {})
+
+
+def _reads_data(op: Any) -> bool:
+    return op.namespace != "aten" or torch.Tag.data_dependent_output in op.tags
+
+
+def _without_generator(
+    op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any], torch.Generator | None]:
+    """Takes the generator out of a call. Arguments that followed it become keywords."""
+    for position, arg in enumerate(args):
+        if isinstance(arg, torch.Generator):
+            named = list(op_table.bind(op, args, kwargs).items())
+            args, kwargs = args[:position], dict(named[position:])
+    kwargs = dict(kwargs)
+    return args, kwargs, kwargs.pop("generator", None)

@@ -1,0 +1,149 @@
+"""Recipes that rebuild what a traced call returned or stored, with a later call's real tensors."""
+
+import functools
+import gc
+import types
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tracesplit import _torch
+from tracesplit.tracer import objects
+from tracesplit.tracer.guards import Exports
+from tracesplit.tracer.hollow import Hollow
+from tracesplit.tracer.inference import Untraceable
+from tracesplit.tracer.inputs import Inputs
+from tracesplit.tracer.snapshot import Snapshot
+
+Template = Callable[[list[Any], list[Any], dict[int, Any]], Any]
+"""(the guard's objects, the output tensors, objects built so far) -> the object."""
+
+
+class Encoder:
+    def __init__(self, snapshot: Snapshot, inputs: Inputs, exports: Exports) -> None:
+        self.snapshot = snapshot
+        self.inputs = inputs
+        self.exports = exports
+        self.tensors: list[torch.Tensor] = []
+        """The traced tensors that the templates need, each once."""
+        self._known: dict[int, tuple[Any, Template]] = {}
+
+    def encode(self, thing: Any) -> Template:
+        thing = self.inputs.original(thing)
+        if id(thing) not in self._known:
+            self._known[id(thing)] = thing, self._encode(thing)
+        return self._known[id(thing)][1]
+
+    def _encode(self, thing: Any) -> Template:
+        if node := self.snapshot.find(thing):
+            position = self.exports.of(node)
+            return lambda found, tensors, built: found[position]
+        if thing is objects.MISSING or objects.is_value(thing) or objects.is_opaque(thing):
+            return _constant(thing)
+        if isinstance(thing, torch.Tensor):
+            return self._tensor(thing)
+        if objects.is_numpy(thing, "ndarray"):
+            array = thing.copy()
+            return lambda *_: array.copy()
+        if isinstance(thing, types.MethodType):
+            return self._call(types.MethodType, thing.__func__, thing.__self__)
+        if isinstance(thing, functools.partial):
+            return self._call(_partial, thing.func, thing.args, thing.keywords)
+        if isinstance(thing, slice):
+            return self._call(slice, thing.start, thing.stop, thing.step)
+        if isinstance(thing, tuple | frozenset):
+            return self._call(_maker(type(thing)), *objects.items(thing).values())
+        if objects.has_hidden_state(thing) or isinstance(thing, _NOT_REBUILT):
+            if holds_hollow(thing):
+                raise Untraceable(
+                    f"A {type(thing).__name__} leaves the call with a tensor inside, and cannot be "
+                    "rebuilt. Use tuples, lists, dicts or objects with attributes"
+                )
+            return _constant(thing)
+        return self._mutable(thing)
+
+    def _tensor(self, tensor: torch.Tensor) -> Template:
+        if _torch.is_batched(tensor):
+            inner, position = _torch.unwrapped(tensor), _torch.batch_position(tensor)
+            return self._call(_torch.add_batch_dim, inner, *position)
+        if type(tensor) is not Hollow and not _torch.is_wrapper_subclass(tensor):
+            return _constant(tensor)
+        index = len(self.tensors)
+        self.tensors.append(tensor)
+        return lambda found, tensors, built: tensors[index]
+
+    def _call(self, function: Callable[..., Any], *args: Any) -> Template:
+        parts = [self.encode(arg) for arg in args]
+        return lambda *context: function(*[part(*context) for part in parts])
+
+    def _mutable(self, thing: Any) -> Template:
+        """The object is made empty first and filled afterwards, which allows for cycles."""
+        key, new = len(self._known), _blank(thing)
+        fills: list[tuple[Callable[..., None], Template, Template]] = []
+
+        def build(found: list[Any], tensors: list[Any], built: dict[int, Any]) -> Any:
+            if key not in built:
+                built[key] = made = new()
+                for put, name, value in fills:
+                    put(made, name(found, tensors, built), value(found, tensors, built))
+            return built[key]
+
+        self._known[id(thing)] = thing, build
+        parts: list[tuple[Callable[..., None], dict[Any, Any]]] = []
+        if objects.container_type(thing):
+            parts.append((objects.add_item, objects.items(thing)))
+        if isinstance(thing, types.FunctionType):
+            parts.append((objects.set_cell, objects.cells(thing)))
+        names = [n for n in objects.field_names(type(thing)) if n not in ("__code__", "maxlen")]
+        parts.append((objects.set_field, {name: objects.field(thing, name) for name in names}))
+        parts.append((_set_attribute, objects.attributes(thing) or {}))
+        for put, contents in parts:
+            for name, value in contents.items():
+                if value is not objects.MISSING:
+                    fills.append((put, self.encode(name), self.encode(value)))
+        return build
+
+
+_NOT_REBUILT = (*objects.REFERENCES, torch.Generator, property, staticmethod, classmethod)
+
+
+def _constant(thing: Any) -> Template:
+    return lambda *_: thing
+
+
+def _partial(function: Callable[..., Any], args: Any, keywords: Any) -> Any:
+    return functools.partial(function, *args, **keywords)
+
+
+def _maker(kind: Any) -> Callable[..., Any]:
+    if hasattr(kind, "n_sequence_fields") or not issubclass(kind, tuple):
+        return lambda *items: kind(items)
+    return lambda *items: tuple.__new__(kind, items)
+
+
+def _blank(thing: Any) -> Callable[[], Any]:
+    kind = type(thing)
+    if isinstance(thing, types.FunctionType):
+        code, space, count = thing.__code__, thing.__globals__, len(thing.__closure__ or ())
+        return lambda: kind(code, space, closure=tuple(types.CellType() for _ in range(count)))
+    if isinstance(thing, deque):
+        maxlen = thing.maxlen
+        return lambda: kind(maxlen=maxlen)
+    native = (b for b in kind.__mro__ if isinstance(vars(b).get("__new__"), types.BuiltinMethodType))
+    new: Any = next(native).__new__
+    return lambda: new(kind)
+
+
+def _set_attribute(thing: Any, name: str, value: Any) -> None:
+    objects.field(thing, "__dict__")[name] = value
+
+
+def holds_hollow(thing: Any, depth: int = 4) -> bool:
+    """Whether an object that cannot be taken apart refers to a traced tensor."""
+    if isinstance(thing, Hollow):
+        return True
+    if depth == 0 or objects.is_opaque(thing) or isinstance(thing, types.FunctionType):
+        return False
+    return any(holds_hollow(child, depth - 1) for child in gc.get_referents(thing))
