@@ -5,6 +5,7 @@ from tracesplit.errors import BudgetError, TraceError, TraceSplitError
 from tracesplit.report.saved_values import SavedValue
 from tracesplit.results import Split
 from tracesplit.runtime.manual import Gradients
+from tracesplit.verification import Verification, verify
 
 __version__ = "0.1.0"
 
@@ -15,7 +16,9 @@ __all__ = [
     "Split",
     "TraceError",
     "TraceSplitError",
+    "Verification",
     "compile",
     "last_split",
     "split",
+    "verify",
 ]

@@ -115,6 +115,10 @@ set_view_kind = _autograd._set_creation_meta
 is_wrapper_subclass = _python_dispatch.is_traceable_wrapper_subclass
 
 
+def set_version(tensor: torch.Tensor, number: int) -> None:
+    _autograd._unsafe_set_version_counter((tensor,), (number,))
+
+
 def identity(thing: Any) -> int:
     """Identifies a storage or generator, whichever Python object stands for it."""
     return thing._cdata

@@ -82,7 +82,7 @@ def _measure(joint: Joint, program: Program, found: list[Any], options: Options)
 
 def _planned(program: Program, cotangents: Cotangents, joint: Joint, options: Options) -> Step:
     backward = program.lineage.graph.backward(cotangents)
-    eager = costs.model_of(rewrites.as_eager_sums(program.joint(backward)))
+    eager = costs.eager_model(rewrites.as_eager_sums(program.joint(backward)))
     model = costs.with_overrides(costs.model_of(joint), options.save, options.recompute)
     choice = Choice(model, Candidate(partitioner.eager_plan(eager.problem), eager), options)
     plan, model = choice.chosen

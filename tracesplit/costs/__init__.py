@@ -1,7 +1,7 @@
 """Trace -> the partitioner's problem: storages, and measured or estimated times and workspace."""
 
 from tracesplit.costs.measure import cost_of, measure
-from tracesplit.costs.model import Model, all_ops, device_of, model_of, resumed
+from tracesplit.costs.model import Model, all_ops, device_of, eager_model, model_of, resumed
 from tracesplit.costs.overrides import check_patterns, overridden, with_overrides
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "check_patterns",
     "cost_of",
     "device_of",
+    "eager_model",
     "measure",
     "model_of",
     "overridden",

@@ -8,7 +8,7 @@ import torch
 
 from tracesplit.costs.estimate import Cost, copy_time
 from tracesplit.costs.measure import cost_of
-from tracesplit.ir import Joint, Op, Value
+from tracesplit.ir import Joint, Op, Value, primitives
 from tracesplit.ir.randomness import takes_generator
 from tracesplit.partitioner import Packing, Problem, Task
 
@@ -99,9 +99,23 @@ def model_of(joint: Joint) -> Model:
         volatile=frozenset(numbers(set(joint.outputs) - joint.protected)),
         reserved=frozenset(numbers(joint.reserve)),
         incoming=sum(size_on(value, device) for value in joint.cotangents),
+        overhead=joint.overhead if device.type == "cpu" else 0,
         packings=packings,
     )
     return Model(joint, problem, ops, costs, values, number)
+
+
+def eager_model(joint: Joint) -> Model:
+    """Eager changes inputs where they are, so the trace's copies of them take no room."""
+    model, inputs = model_of(joint), set(joint.inputs)
+    sizes, copies = list(model.problem.sizes), set()
+    for op in joint.forward:
+        if op.target is primitives.copy_storage and op.reads[0] in inputs:
+            copies.add(op.results)
+        copies.update(new for old, new in op.writes if old in copies)
+    for value in copies:
+        sizes[model.number[value]] = 0
+    return model.with_problem(dataclasses.replace(model.problem, sizes=tuple(sizes)))
 
 
 def resumed(model: Model, available: Collection[Value]) -> Model:

@@ -188,6 +188,8 @@ class Joint:
     reserve: tuple[Value, ...] = ()
     """Values kept so that a backward from other outputs remains possible."""
     forms: tuple[Form, ...] = ()
+    overhead: int = 0
+    """Bytes on the host that are live throughout."""
 
     @property
     def ops(self) -> tuple[Op, ...]:

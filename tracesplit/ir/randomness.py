@@ -32,14 +32,20 @@ def takes_generator(op: Callable[..., Any]) -> bool:
 
 
 @contextmanager
+def restored_after(generators: Sequence[torch.Generator]) -> Iterator[None]:
+    states = [generator.clone_state() for generator in generators]
+    try:
+        yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state.get_state())
+
+
+@contextmanager
 def preserved(generators: Sequence[torch.Generator]) -> Iterator[None]:
-    with _LOCK:
-        states = [generator.clone_state() for generator in generators]
-        try:
-            yield
-        finally:
-            for generator, state in zip(generators, states, strict=True):
-                generator.set_state(state.get_state())
+    """Undoes the draws made inside. Other threads' traces wait, so that theirs are not undone."""
+    with _LOCK, restored_after(generators):
+        yield
 
 
 class Draws:

@@ -28,7 +28,7 @@ def least_time(problem: Problem, peak: int | None, saved: int | None = None) -> 
             free = {s for s in problem.held if problem.producer.get(s, moment) < moment}
             free.update(task.reads)
             new = set(task.writes) - {target for _, target in task.reuses}
-            certain = sum(problem.sizes[s] for s in free | new) + task.workspace
+            certain = sum(problem.sizes[s] for s in free | new) + task.workspace + problem.overhead
             certain += problem.incoming * (moment >= problem.boundary)
             bounds.append(_best_price(relaxed, moment, free, peak - certain))
     return problem.base_time + max(bounds)

@@ -62,6 +62,8 @@ class Problem:
     """Held storages that count as saved, although this backward may not read them."""
     incoming: int = 0
     """Bytes of cotangents, which are live throughout backward."""
+    overhead: int = 0
+    """Bytes that are live throughout."""
     packings: tuple[Packing, ...] = ()
     resumed: frozenset[int] | None = None
     """If set, forward has run already, and left these storages."""

@@ -56,7 +56,8 @@ def simulate(problem: Problem, schedule: Schedule) -> Simulation:
             saved += sizes[instance.storage]
         instance.death = end
     change = [0] * (end + 2)
-    change[boundary] = problem.incoming
+    change[0] = problem.overhead
+    change[boundary] += problem.incoming
     for instance in instances:
         size = sizes[instance.storage]
         change[max(instance.birth, 0)] += size

@@ -178,18 +178,11 @@ def _match(shape: Any, given: Any, path: str, found: dict[_Marker, Tensor]) -> N
         elif shape.is_output:
             raise TypeError(f"{path} must be a tensor or None, not {type(given).__name__}.")
         return
-    parts = _children(shape)
+    parts = objects.children(shape)
     if isinstance(shape, list | tuple):
         if not isinstance(given, Sequence) or len(given) != len(parts):
             raise ValueError(f"{path} must be a sequence of {len(parts)}, as the output is.")
-    elif isinstance(given, Tensor) or not _children(given).keys() <= parts.keys():
+    elif isinstance(given, Tensor) or not objects.children(given).keys() <= parts.keys():
         raise ValueError(f"{path} must be shaped like the output, which has {list(parts)}.")
-    for key, item in _children(given).items():
+    for key, item in objects.children(given).items():
         _match(parts[key], item, f"{path}[{key!r}]", found)
-
-
-def _children(thing: Any) -> dict[Any, Any]:
-    if objects.container_type(thing):
-        return objects.items(thing)
-    fields = {name: objects.field(thing, name) for name in objects.field_names(type(thing))}
-    return fields | (objects.attributes(thing) or {})

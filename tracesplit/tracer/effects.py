@@ -69,6 +69,19 @@ def _write(kind: Kind, thing: Any, contents: list[tuple[Any, Any]]) -> None:
             thing[key] = value
 
 
+def read(kind: Kind, thing: Any) -> dict[Any, Any]:
+    return READERS[kind](thing)
+
+
+def restore(kind: Kind, thing: Any, contents: dict[Any, Any]) -> None:
+    """Puts back what `read` gave."""
+    now = read(kind, thing)
+    if kind is not Kind.ITEMS:
+        wanted = dict.fromkeys(now, MISSING) | contents
+        contents = {key: item for key, item in wanted.items() if now.get(key, MISSING) is not item}
+    _write(kind, thing, list(contents.items()))
+
+
 def undo(snapshot: Snapshot) -> None:
     for part, contents in changes(snapshot):
         keys = part.before if part.kind is Kind.ITEMS else contents

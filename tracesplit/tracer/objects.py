@@ -149,6 +149,14 @@ def attributes(thing: Any) -> dict[str, Any] | None:
     return found if isinstance(found, dict) else None
 
 
+def children(thing: Any) -> dict[Any, Any]:
+    """A container's items, or any other object's attributes."""
+    if container_type(thing):
+        return items(thing)
+    fields = {name: field(thing, name) for name in field_names(type(thing))}
+    return fields | (attributes(thing) or {})
+
+
 def cell(function: types.FunctionType, index: int) -> Any:
     try:
         return (function.__closure__ or ())[index].cell_contents

@@ -11,6 +11,7 @@ from tracesplit.tracer.gradients import Backward
 from tracesplit.tracer.guards import Guard
 from tracesplit.tracer.lineage import Lineage
 from tracesplit.tracer.outputs import Output, Update
+from tracesplit.tracer.snapshot import Kind
 from tracesplit.tracer.templates import Template
 from tracesplit.tracer.wrappers import Structure
 
@@ -43,11 +44,15 @@ class Program:
     """The outputs that the templates use."""
     result: Template
     effects: tuple[Template, ...]
+    sites: tuple[tuple[Kind, int], ...]
+    """What the effects change, by position among the guard's objects."""
     mutated: tuple[Value, ...]
     updates: tuple[Update, ...]
     flags: tuple[tuple[int, bool], ...]
     """The inputs whose `requires_grad` the call sets."""
     literals: frozenset[Value]
+    retained: int
+    """Bytes that tracing allocates and keeps, which count in the first call."""
     lineage: Lineage
     default_dtype: torch.dtype
 
@@ -72,5 +77,6 @@ class Program:
             backward=backward.ops,
             gradients=backward.gradients,
             owners=tuple(source.values for source in self.sources),
+            overhead=self.retained,
             protected=frozenset(read | self.literals),
         )

@@ -50,6 +50,8 @@ class Recorder:
         self.ops: list[Op] = []
         self.slots: dict[int, Slot] = {}
         self.default_dtype = torch.get_default_dtype()
+        self.scalar_bytes = 0
+        """Autograd saves the Python numbers in tensor arithmetic as real tensors."""
         self.refusal: Exception | None = None
 
     def refuse(self, problem: str) -> NoReturn:
@@ -180,6 +182,8 @@ class Recorder:
                 "DTensor or torch.distributed's functional collectives"
             )
         outcome = infer(self.draft(op, args, kwargs))
+        if not self.origins.in_backward:
+            self.scalar_bytes += op_table.scalar_bytes(op, args)
         if name in op_table.FILLS and op.namespace == "aten" and "out" not in kwargs:
             fill = op_table.FILLS[name]
             fill = op_table.bind(op, args, kwargs)[fill] if isinstance(fill, str) else fill

@@ -112,6 +112,13 @@ class Snapshot:
         self._drain()
         self.follow(self.namespace(_torch.GLOBAL_HOOKS[0]), _torch.GLOBAL_HOOKS[1])
 
+    def close(self) -> None:
+        """Nodes form cycles, which must not keep the user's objects alive."""
+        for node in self.nodes:
+            node.thing = node.parent = None
+            node.before, node.positions, node.followed = {}, {}, set()
+        self.steps.clear()
+
     def find(self, thing: Any) -> Node | None:
         return self._objects.get(id(thing))
 

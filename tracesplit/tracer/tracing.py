@@ -36,18 +36,19 @@ def trace(
     with LOCK:
         tracing = _Tracing(call, device)
         try:
-            with intercepting(tracing.recorder):
-                tracing.forward(call, select)
-                tracing.backward()
-        finally:
             try:
+                with intercepting(tracing.recorder):
+                    tracing.forward(call, select)
+                    tracing.backward()
+            finally:
                 with _torch.no_torch_function():
                     effects.undo(tracing.snapshot)
                     tracing.hidden.check(tracing.snapshot, tracing.observer.iterated)
-            finally:
-                tracing.recorder.origins.close()
-        with _torch.no_torch_function():
-            return tracing.program()
+            with _torch.no_torch_function():
+                return tracing.program()
+        finally:
+            tracing.recorder.origins.close()
+            tracing.snapshot.close()
 
 
 class _Tracing:
@@ -120,10 +121,12 @@ class _Tracing:
             returned=tuple(self.returned),
             result=self.result,
             effects=tuple(self.effects),
+            sites=tuple((part.kind, exports.of(part)) for part, _ in self.changes),
             mutated=tuple(boundary.mutated),
             updates=tuple(boundary.updates),
             flags=flags,
             literals=frozenset(each.values[0] for each in found if each.is_literal),
+            retained=recorder.scalar_bytes + sum(e.layout.span for e in found if e.is_literal),
             lineage=self.lineage,
             default_dtype=recorder.default_dtype,
         )

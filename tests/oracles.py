@@ -1,0 +1,80 @@
+"""Eager PyTorch and the allocator, as judges."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+import tracesplit
+from benchmarks.memory import peak_of
+
+BUDGETS = pytest.mark.parametrize("budget", [None, "min"])
+
+
+def rand(*shape, **options):
+    return torch.randn(*shape, **options).requires_grad_()
+
+
+def mlp(depth=6, width=64, dropout=0.1):
+    layers = [[nn.Linear(width, width), nn.GELU(), nn.Dropout(dropout)] for _ in range(depth)]
+    return nn.Sequential(*(layer for block in layers for layer in block))
+
+
+def tensors(tree):
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def assert_identical(actual, expected):
+    leaves, spec = pytree.tree_flatten(actual)
+    wanted, wanted_spec = pytree.tree_flatten(expected)
+    assert spec == wanted_spec
+    for got, want in zip(leaves, wanted, strict=True):
+        if isinstance(want, torch.Tensor):
+            torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+            assert got.requires_grad == want.requires_grad
+        else:
+            assert got == want
+
+
+def backward(outputs):
+    """From the scalar outputs, or from all, with seeded cotangents."""
+    roots = [tensor for tensor in tensors(outputs) if tensor.requires_grad]
+    roots = [tensor for tensor in roots if tensor.dim() == 0] or roots
+    generator = torch.Generator().manual_seed(7)
+    cotangents = [torch.empty_like(root).normal_(generator=generator) for root in roots]
+    if roots:
+        torch.autograd.backward(roots, cotangents)
+
+
+def same_story(story, budget):
+    """`story(wrap)` builds its own objects. It must observe the same with and without compile."""
+    seen = []
+    for wrap in (lambda target: target, lambda target: tracesplit.compile(target, budget=budget)):
+        torch.manual_seed(0)
+        seen.append((story(wrap), torch.get_rng_state()))
+    assert_identical(seen[1], seen[0])
+
+
+def same_steps(target, *args, budget, steps=2):
+    """Outputs, gradients, buffers and arguments equal eager's, over several steps."""
+
+    def story(wrap):
+        own, inputs = copy.deepcopy((target, args))
+        run, seen = wrap(own), []
+        state = [*own.parameters(), *own.buffers()] if isinstance(own, nn.Module) else []
+        for _ in range(steps):
+            outputs = run(*inputs)
+            backward(outputs)
+            watched = [*tensors(inputs), *state]
+            grads = [tensor.grad for tensor in watched if tensor.is_leaf]
+            seen.append(pytree.tree_map_only(torch.Tensor, torch.clone, (outputs, watched, grads)))
+        assert run is own or tracesplit.last_split(run) is not None
+        return seen
+
+    same_story(story, budget)
+
+
+def step_peak(function, *args, **kwargs):
+    return peak_of(lambda: backward(function(*args, **kwargs)))
