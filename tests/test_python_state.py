@@ -217,9 +217,10 @@ UNTRACEABLE = {
 
 @pytest.mark.parametrize("name", UNTRACEABLE)
 def test_what_cannot_be_traced_raises(name):
+    x = rand(4)
     state = torch.get_rng_state(), random.getstate()
     with pytest.raises(tracesplit.TraceError, match=None if name == "nonzero" else name):
-        tracesplit.compile(UNTRACEABLE[name])(rand(4))
+        tracesplit.compile(UNTRACEABLE[name])(x)
     assert_identical((torch.get_rng_state(), random.getstate()), state)
 
 

@@ -58,12 +58,17 @@ def measure(
     stop, failures = threading.Event(), []
 
     def work() -> None:
+        suspect: set[Value] = set()
         try:
             for done, (key, op) in enumerate(new.items()):
                 if stop.is_set():
                     return
                 on_progress(done / len(new))
-                _known[key] = _measure(op, inputs, device)
+                # A kernel may crash on an operand whose traced layout is not its real one.
+                if suspect.isdisjoint(op.reads):
+                    _known[key] = _measure(op, inputs, device)
+                if key not in _known or _known[key].layouts is False:
+                    suspect.update(op.defines)
         except BaseException as error:
             failures.append(error)
 
@@ -158,7 +163,7 @@ def _run(op: Op, inputs: Mapping[Value, Tensor], device: torch.device, integer: 
     with preserved(generators):
         with _torch.allocations(device) as sizes:
             seconds, returned = timed()
-            layouts = _matches(op.results, returned)
+            layouts = _matches(op.results, returned, operands.values())
             del returned
         spent = seconds
         for _ in range(3):
@@ -176,10 +181,14 @@ def _now(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def _matches(results: Any, returned: Any) -> bool:
-    return all(
-        tensor is not None
-        and Layout.of(tensor) == value.layout
-        and tensor.untyped_storage().nbytes() == value.nbytes
-        for value, tensor in pairs(results, returned)
-    )
+def _matches(results: Any, returned: Any, operands: Iterable[Tensor]) -> bool:
+    """Whether each result has its traced layout, on a storage of its own."""
+    storages = {_torch.identity(tensor.untyped_storage()) for tensor in operands}
+    for value, tensor in pairs(results, returned):
+        if tensor is None or Layout.of(tensor) != value.layout:
+            return False
+        storage = tensor.untyped_storage()
+        if storage.nbytes() != value.nbytes or _torch.identity(storage) in storages:
+            return False
+        storages.add(_torch.identity(storage))
+    return True

@@ -4,6 +4,7 @@ Fake kernels answer first. The real kernel, on made-up data, answers where they 
 a measurement has shown that a fake kernel's strides or sizes are not the real one's.
 """
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,8 @@ from tracesplit import _torch
 from tracesplit.ir import Layout, Op, View
 from tracesplit.ir.interpreter import plain_kernels, sample
 from tracesplit.ir.nodes import leaves, map_arguments, map_leaves, signature
-from tracesplit.ir.randomness import default_generator, preserved
+from tracesplit.ir.randomness import default_generator, preserved, takes_generator
+from tracesplit.tracer import op_table
 
 _LARGEST_TRIAL = 256 * 2**20
 _MOST_REMEMBERED = 100_000
@@ -32,7 +34,7 @@ class Fresh:
 
 @dataclass(frozen=True)
 class Alias:
-    """A result on the storage of the op's `index`-th tensor operand."""
+    """A result on the storage of a tensor operand or, counting on from those, an earlier result."""
 
     index: int
     layout: Layout
@@ -68,6 +70,8 @@ def relearn(op: Op) -> None:
 
 def _infer(op: Op) -> Outcome:
     tags = getattr(op.target, "tags", ())
+    if op.name.partition(".")[2].partition(".")[0] in op_table.FAKES_UNSAFE:
+        return _on_real_kernel(op)
     try:
         with _torch.no_transforms(), _torch.no_dispatch_modes(), _torch.no_autocast():
             with _torch.fake_mode():
@@ -109,8 +113,11 @@ def _fake(layout: Layout) -> torch.Tensor:
 def _observe(op: Op, make: Callable[[Layout], torch.Tensor]) -> Outcome:
     args, kwargs = map_arguments(lambda view: make(view.layout), op.args, op.kwargs, View)
     operands = list(leaves((args, tuple(kwargs.values())), torch.Tensor))
+    if takes_generator(op.target):
+        kwargs["generator"] = None
     returned = op.target(*args, **kwargs)
     storages = {_torch.identity(t.untyped_storage()): i for i, t in enumerate(operands)}
+    numbers = itertools.count(len(operands))
 
     def describe(tensor: torch.Tensor) -> Fresh | Alias:
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
@@ -120,6 +127,7 @@ def _observe(op: Op, make: Callable[[Layout], torch.Tensor]) -> Outcome:
         storage = tensor.untyped_storage()
         index = storages.get(_torch.identity(storage))
         if index is None:
+            storages[_torch.identity(storage)] = next(numbers)
             return Fresh(Layout.of(tensor), storage.nbytes())
         return Alias(index, Layout.of(tensor), int(tensor.storage_offset()))
 

@@ -21,6 +21,8 @@ MISSING = type("Missing", (), {"__repr__": lambda self: "<missing>"})()
 
 CONTAINERS = (OrderedDict, dict, list, tuple, deque, set, frozenset)
 
+_HEAP_TYPE = 1 << 9
+
 _VALUES = (
     *(type(None), bool, int, float, complex, str, bytes, range, type(...), enum.Enum),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, pathlib.PurePath),
@@ -73,7 +75,13 @@ def has_hidden_state(thing: Any) -> bool:
     if isinstance(thing, weakref.ReferenceType | torch.Generator):
         return False
     bases = type(thing).__mro__[:-1]
-    return not bases or any(isinstance(vars(b).get("__new__"), types.BuiltinMethodType) for b in bases)
+    return not bases or any(is_native(base) for base in bases)
+
+
+def is_native(kind: type) -> bool:
+    """Whether the class is written in C."""
+    is_static = not kind.__flags__ & _HEAP_TYPE
+    return is_static or isinstance(vars(kind).get("__new__"), types.BuiltinMethodType)
 
 
 def differs(a: Any, b: Any) -> bool:

@@ -31,6 +31,9 @@ FILLS: dict[str, Any] = {
 NEEDS_GRAD_MODE = frozenset({"mkldnn_rnn_layer"})
 """They return their workspace only in grad mode."""
 
+FAKES_UNSAFE = frozenset({"mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"})
+"""Their fake kernels claim an empty workspace, on which the real ones crash."""
+
 OFFSET_READERS = frozenset({"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter"})
 
 COLLECTIVE_NAMESPACES = frozenset({"_c10d_functional", "_c10d_functional_autograd", "_dtensor"})

@@ -204,6 +204,7 @@ class Recorder:
             if isinstance(item, Fresh):
                 tensor = hollow(item.layout, item.nbytes)
                 self.add_value(tensor, name, item.nbytes)
+                operands.append(tensor)
                 return tensor
             base = operands[item.index]
             if any(base is tensor for tensor in written):

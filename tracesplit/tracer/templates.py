@@ -69,6 +69,11 @@ class Encoder:
             inner, position = _torch.unwrapped(tensor), _torch.batch_position(tensor)
             return self._call(_torch.add_batch_dim, inner, *position)
         if type(tensor) is not Hollow and not _torch.is_wrapper_subclass(tensor):
+            if type(tensor) is not torch.Tensor or (tensor.numel() and not tensor.data_ptr()):
+                raise Untraceable(
+                    f"The program makes a {type(tensor).__name__}, a tensor subclass without "
+                    "__tensor_flatten__. Make it outside the compiled function"
+                )
             return _constant(tensor)
         index = len(self.tensors)
         self.tensors.append(tensor)
@@ -131,8 +136,7 @@ def _blank(thing: Any) -> Callable[[], Any]:
     if isinstance(thing, deque):
         maxlen = thing.maxlen
         return lambda: kind(maxlen=maxlen)
-    native = (b for b in kind.__mro__ if isinstance(vars(b).get("__new__"), types.BuiltinMethodType))
-    new: Any = next(native).__new__
+    new: Any = next(filter(objects.is_native, kind.__mro__)).__new__
     return lambda: new(kind)
 
 
