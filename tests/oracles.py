@@ -1,6 +1,7 @@
 """Eager PyTorch and the allocator, as judges."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,11 @@ import tracesplit
 from benchmarks.memory import peak_of
 
 BUDGETS = pytest.mark.parametrize("budget", [None, "min"])
+
+
+def brief_search():
+    """Sweeps over thousands of programs test that plans are right, not that they are the best."""
+    return mock.patch("tracesplit.partitioner.search._EXPLORATION", 500)
 
 
 def rand(*shape, **options):
@@ -38,14 +44,15 @@ def assert_identical(actual, expected):
             assert got == want
 
 
-def backward(outputs):
-    """From the scalar outputs, or from all, with seeded cotangents."""
-    roots = [tensor for tensor in tensors(outputs) if tensor.requires_grad]
+def backward(outputs, inputs=None):
+    """From the scalar outputs, or from all, with seeded cotangents. Into `.grad` by default."""
+    roots = [tensor for tensor in dict.fromkeys(tensors(outputs)) if tensor.requires_grad]
     roots = [tensor for tensor in roots if tensor.dim() == 0] or roots
     generator = torch.Generator().manual_seed(7)
     cotangents = [torch.empty_like(root).normal_(generator=generator) for root in roots]
-    if roots:
-        torch.autograd.backward(roots, cotangents)
+    if roots and inputs:
+        return torch.autograd.grad(roots, inputs, cotangents, allow_unused=True)
+    return torch.autograd.backward(roots, cotangents) if roots else None
 
 
 def same_story(story, budget):

@@ -41,11 +41,11 @@ def test_lora_on_nf4_holds_no_dequantised_weight(budget):
 @BUDGETS
 def test_int8_training(budget):
     from torchao import quantize_
-    from torchao.prototype.quantized_training import Int8WeightOnlyQuantizedTrainingConfig
+    from torchao.prototype.quantized_training import int8_weight_only_quantized_training
 
     def story(wrap):
         model = mlp(3)
-        quantize_(model, Int8WeightOnlyQuantizedTrainingConfig())
+        quantize_(model, int8_weight_only_quantized_training())
         run = wrap(model)
         for _ in range(2):
             backward(output := run(torch.randn(32, 64)))

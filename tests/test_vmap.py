@@ -13,22 +13,30 @@ SIZE = 3
 def batchings(shapes, together=()):
     """Every choice of batch dimension, or none, for each input.
 
-    The inputs in `together` are changed in place, so vmap needs them batched if any input is.
+    The inputs in `together` are changed in place, so vmap needs them batched if any input is, and
+    with the batch outermost in memory: otherwise torch's own vmap updates a copy.
     """
     for dims in itertools.product(*([None, *range(len(shape) + 1)] for shape in shapes)):
         if any(d is not None for d in dims) and all(dims[i] is not None for i in together):
-            sizes = [
-                shape if dim is None else (*shape[:dim], SIZE, *shape[dim:])
-                for shape, dim in zip(shapes, dims, strict=True)
-            ]
-            yield dims, [torch.rand(size, dtype=torch.double) + 0.5 for size in sizes]
+            inputs = []
+            for i, (shape, dim) in enumerate(zip(shapes, dims, strict=True)):
+                batch = torch.rand(SIZE, *shape, dtype=torch.double) + 0.5
+                x = batch[0] if dim is None else batch.movedim(0, dim)
+                inputs.append(x if i in together else x.contiguous())
+            yield dims, inputs
 
 
 def looped(function, dims):
     def run(*inputs):
         pairs = list(zip(inputs, dims, strict=True))
         rows = [[x if dim is None else x.select(dim, i) for x, dim in pairs] for i in range(SIZE)]
-        return torch.stack([function(*row) for row in rows])
+        # Batch norm's CPU kernels misread strided parameters, so each call gets dense copies.
+        copies = [[x.clone(memory_format=torch.contiguous_format) for x in row] for row in rows]
+        outputs = [function(*row) for row in copies]
+        for x, copy in zip(itertools.chain(*rows), itertools.chain(*copies), strict=True):
+            if not x.requires_grad:
+                x.copy_(copy)
+        return torch.stack(outputs)
 
     return run
 

@@ -275,8 +275,9 @@ GLOBAL_HOOKS = (
 )
 
 
-def is_pytree_node(thing: Any) -> bool:
-    return type(thing) in pytree.SUPPORTED_NODES
+def pytree_node(thing: Any) -> Any:
+    """The functions that flatten and unflatten one level of the object, if it is registered."""
+    return pytree.SUPPORTED_NODES.get(pytree._get_node_type(thing))
 
 
 # The allocator

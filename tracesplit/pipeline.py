@@ -1,7 +1,9 @@
 """tracer -> rewrites -> costs -> partitioner -> reconstructor -> runtime."""
 
+import contextlib
+import gc
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -21,6 +23,19 @@ _ALWAYS_MEASURED = 2**30
 error can then name the smallest peak exactly."""
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Planning makes many small objects, and collecting after them would double its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collections()
 def prepare(call: Call, options: Options, device: torch.device | None = None) -> Step:
     """Traces and plans a call. Nothing of it runs."""
     for _ in range(_MOST_CORRECTIONS):
@@ -35,6 +50,7 @@ def prepare(call: Call, options: Options, device: torch.device | None = None) ->
     return _planned(program, program.lineage.usual, joint, options)
 
 
+@_without_collections()
 def replan(program: Program, cotangents: Cotangents, found: list[Any], options: Options) -> Step:
     """Plans a traced call for other cotangents."""
     joint = _rewritten(program, cotangents, options)

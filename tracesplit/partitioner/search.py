@@ -1,13 +1,16 @@
 """Finds plans for every budget at once, so that more memory never selects a slower one."""
 
 import functools
+import heapq
+import itertools
 import math
 from collections.abc import Iterator
 
 from tracesplit.partitioner.blocks import block_policies
 from tracesplit.partitioner.eviction import evict
+from tracesplit.partitioner.neighbours import neighbours
 from tracesplit.partitioner.plan import Plan, Trial, undominated
-from tracesplit.partitioner.policy import like_eager, saving
+from tracesplit.partitioner.policy import Policy, like_eager, saving
 from tracesplit.partitioner.problem import Problem
 from tracesplit.partitioner.slack import spend_slack
 
@@ -18,6 +21,10 @@ NEARLY_FREE = 1.02
 
 _STEP = 0.03
 _PATIENCE = 6
+_SHORT = 64
+_EXPLORATION = 100_000
+"""Tasks simulated, in all, while exploring a short step."""
+_CLOSE = 1.04
 
 
 def eager_plan(problem: Problem) -> Plan:
@@ -33,6 +40,9 @@ def peak_plans(problem: Problem) -> tuple[Plan, ...]:
     winners = [seed for seed in sorted(seeds, key=lambda t: t.plan[:2]) if trials.add(seed)]
     for seed in winners[:1]:
         trials.descend(seed)
+    trials.spend_slack()
+    if problem.length <= _SHORT:
+        trials.explore()
     return tuple(trials.plans)
 
 
@@ -91,16 +101,43 @@ class _Frontier:
         self.problem = problem
         self.slowest = slowest
         self.plans: list[Plan] = []
+        self.policies: dict[int, Policy] = {}
+        """By the peak of their plans."""
+
+    def best_time(self, peak: int) -> float:
+        fitting = [plan.time for plan in self.plans if plan.peak <= peak]
+        return min(fitting, default=self.slowest * self.problem.base_time if self.plans else math.inf)
 
     def add(self, trial: Trial) -> bool:
         """Whether the trial's plan is on the frontier so far."""
-        plan = spend_slack(trial, trial.plan.peak).plan
-        if self.plans and plan.time > self.slowest * self.problem.base_time:
+        if trial.plan.time >= self.best_time(trial.plan.peak) * (1 - 1e-12):
             return False
-        self.plans = undominated([*self.plans, plan])
-        return any(each is plan for each in self.plans)
+        self.plans = undominated([*self.plans, trial.plan])
+        self.policies[trial.plan.peak] = trial.policy
+        return True
 
     def descend(self, trial: Trial, step: float = _STEP) -> None:
         self.add(trial)
         for lower in _lowered(trial, step, self.slowest):
             self.add(lower)
+
+    def spend_slack(self) -> None:
+        """Eviction overshoots and never takes a move back, so each plan gets a second look."""
+        for plan in self.plans:
+            self.add(spend_slack(Trial(self.problem, self.policies[plan.peak]), plan.peak))
+
+    def explore(self) -> None:
+        """Tries small edits to the frontier's plans, and to the edits that come close to it."""
+        queue = [(1.0, i, self.policies[plan.peak]) for i, plan in enumerate(self.plans)]
+        seen = {plan.schedule for plan in self.plans}
+        work, serial = 0, itertools.count(len(queue))
+        while queue and work < _EXPLORATION:
+            for policy in neighbours(Trial(self.problem, heapq.heappop(queue)[2])):
+                trial = Trial(self.problem, policy)
+                work += len(trial.moments)
+                if trial.schedule not in seen:
+                    seen.add(trial.schedule)
+                    ratio = trial.plan.time / self.best_time(trial.plan.peak)
+                    self.add(trial)
+                    if ratio < _CLOSE:
+                        heapq.heappush(queue, (ratio, next(serial), policy))

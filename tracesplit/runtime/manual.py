@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tracesplit._torch import pytree
+from tracesplit import _torch
 from tracesplit.errors import TraceError
 from tracesplit.ir import Layout
 from tracesplit.ir.primitives import Diverged
@@ -117,9 +117,9 @@ def _outline(thing: Any, slots: dict[int, int]) -> Any:
     """The shape of a call without its objects: a slot, None, or a node with its children."""
     if isinstance(thing, Tensor):
         return slots.get(id(thing))
-    children, kind = pytree.tree_flatten(thing, is_leaf=lambda child: child is not thing)
-    if not kind.is_leaf():
-        return kind, tuple(_outline(child, slots) for child in children)
+    if node := _torch.pytree_node(thing):
+        children, context = node.flatten_fn(thing)
+        return (node.unflatten_fn, context), tuple(_outline(child, slots) for child in children)
     if dataclasses.is_dataclass(thing) and not isinstance(thing, type):
         fields = {field.name: getattr(thing, field.name) for field in dataclasses.fields(thing)}
         return type(thing), (_outline(fields, slots),)
@@ -131,7 +131,7 @@ def _filled(outline: Any, place: Callable[[int], Gradient]) -> Any:
         return None if outline is None else place(outline)
     kind, children = outline[0], [_filled(child, place) for child in outline[1]]
     if not isinstance(kind, type):
-        return pytree.tree_unflatten(children, kind)
+        return kind[0](children, kind[1])
     made: Any = object.__new__(kind)
     for name, child in children[0].items():
         object.__setattr__(made, name, child)

@@ -16,6 +16,7 @@ import torch
 from tracesplit import _torch
 from tracesplit.tracer import objects
 from tracesplit.tracer.code import Owner, Reach, owner_of, reach_of
+from tracesplit.tracer.profiling import ProfileHook
 from tracesplit.tracer.recorder import Recorder
 from tracesplit.tracer.snapshot import Kind, Node, Snapshot
 
@@ -51,15 +52,12 @@ class Observer:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        previous: Any = sys.getprofile()
-        sys.setprofile(self._event)
         try:
-            yield
+            with ProfileHook(self._event):
+                yield
         finally:
-            sys.setprofile(previous if callable(previous) else None)
-            if not callable(previous) and previous is not None:
-                previous.enable()  # cProfile installs itself from C.
-            for generator, state in reversed(self.seeded):
+            while self.seeded:
+                generator, state = self.seeded.pop()
                 generator.set_state(state.get_state())
 
     def _event(self, frame: types.FrameType, event: str, arg: Any) -> None:

@@ -5,7 +5,6 @@ they run as they are, and an operand is whatever layout the tensor has by then.
 """
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -24,6 +23,7 @@ from tracesplit.tracer.hollow import Hollow, as_hollow, hollow
 from tracesplit.tracer.inference import Alias, Fresh, Untraceable, infer
 from tracesplit.tracer.inputs import Inputs
 from tracesplit.tracer.origins import Origins
+from tracesplit.tracer.profiling import ProfileHook
 from tracesplit.tracer.value_guards import ValueGuards
 
 MAX_OPS = 200_000
@@ -102,15 +102,11 @@ class Recorder:
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
         """The recorder's own work is not part of the program."""
-        observer = sys.getprofile()
-        sys.setprofile(None)
         try:
-            with _torch.no_torch_function():
+            with ProfileHook(None), _torch.no_torch_function():
                 yield
         except Untraceable as problem:
             self.refuse(str(problem))
-        finally:
-            sys.setprofile(observer)
 
     def _dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = op_table.short_name(op)

@@ -171,7 +171,7 @@ class Snapshot:
         if parent:
             parent.parts.append(node)
         if kind is Kind.ATTRIBUTES:
-            self._follow_by_name(node, wide=bool(parent and _torch.is_pytree_node(parent.thing)))
+            self._follow_by_name(node, wide=bool(parent and _torch.pytree_node(parent.thing)))
         elif kind is not Kind.NAMESPACE:
             self._todo += [(node, key) for key in reversed(node.before)]
         return node

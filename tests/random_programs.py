@@ -1,0 +1,134 @@
+"""Seeded random programs against eager. `python -m tests.random_programs 10000` runs many."""
+
+import random
+import sys
+import warnings
+
+import torch
+from torch.nn import functional as F
+
+import tracesplit
+from benchmarks.memory import peak_of
+from tests.oracles import assert_identical, backward, brief_search
+
+SIDE = 24
+
+STEPS = (
+    # Views
+    lambda a, b: a.t(),
+    lambda a, b: a[:1].expand(SIDE, SIDE),
+    lambda a, b: a.reshape(2, -1).view(SIDE, SIDE) if a.is_contiguous() else a.t(),
+    lambda a, b: torch.cat([a, b], 1)[:, ::2],
+    lambda a, b: a.detach(),
+    # In place
+    lambda a, b: (a + 1).mul_(b),
+    lambda a, b: a.relu_(),
+    lambda a, b: (a[2:5].add_(b[:3].sin()), a)[1],
+    lambda a, b: (a.t()[1].zero_(), a)[1],
+    # Random
+    lambda a, b: F.dropout(a, 0.3),
+    lambda a, b: a + torch.randn_like(b),
+    lambda a, b: a * (torch.rand(SIDE) < 0.5),
+    # The rest
+    lambda a, b: a * b,
+    lambda a, b: a + b,
+    lambda a, b: a @ b / SIDE,
+    lambda a, b: a.sin(),
+    lambda a, b: a.tanh(),
+    lambda a, b: a.relu(),
+    lambda a, b: F.silu(a),
+    lambda a, b: a.softmax(-1),
+    lambda a, b: a.log_softmax(1),
+    lambda a, b: F.layer_norm(a, (SIDE,)),
+    lambda a, b: a - b.mean(0),
+    lambda a, b: torch.where(a > 0, a, b),
+    lambda a, b: a.bfloat16().float(),
+    lambda a, b: F.max_pool2d(a[None], 3, 1, 1)[0],
+)
+
+
+def program(seed):
+    """A function of three tensors, and a maker of its inputs."""
+    rng = random.Random(seed)
+    count = rng.randint(3, 24)
+    steps = [(rng.choice(STEPS), -rng.randint(1, 3), rng.randrange(i + 3)) for i in range(count)]
+    returned = [-1, *(rng.randrange(count + 3) for _ in range(rng.randint(0, 2)))]
+    reduced = [rng.random() < 0.4 for _ in returned]
+    kinds = [rng.choice(("leaf", "leaf", "history", "constant", "transposed")) for _ in range(3)]
+    is_shared = rng.random() < 0.2
+
+    def function(*inputs):
+        values = list(inputs)
+        for step, first, second in steps:
+            values.append(step(values[first], values[second]))
+        outputs = zip(returned, reduced, strict=True)
+        return [values[i].square().sum() if reduce else values[i] for i, reduce in outputs]
+
+    def inputs():
+        torch.manual_seed(seed)
+        leaves = [torch.randn(SIDE, SIDE).requires_grad_(kind != "constant") for kind in kinds]
+        forms = {"history": lambda x: x * 2, "transposed": lambda x: x.t()}
+        args = [forms.get(kind, lambda x: x)(x) for kind, x in zip(kinds, leaves, strict=True)]
+        return leaves, [args[0], args[0] if is_shared else args[1], args[2]]
+
+    return function, inputs, rng
+
+
+def _step(function, inputs):
+    """The gradients are taken at the arguments, so that the peak is the call's alone."""
+    _, args = inputs()
+    edges = [torch.autograd.graph.get_gradient_edge(x) for x in args if x.requires_grad]
+    seen = []
+
+    def run():
+        outputs = function(*args)
+        seen.extend([outputs, backward(outputs, edges)])
+
+    peak = peak_of(run)
+    return (*seen, args, torch.get_rng_state()), peak
+
+
+@brief_search()
+def check(seed):
+    """Returns False if eager itself rejects the program."""
+    function, inputs, rng = program(seed)
+    try:
+        expected, _ = _step(function, inputs)
+    except RuntimeError:
+        return False
+    args = inputs()[1]
+    split = tracesplit.split(function, args)
+    between = rng.randint(split.min_peak_bytes, max(split.eager_peak_bytes, split.min_peak_bytes))
+    budget = rng.choice((None, "min", max(between, 1)))
+    fast = tracesplit.compile(function, budget=budget)
+    actual, peak = _step(fast, inputs)
+    # Where the caller's autograd also adds to a tensor's gradient, the sum has another order.
+    changes_history = any(a.grad_fn is not None and a._version for a in expected[2])
+    passes_through = any(y is x for y in expected[0] for x in expected[2])
+    if changes_history or passes_through:
+        torch.testing.assert_close(actual, expected, equal_nan=True, rtol=1e-3, atol=1e-3)
+        assert_identical(actual[0], expected[0])
+    else:
+        assert_identical(actual, expected)
+        predicted = tracesplit.last_split(fast).peak_bytes
+        assert peak <= predicted <= (budget if isinstance(budget, int) else predicted)
+    return True
+
+
+def main(count=300, start=0):
+    """Checks the first `count` programs, from seed `start`, that eager accepts."""
+    warnings.simplefilter("ignore")
+    seed, done, failed = int(start), 0, 0
+    while done < int(count):
+        try:
+            done += check(seed)
+        except Exception as error:
+            print(f"seed {seed}: {error!r:.200}", flush=True)
+            done, failed = done + 1, failed + 1
+        seed += 1
+    print(f"{done - failed} passed, {failed} failed")
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,93 @@
+"""Thirty-odd transformers architectures: bit-identical, inside 60% of eager's measured peak."""
+
+import pytest
+import torch
+import transformers as hf
+
+import tracesplit
+from benchmarks.memory import peak_of
+from tests.oracles import assert_identical
+
+SIZES = {
+    **dict.fromkeys(("hidden_size", "d_model", "embedding_size"), 32),
+    **dict.fromkeys(("intermediate_size", "ffn_dim", "d_ff", "moe_intermediate_size"), 64),
+    **dict.fromkeys(("encoder_ffn_dim", "decoder_ffn_dim", "shared_expert_intermediate_size"), 64),
+    **dict.fromkeys(("num_hidden_layers", "encoder_layers", "decoder_layers"), 3),
+    **dict.fromkeys(("num_attention_heads", "num_key_value_heads"), 2),
+    **dict.fromkeys(("encoder_attention_heads", "decoder_attention_heads"), 2),
+    **dict.fromkeys(("num_local_experts", "num_experts"), 4),
+    **dict.fromkeys(("pad_token_id", "decoder_start_token_id"), 0),
+    **dict.fromkeys(("bos_token_id", "eos_token_id"), 1),
+    **{"head_dim": 16, "d_kv": 16, "vocab_size": 64, "num_experts_per_tok": 2},
+    **{"image_size": 64, "patch_size": 8, "use_cache": False, "num_decoder_layers": 3},
+}
+STAGES = {"num_hidden_layers": None, "hidden_size": None, "patch_size": 4, "depths": [2, 2]}
+AUDIO = {"conv_dim": (8, 8), "conv_stride": (4, 2), "conv_kernel": (8, 3), "mask_time_prob": 0.0}
+
+
+def text():
+    ids = torch.randint(2, 64, (4, 64))
+    return {"input_ids": ids, "labels": ids}
+
+
+def images():
+    return {"pixel_values": torch.randn(8, 3, 64, 64), "labels": torch.randint(2, (8,))}
+
+
+def waves():
+    return {"input_values": torch.randn(4, 800), "labels": torch.randint(2, (4,))}
+
+
+def spectra():
+    return {"input_features": torch.randn(4, 80, 128), "labels": torch.randint(2, 64, (4, 16))}
+
+
+FAMILIES = [
+    (hf.AutoModelForCausalLM, text, "llama mistral qwen2 qwen3 gemma gemma2 phi gpt2 gpt_neox"),
+    (hf.AutoModelForCausalLM, text, "opt bloom olmo2 starcoder2 mixtral qwen3_moe olmoe"),
+    (hf.AutoModelForMaskedLM, text, "bert roberta albert electra deberta-v2 mpnet"),
+    (hf.AutoModelForSeq2SeqLM, text, "t5 bart pegasus marian"),
+    (hf.AutoModelForImageClassification, images, "vit beit dinov2 convnext swin"),
+    (hf.AutoModelForAudioClassification, waves, "wav2vec2 hubert"),
+    (hf.AutoModelForSpeechSeq2Seq, spectra, "whisper"),
+]
+EXTRA = {
+    "opt": {"word_embed_proj_dim": 32},
+    "marian": {"decoder_vocab_size": 64},
+    "convnext": STAGES | {"hidden_sizes": [16, 32], "num_stages": 2},
+    "swin": STAGES | {"embed_dim": 16, "num_heads": [2, 2], "window_size": 4},
+    "wav2vec2": AUDIO | {"num_conv_pos_embeddings": 16},
+    "hubert": AUDIO | {"num_conv_pos_embeddings": 16},
+    "whisper": {"max_source_positions": 64},
+}
+CASES = {name: (auto, batch) for auto, batch, names in FAMILIES for name in names.split()}
+
+
+def small_config(name):
+    default = hf.AutoConfig.for_model(name)
+    stored, wanted = default.to_dict(), {}
+    for key, value in (SIZES | EXTRA.get(name, {})).items():
+        key = default.attribute_map.get(key, key)
+        if key in stored and value is not None:
+            wanted[key] = value
+    return hf.AutoConfig.for_model(name, **{"decoder_start_token_id": 0} | wanted)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_architecture(name):
+    auto, make_batch = CASES[name]
+    model, batch = auto.from_config(small_config(name)).train(), make_batch()
+
+    def step(run):
+        torch.manual_seed(1)
+        model.zero_grad()
+        held = []
+        peak = peak_of(lambda: (held.append(run(**batch)), held[0].loss.backward()))
+        grads = [p.grad for p in model.parameters()]
+        return peak, (held[0].loss, held[0].logits, grads, torch.get_rng_state())
+
+    eager_peak, expected = step(model)
+    budget = int(0.6 * eager_peak)
+    peak, actual = step(tracesplit.compile(model, budget=budget))
+    assert_identical(actual, expected)
+    assert peak <= budget

@@ -1,0 +1,19 @@
+import random
+
+import pytest
+
+from tests import operator_samples, random_programs
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("start", range(0, 500, 100))
+def test_random_programs_match_eager_inside_their_budgets(start):
+    assert sum(map(random_programs.check, range(start, start + 100))) > 50
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_seeded_part_of_pytorchs_operator_samples():
+    names = random.Random(0).sample(sorted(operator_samples.OPERATORS), 120)
+    outcomes = {name: operator_samples.outcome_of(name, most_samples=3) for name in names}
+    assert {n: found for n, found in outcomes.items() if found[0] in ("wrong", "crashed")} == {}
+    assert sum(outcome != "refused" for outcome, _ in outcomes.values()) >= 0.95 * len(names)
