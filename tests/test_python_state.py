@@ -1,8 +1,12 @@
+import array
 import collections
 import dataclasses
 import functools
+import operator
+import os
 import random
 import sys
+import threading
 import time
 import types
 
@@ -279,3 +283,44 @@ def test_limits(monkeypatch):
 
     with pytest.raises(tracesplit.TraceError, match="more than 50 ops"):
         tracesplit.compile(endless)(rand(2))
+
+
+def test_state_behind_indirect_reads_is_guarded(monkeypatch):
+    table, local, numbers = {"a": 1.0}, threading.local(), array.array("f", [1.0])
+    get, view, getter = table.get, types.MappingProxyType(table), operator.attrgetter("hidden")
+    holder, name = types.SimpleNamespace(), "ga" + "in".lower()
+    readers = [
+        lambda x: x * float(os.getenv("TRACESPLIT_TEST_GAIN")),
+        lambda x: x * local.scale,
+        lambda x: x * get("a"),
+        lambda x: x * view["a"],
+        lambda x: x * numbers[0],
+        lambda x: x * getter(holder),
+        lambda x: x * getattr(settings, name),
+    ]
+    compiled, x = [tracesplit.compile(reader) for reader in readers], rand(2)
+    for value in (1.0, 2.0):
+        monkeypatch.setenv("TRACESPLIT_TEST_GAIN", str(value))
+        local.scale = table["a"] = numbers[0] = holder.hidden = settings.gain = value
+        assert_identical([fast(x) for fast in compiled], [x * value] * len(readers))
+
+
+def test_a_cached_random_tensor_is_refused():
+    noise = functools.lru_cache(lambda n: torch.randn(n))
+    with pytest.raises(tracesplit.TraceError, match="caches a tensor"):
+        tracesplit.compile(lambda x: x * noise(3))(rand(3))
+
+
+def test_python_can_format_a_value_and_catch_a_failed_factorisation():
+    def function(x):
+        try:
+            y = torch.linalg.cholesky(x).sum()
+        except torch.linalg.LinAlgError:
+            y = x.square().sum()
+        return y, f"{y:.2f}"
+
+    def story(wrap):
+        run = wrap(function)
+        return [run((torch.eye(2) * sign).requires_grad_()) for sign in (1, -1, 1)]
+
+    same_story(story, None)

@@ -134,3 +134,14 @@ def test_traces_name_the_users_lines_and_keep_their_text_as_text():
     for trace in (split.forward_trace, split.backward_trace):
         assert "\nraise" not in str(trace)
         compile(str(trace), "trace", "exec")
+
+
+def test_by_hand_a_modules_own_hooks_run_and_changed_tensors_are_noticed():
+    model, x = nn.utils.spectral_norm(nn.Linear(4, 4)), rand(2, 4)
+    assert tracesplit.verify(tracesplit.compile(model), x)
+    split = tracesplit.split(model, (x,))
+    output, saved = split.forward(x)
+    assert "weight_orig" in split.backward(saved, output).captured
+    x.detach().zero_()
+    with pytest.raises(tracesplit.TraceSplitError, match="inplace"):
+        split.backward(saved, output)

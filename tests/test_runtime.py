@@ -261,3 +261,10 @@ def test_the_cache_evicts_and_warns_once(monkeypatch, traces):
         for step in [*range(20), 19, 0]:
             fast(rand(2), step)
     assert len(caught) == 1 and len(traces()) == 21
+
+
+def test_watching_the_gradient_of_an_output_that_feeds_another_raises():
+    loss, hidden = tracesplit.compile(lambda x: ((h := x.sin()).exp().sum(), h))(rand(4))
+    hidden.retain_grad()
+    with pytest.raises(tracesplit.TraceSplitError, match="retain_grad"):
+        loss.backward()

@@ -23,9 +23,19 @@ _functorch = _C._functorch
 
 OpOverload = torch._ops.OpOverload
 ScriptObject = torch.ScriptObject
-kernel = operator.attrgetter("_op")
 schema = operator.attrgetter("_schema")
-builtin_functions = _C._VariableFunctions
+
+_SAME_AS_BINDING = frozenset(
+    {f"aten.{name}.Tensor" for name in ("add", "sub", "mul", "div")}
+    | {f"aten.{name}.default" for name in ("neg", "abs", "exp", "log", "sqrt", "rsqrt", "sin", "cos")}
+    | {f"aten.{name}.default" for name in ("tanh", "sigmoid", "relu", "reciprocal", "mm", "bmm")}
+    | {"aten.pow.Tensor_Scalar", "aten.mul.Scalar", "aten.div.Scalar", "aten.addmm.default"}
+)
+
+
+def kernel(op: OpOverload) -> Callable[..., Any]:
+    """The quickest way to call the op. torch's own bindings take half the time of `torch.ops`."""
+    return getattr(torch, op.overloadpacket.__name__) if str(op) in _SAME_AS_BINDING else op._op
 
 
 def is_composite(op: OpOverload) -> bool:
@@ -113,6 +123,14 @@ make_wrapper: Any = torch.Tensor._make_wrapper_subclass
 get_view_kind = _autograd._get_creation_meta
 set_view_kind = _autograd._set_creation_meta
 is_wrapper_subclass = _python_dispatch.is_traceable_wrapper_subclass
+
+
+def watches_gradient(tensor: torch.Tensor | None) -> bool:
+    return tensor is not None and (tensor.retains_grad or bool(tensor._backward_hooks))
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def set_version(tensor: torch.Tensor, number: int) -> None:

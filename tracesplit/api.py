@@ -7,7 +7,7 @@ from typing import Any, TypeVar, overload
 import torch
 from torch import nn
 
-from tracesplit import pipeline
+from tracesplit import _torch, pipeline
 from tracesplit.options import Options
 from tracesplit.results import Split
 from tracesplit.runtime.callables import compile_target, parts_of, uncompiled
@@ -67,7 +67,8 @@ def split(
         raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}.")
     plain = uncompiled(target)
     parsed = Options.parse(options if plain is target else parts_of(target)[2] | options)
-    function = plain.forward if isinstance(plain, nn.Module) else plain
+    is_bare = isinstance(plain, nn.Module) and not _torch.has_hooks(plain)
+    function = plain.forward if is_bare else plain
     call = tuple(args), dict(kwargs or {}), function
     with torch.inference_mode(False):
         return Split(pipeline.prepare(call, parsed, _resolved(device)), function)

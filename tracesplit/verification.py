@@ -48,16 +48,14 @@ def verify(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verifi
 
     The eager step needs eager's memory. The model, its gradients and the generators end unchanged.
     """
-    cache, function, _ = parts_of(compiled)
-    if not isinstance(compiled, torch.nn.Module):
-        function = uncompiled(compiled)
+    cache = parts_of(compiled)[0]
     with torch.inference_mode(False):
-        call = args, kwargs, function
-        program = tracer.trace(call)
-        found = pipeline.objects_of(program, call)
+        whole = args, kwargs, uncompiled(compiled)  # With a module's own hooks.
+        program = tracer.trace(whole)
+        found = pipeline.objects_of(program, whole)
         device = costs.device_of(program.joint(program.lineage.graph.backward(program.lineage.usual)))
-        expected, _ = _step(uncompiled(compiled), call, program, found, device)
-        actual, peak = _step(compiled, call, program, found, device)
+        expected, _ = _step(uncompiled(compiled), whole, program, found, device)
+        actual, peak = _step(compiled, whole, program, found, device)
     if cache.last is None:
         raise TraceSplitError("The call was not split. Is TRACESPLIT_DISABLE set?")
     differences = {
@@ -102,12 +100,13 @@ def _restoring(program: Program, found: list[Any]) -> Iterator[dict[str, Tensor]
     copied = {update.position for update in program.updates if update.has_history}
     sources = [s for s in program.inputs if s.values[0] in program.mutated]
     changed = {s.name: found[s.position] for s in sources if s.position not in copied}
+    state = [(kind, found[position]) for kind, position in program.sites]
     tensors = [(t, t.data, t.detach().clone(), _torch.version(t)) for t in changed.values()]
-    state = [(kind, found[position], effects.read(kind, found[position])) for kind, position in program.sites]
+    before = [(kind, thing, effects.read(kind, thing)) for kind, thing in state]
     try:
         yield changed
     finally:
-        for kind, thing, contents in state:
+        for kind, thing, contents in before:
             effects.restore(kind, thing, contents)
         for position, flag in program.flags:
             found[position].requires_grad_(not flag)

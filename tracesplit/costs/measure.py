@@ -34,7 +34,7 @@ def _key(op: Op) -> tuple[Any, ...]:
     if op.target is primitives.expect:
         op = op.replace(args=op.args[2:])
     results = tuple((value.layout, value.nbytes) for value in leaves(op.results, Value))
-    return signature(op), results, torch.get_num_threads()
+    return signature(op, exact_floats=False), results, torch.get_num_threads()
 
 
 def cost_of(op: Op, device: torch.device) -> Cost:

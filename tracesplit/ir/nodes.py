@@ -248,7 +248,7 @@ def map_arguments(
     return mapped, {key: map_leaves(function, item, kind) for key, item in kwargs.items()}
 
 
-def signature(op: Op) -> tuple[Any, ...]:
+def signature(op: Op, exact_floats: bool = True) -> tuple[Any, ...]:
     """A key shared by the ops that do the same work on other data."""
 
     def freeze(item: Any) -> Any:
@@ -256,6 +256,8 @@ def signature(op: Op) -> tuple[Any, ...]:
             return item.layout
         if type(item) in (list, tuple):
             return tuple([freeze(each) for each in item])
+        if type(item) is float and not exact_floats:
+            return float, item if item in (0.0, 0.5, 1.0, 2.0, 3.0) else None  # Fast paths.
         return type(item), item  # 1, 1.0 and True promote differently.
 
     return op.target, freeze(op.args), freeze(tuple(op.kwargs.items()))

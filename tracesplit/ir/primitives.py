@@ -153,6 +153,15 @@ def expect(index: int, expected: str, op: Callable[..., Any], /, *args: Any, **k
         raise Diverged(index, found)
 
 
+def failure(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
+    """The message of the error that a linear algebra check raises, which Python may catch."""
+    try:
+        op(*args, **kwargs)
+    except torch.linalg.LinAlgError as error:
+        return str(error)
+    return ""
+
+
 def tolist(tensor: Tensor) -> Any:
     return tensor.tolist()
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tracesplit import _torch
 from tracesplit.errors import TraceSplitError
-from tracesplit.ir import Layout, Value
+from tracesplit.ir import Layout, Value, primitives
 from tracesplit.ir.randomness import Draws
 from tracesplit.reconstructor import restored
 from tracesplit.runtime import backward
@@ -57,6 +57,11 @@ class Chain:
             for i, value in enumerate(passes.saved)
             if value in step.labels and value not in step.joint.protected
         ]
+        self.feeds: dict[int, list[int]] = {}
+        for first, later in program.lineage.feeds:
+            self.feeds.setdefault(program.differentiable[first], []).append(later)
+        last = passes.backward.ops[-1:]
+        self.has_tail = any(op.target is not primitives.hand_over for op in last)
         self.strides = [c.stride if type(c) is Layout else c for c in step.cotangents]
         devices = (source.values[0].layout.device for source in program.sources)
         self.device = next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
@@ -79,7 +84,10 @@ class Chain:
             found[position].requires_grad_(flag or found[position].requires_grad)
         if self.exits:
             sources = [found[position] for position in self.sources]
-            self.link(_Pending(self, sources, saved, reserve, rng), sources, outputs, saved)
+            pending = _Pending(self, sources, saved, reserve, rng)
+            self.link(pending, sources, outputs, saved)
+            if self.feeds:
+                pending.inner = [(weakref.ref(outputs[n]), later) for n, later in self.feeds.items()]
         for number, kind in self.views:
             if _torch.view_base(outputs[number]) is not None:
                 _torch.set_view_kind(outputs[number], kind)
@@ -111,7 +119,7 @@ class Chain:
 class _Pending:
     """What the nodes of one call share. It must never refer to an output, or to an exit."""
 
-    __slots__ = ("arrived", "chain", "holder", "is_hooked", "is_released", "reserve", "rng", "runs", "sources", "watched")
+    __slots__ = ("arrived", "chain", "holder", "inner", "is_hooked", "is_released", "reserve", "rng", "runs", "sources", "watched")
 
     def __init__(
         self, chain: Chain, sources: list[Tensor], saved: list[Tensor], reserve: list[Tensor], rng: Draws
@@ -119,13 +127,16 @@ class _Pending:
         self.chain = chain
         self.rng = rng
         self.holder: Any = None
+        self.inner: Sequence[tuple[weakref.ref[Tensor], list[int]]] = ()
         self.is_released = False
         self.is_hooked = _torch.saved_tensor_hooks() is not None
         self.runs: dict[int, Run | Finished] = {}
         self.arrived: dict[int, list[Gradient]] = {}
         self.sources = [(weakref.ref(tensor), tensor.grad_fn) for tensor in sources]
-        self.reserve = [(tensor, _torch.version(tensor)) for tensor in reserve]
-        self.watched = [(weakref.ref(saved[i]), _torch.version(saved[i]), n) for i, n in chain.fragile]
+        self.reserve = [(tensor, _torch.version(tensor)) for tensor in reserve] if reserve else []
+        self.watched = []
+        for index, name in chain.fragile:
+            self.watched.append((weakref.ref(saved[index]), _torch.version(saved[index]), name))
 
     def unpack(self, holder: Any) -> list[Tensor]:
         for reference, version, name in self.watched:
@@ -141,6 +152,13 @@ class _Pending:
     def start(self, holder: Any, cotangents: list[Gradient]) -> Run | Finished:
         """Takes over the cotangents, and empties their list."""
         chain, step = self.chain, self.chain.step
+        for reference, later in self.inner:
+            if _torch.watches_gradient(reference()) and any(cotangents[i] is not None for i in later):
+                raise TraceSplitError(
+                    "An output has a gradient hook or retain_grad, and other outputs are computed "
+                    "from it inside the compiled function, where its gradient cannot be seen. "
+                    "Compile the code before and after that tensor separately."
+                )
         is_late = self.is_released and step.program.lineage.is_divisible
         saved = None if is_late else self.unpack(holder)
         if saved is not None and not torch.is_grad_enabled() and _fit(cotangents, chain.strides):
@@ -280,7 +298,8 @@ class Split(torch.autograd.Function):
             run = pending.start(ctx, cotangents)
             grads = run.take(chain.first)
             if not chain.links:
-                run.finish()
+                if chain.has_tail:
+                    run.finish()
                 return None, *grads
             pending.keep_until_done(pending.runs, run)
         else:

@@ -1,6 +1,7 @@
 """The two passes of a step, run by hand, with the saved pytree between them."""
 
 import dataclasses
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tracesplit import _torch
-from tracesplit.errors import TraceError
+from tracesplit.errors import TraceError, TraceSplitError
 from tracesplit.ir import Layout
 from tracesplit.ir.primitives import Diverged
 from tracesplit.ir.randomness import Draws, default_generator
@@ -28,6 +29,25 @@ class Gradients(NamedTuple):
     """For parameters and closed-over tensors, by name."""
 
 
+class _Versions:
+    """Notices in-place changes to the saved tensors. It is no part of the tree's identity."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self.seen = [(name, weakref.ref(t), _torch.version(t)) for name, t in tensors.items()]
+
+    def check(self, saved: Saved) -> None:
+        for name, reference, version in self.seen:
+            tensor = saved.activations.get(name, saved.inputs.get(name))
+            if tensor is reference() and _torch.version(tensor) != version:
+                raise TraceSplitError(f"The saved value {name} was modified by an inplace operation.")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Versions)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Versions, ({},)
+
+
 def saved_spec(step: Step) -> Saved:
     """The step's saved values, and its reserve for a backward from other outputs."""
     spec, labels = step.passes.spec, step.labels
@@ -41,6 +61,8 @@ def forward(step: Step, call: Call) -> tuple[Any, Saved]:
     if problem := program.guard.explain(call):
         raise TraceError(f"The call does not fit this split: {problem}. Split it again.")
     found: Any = program.guard.check(call)
+    if any(found[s.position].device != s.values[0].layout.device for s in program.inputs):
+        raise TraceError("This split was planned on the meta device, and has no data to run on.")
     with torch.no_grad():
         try:
             outputs, saved, reserve, rng = step.forward(found)
@@ -55,7 +77,7 @@ def forward(step: Step, call: Call) -> tuple[Any, Saved]:
     values = (*step.passes.saved, *step.joint.reserve)
     tensors = dict(zip(values, (*saved, *reserve), strict=True))
     slots = {id(found[source.position]): i for i, source in enumerate(program.sources)}
-    constants = {
+    constants: dict[str, Any] = {
         "draws": {
             key: (slot, str(state.device), bytes(state.get_state().tolist()))
             for key, (slot, state) in rng.states.items()
@@ -66,6 +88,7 @@ def forward(step: Step, call: Call) -> tuple[Any, Saved]:
     spec = saved_spec(step)
     activations = {name: tensors[value] for name, value in spec.activations.items()}
     inputs = {name: tensors[value] for name, value in spec.inputs.items()}
+    constants["versions"] = _Versions(activations | inputs)
     return step.result(found, outputs), Saved(activations, inputs, constants)
 
 
@@ -75,6 +98,7 @@ def backward_by_hand(step: Step, saved: Saved, cotangents: Any) -> Gradients:
     program = step.program
     with torch.no_grad():
         kept = environment(saved_spec(step), saved)
+        saved.constants["versions"].check(saved)
         given, direct = _sorted_cotangents(step, cotangents)
         leaves, structures = backward.describe(given)
         rng = _draws(step, saved.constants["draws"])

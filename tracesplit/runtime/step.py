@@ -113,6 +113,8 @@ class Step:
     ) -> Tensor:
         """Outputs share their version counters with what is saved, so that changes are noticed."""
         view = output.views[0]
+        if output.is_whole and view.value in self.root_number:
+            return roots[self.root_number[view.value]].detach()
         if output.view_kind is not None:
             base, offset = self.root(view.value, roots, found), view.offset
             if output.base is not None:

@@ -62,13 +62,15 @@ def reach_of(code: CodeType) -> Reach:
     constants = [c for item in code.co_consts for c in (item if type(item) is tuple else (item,))]
     mentions.update(c for c in constants if isinstance(c, str) and c.isidentifier())
     increments = Counter(filter(None, (_incremented(steps, i) for i in range(len(steps) - 3))))
+    is_reflective = not _REFLECTION.isdisjoint(code.co_names) or any(
+        step.opname == "MATCH_CLASS" for step in steps
+    )
     return Reach(
         names=frozenset({*mentions, *code.co_names, *code.co_freevars}),
         globals=frozenset(s.argval for s in steps if s.opname.endswith(("_GLOBAL", "_NAME"))),
         imports=frozenset(s.argval for s in steps if s.opname == "IMPORT_NAME"),
         counted=frozenset(name for name, n in increments.items() if mentions[name] == 2 * n),
-        is_reflective=not _REFLECTION.isdisjoint(code.co_names)
-        and code.co_name not in _ATTRIBUTE_HOOKS,
+        is_reflective=is_reflective and code.co_name not in _ATTRIBUTE_HOOKS,
     )
 
 

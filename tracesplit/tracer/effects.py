@@ -1,15 +1,17 @@
 """What a traced call did to Python state: found by comparison, undone, and replayed on each call."""
 
+import io
 import sys
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from tracesplit.errors import TraceError
+from tracesplit.ir.interpreter import needed_for
 from tracesplit.tracer import objects
-from tracesplit.tracer.guards import is_counter
 from tracesplit.tracer.objects import MISSING
+from tracesplit.tracer.recorder import Recorder
 from tracesplit.tracer.snapshot import READERS, Edge, Kind, Node, Snapshot
-from tracesplit.tracer.templates import Encoder, Template, holds_hollow
+from tracesplit.tracer.templates import Encoder, Template, hollows_in
 
 
 class Change(NamedTuple):
@@ -87,16 +89,29 @@ def undo(snapshot: Snapshot) -> None:
         keys = part.before if part.kind is Kind.ITEMS else contents
         _write(part.kind, part.thing, [(key, part.before.get(key, MISSING)) for key in keys])
     for node in snapshot.nodes:
-        if hasattr(type(node.thing), "cache_clear") and holds_hollow(node.thing):
+        if hasattr(type(node.thing), "cache_clear") and hollows_in(node.thing):
             node.thing.cache_clear()  # The trace has the ops that made the cached tensor.
 
 
-def replay_of(change: Change, encoder: Encoder, counters: Collection[str]) -> Template:
+def check_memoised(snapshot: Snapshot, recorder: Recorder) -> None:
+    """A trace recomputes what an `lru_cache` would keep, which is the same only for a constant."""
+    inputs = {v for each in recorder.inputs.found.values() if not each.is_literal for v in each.values}
+    for node in snapshot.nodes:
+        if hasattr(type(node.thing), "cache_clear"):
+            ops = needed_for(recorder.ops, [recorder.slot(t).value for t in hollows_in(node.thing)])
+            if any(op.generator is not None or not inputs.isdisjoint(op.reads) for op in ops):
+                recorder.refuse(
+                    f"{node.path} caches a tensor that is random or made from other tensors. "
+                    "Call it once before the compiled function, or pass its result in"
+                )
+
+
+def replay_of(change: Change, encoder: Encoder, counters: Collection[tuple[Node, str]]) -> Template:
     (part, contents), exports = change, encoder.exports
     kind, position = part.kind, exports.of(part)
 
     def value(key: Any, new: Any) -> Template:
-        if not (is_counter(part, key, counters) and key in part.followed and type(new) is int):
+        if (part, key) not in counters or type(new) is not int:
             return encoder.encode(new)
         old, step = exports.counter(part, key), new - part.before[key]
         return lambda found, *_: found[old] + step
@@ -116,7 +131,7 @@ class HiddenState:
         self.numpy: Any = sys.modules.get("numpy.random")
         self.numpy_state = self.numpy.get_state() if self.numpy else None
 
-    def check(self, snapshot: Snapshot, iterated: Collection[str]) -> None:
+    def check(self, snapshot: Snapshot, named: Collection[str]) -> None:
         if self.numpy and objects.differs(self.numpy.get_state(), self.numpy_state):
             self.numpy.set_state(self.numpy_state)
             raise TraceError(_NUMPY)
@@ -124,7 +139,7 @@ class HiddenState:
             raise TraceError(_NUMPY)
         for edge in snapshot.steps:
             if isinstance(edge, Edge):
-                _check_edge(edge, iterated)
+                _check_edge(edge, named)
 
 
 _NUMPY = (
@@ -133,7 +148,7 @@ _NUMPY = (
 )
 
 
-def _check_edge(edge: Edge, iterated: Collection[str]) -> None:
+def _check_edge(edge: Edge, named: Collection[str]) -> None:
     thing, node = edge.part.before[edge.key], edge.node
     if node is None:
         if objects.is_numpy(thing, "ndarray") and objects.differs(thing, edge.thing):
@@ -145,11 +160,12 @@ def _check_edge(edge: Edge, iterated: Collection[str]) -> None:
         raise TraceError(_NUMPY)
     if not objects.has_hidden_state(thing):
         return
-    if hasattr(type(thing), "__next__") and (node.depth or edge.key in iterated):
+    is_iterator = hasattr(type(thing), "__next__") and not isinstance(thing, io.IOBase)
+    if is_iterator and (node.depth or edge.key in named):
         raise TraceError(
             f"The program takes items from the iterator {edge.path}, which a trace cannot repeat. "
             "Pass in the item, or a list."
         )
     is_seen_into = node.parts or hasattr(type(thing), "cache_clear")
-    if not is_seen_into and holds_hollow(thing):
+    if not is_seen_into and hollows_in(thing):
         raise TraceError(f"The program stores a tensor in {edge.path}. Return the tensor instead.")

@@ -1,6 +1,7 @@
 """Generates the check that a later call finds the state that the traced one found."""
 
 import operator
+import types
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
@@ -70,15 +71,11 @@ def _counter_name(part: Node, key: str) -> str:
     return f"count{part.index}_{list(part.before).index(key)}"
 
 
-def is_counter(part: Node, key: Any, counters: Collection[str]) -> bool:
-    return part.kind is not Kind.ITEMS and key in counters and type(part.before.get(key)) is int
-
-
 def generate(
     snapshot: Snapshot,
     exports: Exports,
     read: dict[Node, bool],
-    counters: Collection[str],
+    counters: Collection[tuple[Node, str]],
     has_effects: bool,
 ) -> Guard:
     """`read` has the tensors that the program used, and whether their storage offsets matter."""
@@ -106,7 +103,7 @@ _DESCRIBE = operator.attrgetter("shape", "dtype", "device", "requires_grad", "is
 class _Writer:
     """Users' keys and values reach the generated code as constants, never as text."""
 
-    def __init__(self, read: dict[Node, bool], counters: Collection[str]) -> None:
+    def __init__(self, read: dict[Node, bool], counters: Collection[tuple[Node, str]]) -> None:
         self.read = read
         self.counters = counters
         self.lines: list[str] = []
@@ -196,6 +193,8 @@ class _Writer:
             return f"v{part.index}[{edge.position}]"
         if part.kind is Kind.CELLS:
             return f"cell({name}, {edge.position})"
+        if part.kind is Kind.FIELDS and type(part.thing) in (types.FunctionType, types.MethodType):
+            return f"{name}.{edge.key}"
         if part.kind is Kind.FIELDS:
             return f"field({name}, {self.constant(edge.key)})"
         if part.kind is Kind.REFERENT:
@@ -208,7 +207,7 @@ class _Writer:
             return
         found, node, thing = self.fetch(edge), edge.node, edge.thing
         path = edge.path or "the function"
-        if is_counter(edge.part, edge.key, self.counters):
+        if edge.part.kind is not Kind.ITEMS and (edge.part, edge.key) in self.counters:
             name = _counter_name(edge.part, edge.key)
             self.fail_if(f"type({name} := {found}) is not int", f"{path} is of another type")
         elif node is None:

@@ -37,6 +37,9 @@ class Hollow(torch.Tensor):
             )
         return active.recorder.dispatch(op, types, args, kwargs or {})
 
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self.dim() == 0 else format(repr(self), spec)
+
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"tensor(<traced {Layout.of(self)}>)"
 

@@ -26,8 +26,8 @@ _RAW_DATA = (
     "Use torch ops, or wrap that code with torch.library.custom_op"
 )
 _HOOK = (
-    "The program registers a gradient hook or retains a gradient. Return that tensor and hook it "
-    "outside the compiled function, or use a torch.autograd.Function"
+    "The program registers a gradient hook or retains a gradient. End the compiled function at "
+    "that tensor and hook it outside, or use a torch.autograd.Function"
 )
 _BACKWARD = "The program runs backward itself. Return the loss, and call backward() on it outside"
 _GRAD = "The program uses a tensor's .grad. Do that outside the compiled function"
@@ -72,6 +72,8 @@ class _Swapping(TorchFunctionMode):
             return _tolist(args[0])
         if func is Tensor.storage_offset and type(args[0]) is Hollow:
             recorder.inputs.guard_offset(recorder.slot(args[0]).input)
+        if func in (torch.tensor_split, Tensor.tensor_split):
+            args = (args[0], *(_tolist(a) if type(a) is Hollow else a for a in args[1:]))
         if func in _FROM_PYTHON_DATA and args and isinstance(args[-1], list | tuple):
             args, kwargs = _from_values(args, kwargs)
         return recorder.inputs.original(func(*args, **kwargs))

@@ -30,6 +30,8 @@ class Lineage:
     """For each differentiable output, the autograd nodes that its backward runs."""
     usual: Cotangents
     """Those of the scalar outputs, or of all outputs if none is a scalar."""
+    feeds: tuple[tuple[int, int], ...]
+    """Pairs of differentiable outputs of which the second is computed from the first."""
     is_divisible: bool
     """Whether eager could run backward from one output, and afterwards from another."""
 
@@ -79,7 +81,13 @@ def lineage_of(boundary: Boundary) -> tuple[Lineage, list[Input]]:
     chosen = scalar if any(scalar) else shown if any(shown) else [True] * len(shown)
     usual = tuple(n if keep else None for n, keep in zip(graph.natural, chosen, strict=True))
     is_divisible = len({component for component, _ in members}) > 1
-    return Lineage(graph, groups, tuple(nodes), usual, is_divisible), sources
+    feeds = tuple(
+        (i, j)
+        for i, tensor in enumerate(tensors)
+        for j, found in enumerate(reached)
+        if shown[i] and tensor.grad_fn in found and tensor.grad_fn is not tensors[j].grad_fn
+    )
+    return Lineage(graph, groups, tuple(nodes), usual, feeds, is_divisible), sources
 
 
 def _ancestors(node: Any, ends: set[Any]) -> set[Any]:

@@ -1,11 +1,15 @@
 """How Python objects are taken apart, compared and changed, without running their own methods."""
 
+import array
 import contextvars
+import ctypes
 import enum
 import functools
+import gc
 import logging
 import pathlib
 import sys
+import threading
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
@@ -28,7 +32,7 @@ _VALUES = (
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, pathlib.PurePath),
 )
 _OPAQUE = (
-    *(type, types.ModuleType, types.CodeType, types.BuiltinFunctionType, logging.Logger),
+    *(type, types.ModuleType, types.CodeType, logging.Logger),
     *(_torch.OpOverload, type(torch.ops.aten.add)),
 )
 
@@ -39,6 +43,8 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     property: ("fget", "fset"),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
+    types.BuiltinMethodType: ("__self__", "__name__"),
+    types.MethodWrapperType: ("__self__", "__name__"),
     slice: ("start", "stop", "step"),
     defaultdict: ("default_factory",),
     deque: ("maxlen",),
@@ -48,6 +54,11 @@ _FIELDS: dict[type, tuple[str, ...]] = {
 REFERENCES: dict[type, Callable[[Any], Any]] = {
     weakref.ReferenceType: lambda reference: reference(),
     contextvars.ContextVar: lambda variable: variable.get(MISSING),
+    **dict.fromkeys(
+        (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items())),
+        lambda view: gc.get_referents(view)[0],
+    ),
+    **dict.fromkeys((array.array, bytearray, memoryview, ctypes.c_int.__mro__[-2]), bytes),
 }
 """Objects that stand for one other object."""
 
@@ -58,6 +69,8 @@ def is_numpy(thing: Any, name: str) -> bool:
 
 def is_value(thing: Any) -> bool:
     """Whether the object is immutable, and as good as any equal one."""
+    if isinstance(thing, str | int | float) and not isinstance(thing, enum.Enum):
+        return not getattr(thing, "__dict__", None)
     return isinstance(thing, _VALUES) or is_numpy(thing, "generic") or is_numpy(thing, "dtype")
 
 
@@ -65,7 +78,13 @@ def is_opaque(thing: Any) -> bool:
     """Whether the object is known by identity alone."""
     if isinstance(thing, types.FunctionType):
         return not thing.__closure__ and owner_of(thing.__code__.co_filename) is not Owner.USER
+    if isinstance(thing, types.BuiltinMethodType):
+        return isinstance(thing.__self__, types.ModuleType | type | None) or not _is_data(thing.__self__)
     return isinstance(thing, _OPAQUE) or thing is sys.modules
+
+
+def _is_data(thing: Any) -> bool:
+    return isinstance(thing, (*CONTAINERS, torch.Tensor)) or hasattr(thing, "__next__")
 
 
 def has_hidden_state(thing: Any) -> bool:
@@ -140,9 +159,10 @@ def field_names(kind: type) -> tuple[str, ...]:
 
 def field(thing: Any, name: str) -> Any:
     try:
-        return object.__getattribute__(thing, name)
+        found = object.__getattribute__(thing, name)
     except AttributeError:
         return MISSING
+    return sys.intern(found) if name == "__name__" else found  # Built-ins make theirs anew.
 
 
 def set_field(thing: Any, name: str, value: Any) -> None:
@@ -153,7 +173,7 @@ def set_field(thing: Any, name: str, value: Any) -> None:
 
 
 def attributes(thing: Any) -> dict[str, Any] | None:
-    found = field(thing, "__dict__")
+    found = thing.__dict__ if isinstance(thing, threading.local) else field(thing, "__dict__")
     return found if isinstance(found, dict) else None
 
 

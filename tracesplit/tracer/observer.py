@@ -18,7 +18,7 @@ from tracesplit.tracer import objects
 from tracesplit.tracer.code import Owner, Reach, owner_of, reach_of
 from tracesplit.tracer.profiling import ProfileHook
 from tracesplit.tracer.recorder import Recorder
-from tracesplit.tracer.snapshot import Kind, Node, Snapshot
+from tracesplit.tracer.snapshot import Kind, Node, Snapshot, is_users
 
 _CLOCKS = frozenset(
     {"now", "utcnow", "today", "localtime", "gmtime"}
@@ -28,7 +28,7 @@ _CLOCKS = frozenset(
         for unit in ("", "_ns")
     }
 )
-_STATE_METHODS = frozenset({"get_state", "set_state", "seed", "set_offset", "clone_state"})
+_STATE_METHODS = frozenset({"get_state", "set_state", "seed", "set_offset", "clone_state", "initial_seed"})
 _WATCHED = _CLOCKS | _STATE_METHODS | {"manual_seed", "random", "getrandbits", "urandom", "data_ptr"}
 
 
@@ -38,17 +38,22 @@ class Observer:
         self.recorder = recorder
         self.counted: set[str] = set()
         self.read: set[str] = set()
-        self.iterated: set[str] = set()
-        """Names in the user's code that also calls `next`."""
+        self.users_names: set[str] = {"__self__"}
+        self.reflected: set[Node] = set()
         self.seeded: list[tuple[torch.Generator, torch.Generator]] = []
         self._seen: dict[tuple[int, int], tuple[types.CodeType, Reach | None]] = {}
         self._widened: set[tuple[int, int]] = set()
         self._import: types.FrameType | None = None
 
-    @property
-    def counters(self) -> set[str]:
-        """Names that the program only ever adds constants to, so that their values do not matter."""
-        return self.counted - self.read
+    def counters(self) -> set[tuple[Node, str]]:
+        """Places that the program only ever adds constants to, so that their values do not matter."""
+        return {
+            (part, name)
+            for name in self.counted - self.read
+            for part in self.snapshot.nodes
+            if part.kind is not Kind.ITEMS and part.parent not in self.reflected
+            if name in part.followed and type(part.before[name]) is int
+        }
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -91,7 +96,8 @@ class Observer:
     def _first_call(self, frame: types.FrameType) -> Reach | None:
         """Follows what the code names. Returns its reach if each call needs another look."""
         owner = owner_of(frame.f_code.co_filename)
-        if owner is Owner.TRACESPLIT:
+        # The methods that dataclasses generates have no file, but they have their class's globals.
+        if Owner.TRACESPLIT in (owner, owner_of(frame.f_globals.get("__file__") or "")):
             return None
         reach, snapshot = reach_of(frame.f_code), self.snapshot
         self.counted |= reach.counted
@@ -105,8 +111,9 @@ class Observer:
             modules = [space.before.get(name) for name in reach.globals]
             modules += [sys.modules.get(name) for name in reach.imports]
             self._follow_modules([*modules, *snapshot.modules], reach.names)
-            if "next" in reach.globals:
-                self.iterated |= reach.names
+            self.users_names |= reach.names
+        elif "environ" in reach.globals:
+            snapshot.follow(snapshot.namespace(frame.f_globals), ["environ"])
         return reach if reach.is_reflective and owner is not Owner.TORCH else None
 
     def _follow_modules(self, candidates: list[Any], names: frozenset[str]) -> None:
@@ -122,6 +129,7 @@ class Observer:
 
     def _widen_arguments(self, frame: types.FrameType, reach: Reach) -> None:
         """Code that computes attribute names may read anything on the objects that it names."""
+        is_users_code = owner_of(frame.f_code.co_filename) is Owner.USER
         things = [*frame.f_locals.values(), *(frame.f_globals.get(n) for n in reach.globals)]
         while things:
             thing = things.pop()
@@ -131,12 +139,18 @@ class Observer:
             if node is None:
                 if isinstance(thing, tuple):
                     things += thing
-                elif isinstance(thing, type):
+                elif isinstance(thing, type) and is_users(thing):
                     space = self.snapshot.namespace(thing)
                     self.snapshot.follow(space, (n for n in space.before if n[:2] != "__"))
+                elif isinstance(thing, types.ModuleType) and is_users_code:
+                    self._widened.add((id(reach), id(thing)))
+                    space = self.snapshot.namespace(vars(thing))
+                    public = (item for item in space.before.items() if item[0][:1] != "_")
+                    self.snapshot.follow(space, (n for n, v in public if objects.is_value(v)))
                 continue
             self._widened.add((id(reach), id(thing)))
             self.snapshot.widen(node)
+            self.reflected.add(node)
             things += _named_children(node, reach.names)
 
     def _builtin(self, frame: types.FrameType, event: str, function: Any) -> None:

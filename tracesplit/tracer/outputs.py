@@ -1,6 +1,7 @@
 """The tensors that leave a traced call: outputs, what they alias, and the inputs that it changed."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -29,6 +30,12 @@ class Output:
     view_kind: Any = None
     """Set if autograd must know it as a view, of an input or of `base`."""
     base: int | None = None
+
+    @cached_property
+    def is_whole(self) -> bool:
+        """Whether it is simply its value."""
+        is_plain = self.view_kind is None and self.requires_grad == self.is_differentiable
+        return is_plain and self.structure == self.views[0].layout and self.views[0] == self.views[0].value.whole
 
 
 @dataclass(frozen=True)

@@ -128,6 +128,10 @@ class Recorder:
             return self.change_metadata(op, args, kwargs)
         if name in op_table.VALUE_READERS:
             return self.read_value(op, args, kwargs)
+        if name == "_linalg_check_errors" and not self.origins.in_backward:
+            if message := self.read_value(primitives.failure, (op, *args), kwargs):
+                raise torch.linalg.LinAlgError(message)
+            return None
         return self.record(op, args, kwargs)
 
     def draft(self, target: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Op:

@@ -8,6 +8,7 @@ snapshot, and effects are found by comparing it with the state after the call.
 
 import enum
 import inspect
+import operator
 import sys
 import types
 from collections import defaultdict
@@ -228,6 +229,8 @@ class Snapshot:
         self._visit_class(type(thing))
         if isinstance(thing, torch.nn.Module):
             node.depth = 0
+        if isinstance(thing, operator.attrgetter):
+            self.mention(name for text in thing.__reduce__()[1] for name in text.split("."))
         attributes = objects.attributes(thing)
         if attributes is not None and not getattr(type(thing), "_hides_attributes", False):
             self._node(Kind.ATTRIBUTES, attributes, path, node)
@@ -245,7 +248,7 @@ class Snapshot:
         for base in kind.__mro__:
             if id(base) in self._namespaces:
                 continue
-            if _is_users(base):
+            if is_users(base):
                 self._follow_by_name(self.namespace(base))
             elif issubclass(base, torch.nn.Module) and "forward" in vars(base):
                 if "_traced_fields" not in vars(base):
@@ -283,7 +286,7 @@ def _is_module_table(part: Node) -> bool:
     )
 
 
-def _is_users(kind: type) -> bool:
+def is_users(kind: type) -> bool:
     if "_traced_fields" in vars(kind):
         return False
     name = kind.__module__ if isinstance(kind.__module__, str) else ""
@@ -294,6 +297,7 @@ def _is_users(kind: type) -> bool:
 
 
 def _parameter_names(function: Any) -> tuple[str, ...]:
+    function = function.forward if isinstance(function, torch.nn.Module) else function
     is_bound = isinstance(function, types.MethodType)
     function = inspect.unwrap(function.__func__ if is_bound else function)
     code = getattr(function, "__code__", None)

@@ -40,6 +40,8 @@ class Encoder:
         if node := self.snapshot.find(thing):
             position = self.exports.of(node)
             return lambda found, tensors, built: found[position]
+        if isinstance(thing, str) and "tensor(<traced " in thing:
+            raise Untraceable("The program keeps the text of a tensor. Format it outside the call")
         if thing is objects.MISSING or objects.is_value(thing) or objects.is_opaque(thing):
             return _constant(thing)
         if isinstance(thing, torch.Tensor):
@@ -56,7 +58,7 @@ class Encoder:
         if isinstance(thing, tuple | frozenset):
             return self._call(_maker(type(thing)), *objects.items(thing).values())
         if objects.has_hidden_state(thing) or isinstance(thing, _NOT_REBUILT):
-            if holds_hollow(thing):
+            if hollows_in(thing):
                 raise Untraceable(
                     f"A {type(thing).__name__} leaves the call with a tensor inside, and cannot be "
                     "rebuilt. Use tuples, lists, dicts or objects with attributes"
@@ -111,7 +113,7 @@ class Encoder:
         return build
 
 
-_NOT_REBUILT = (*objects.REFERENCES, torch.Generator, property, staticmethod, classmethod)
+_NOT_REBUILT = (types.BuiltinMethodType, types.MethodWrapperType, *objects.REFERENCES, torch.Generator, property, staticmethod, classmethod)
 
 
 def _constant(thing: Any) -> Template:
@@ -144,10 +146,10 @@ def _set_attribute(thing: Any, name: str, value: Any) -> None:
     objects.field(thing, "__dict__")[name] = value
 
 
-def holds_hollow(thing: Any, depth: int = 4) -> bool:
-    """Whether an object that cannot be taken apart refers to a traced tensor."""
+def hollows_in(thing: Any, depth: int = 4) -> list[torch.Tensor]:
+    """The traced tensors inside an object that cannot be taken apart."""
     if isinstance(thing, Hollow):
-        return True
+        return [thing]
     if depth == 0 or objects.is_opaque(thing) or isinstance(thing, types.FunctionType):
-        return False
-    return any(holds_hollow(child, depth - 1) for child in gc.get_referents(thing))
+        return []
+    return [found for child in gc.get_referents(thing) for found in hollows_in(child, depth - 1)]

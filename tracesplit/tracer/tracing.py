@@ -43,7 +43,7 @@ def trace(
             finally:
                 with _torch.no_torch_function():
                     effects.undo(tracing.snapshot)
-                    tracing.hidden.check(tracing.snapshot, tracing.observer.iterated)
+                    tracing.hidden.check(tracing.snapshot, tracing.observer.users_names)
             with _torch.no_torch_function():
                 return tracing.program()
         finally:
@@ -68,8 +68,9 @@ class _Tracing:
         with self.observer.watching():
             result = function(*args, **kwargs)
         with recorder.working():
+            effects.check_memoised(self.snapshot, recorder)
             self.changes = effects.changes(self.snapshot)
-            self.counters = self.observer.counters
+            self.counters = self.observer.counters()
             encoder = Encoder(self.snapshot, recorder.inputs, self.exports)
             self.result = encoder.encode(select(result))
             self.effects = [effects.replay_of(c, encoder, self.counters) for c in self.changes]

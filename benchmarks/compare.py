@@ -1,0 +1,106 @@
+"""Peak, time and gradient agreement of several runners on one workload, measured in turn."""
+
+import statistics
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+import tracesplit
+from benchmarks import peers
+from benchmarks.memory import peak_of
+from benchmarks.workloads import Workload
+
+
+@dataclass
+class Row:
+    name: str
+    run: peers.Loss
+    peak: int = 0
+    first_call: float = 0.0
+    error: float = 0.0
+    """Relative L2 distance of the gradients from eager's."""
+    split: tracesplit.Split | None = None
+    times: list[float] = field(default_factory=list)
+
+
+class Comparison:
+    def __init__(self, workload: Workload, device: str) -> None:
+        self.workload, self.device = workload, device
+        self.rows: list[Row] = []
+        self.expected: list[torch.Tensor] = []
+
+    def step(self, run: peers.Loss) -> float:
+        torch.manual_seed(1)
+        start = time.perf_counter()
+        run(**self.workload.batch).backward()
+        if self.device != "cpu":
+            torch.accelerator.synchronize()
+        return time.perf_counter() - start
+
+    def add(self, name: str, run: peers.Loss) -> Row:
+        """Runs the first call, under the allocator's eye."""
+        row, model = Row(name, run), self.workload.model
+        model.zero_grad()
+        row.peak = peak_of(lambda: setattr(row, "first_call", self.step(run)), self.device)
+        grads = [p.grad for p in model.parameters() if p.grad is not None]
+        self.expected = self.expected or grads
+        if len(grads) != len(self.expected):
+            row.error = float("inf")
+        elif not all(map(torch.equal, grads, self.expected)):
+            apart = sum((a - b).square().sum() for a, b in zip(grads, self.expected, strict=True))
+            row.error = float((apart / sum(b.square().sum() for b in self.expected)).sqrt())
+        self.rows.append(row)
+        return row
+
+    def add_tracesplit(self, name: str, budget: Any) -> None:
+        fast = tracesplit.compile(self.workload.loss, budget=budget)
+        try:
+            self.add(f"tracesplit, {name}", fast).split = tracesplit.last_split(fast)
+        except tracesplit.BudgetError as error:
+            print(f"tracesplit, {name}: {error}")
+
+    def time(self, rounds: int) -> None:
+        for number in range(rounds):
+            for row in self.rows[:: -1 if number % 2 else 1]:
+                self.workload.model.zero_grad()
+                row.times.append(self.step(row.run))
+
+    def results(self) -> list[dict[str, Any]]:
+        eager = self.rows[0]
+        return [
+            {
+                "runner": row.name,
+                "peak_bytes": row.peak,
+                "peak": row.peak / eager.peak,
+                "seconds": statistics.median(row.times),
+                "time": statistics.median(row.times) / statistics.median(eager.times),
+                "first_call_seconds": row.first_call,
+                "gradient_error": row.error,
+                "predicted_peak_bytes": row.split and row.split.peak_bytes,
+                "optimality_gap": row.split and row.split.optimality_gap,
+                "frontier": row.split
+                and row.name.endswith("min")
+                and [(p.peak_bytes / eager.peak, p.relative_time) for p in row.split.frontier],
+            }
+            for row in self.rows
+        ]
+
+
+def compare(workload: Workload, device: str, rounds: int, aot: list[float]) -> list[dict[str, Any]]:
+    comparison = Comparison(workload, device)
+    comparison.step(workload.loss)  # So that no runner pays for the process's first step.
+    eager = comparison.add("eager", workload.loss)
+    blocks = peers.checkpointed(workload.loss, workload.model, workload.blocks)
+    checkpoint = comparison.add("checkpoint", blocks)
+    comparison.add_tracesplit("half", eager.peak // 2)  # First, so that it pays for all planning.
+    comparison.add_tracesplit("default", None)
+    comparison.add_tracesplit("checkpoint's peak", checkpoint.peak)
+    comparison.add_tracesplit("min", "min")
+    for share in aot:
+        row = comparison.add(f"aot_eager {share}", peers.aot_eager(workload.loss, share))
+        if row.error < 1e-4:
+            comparison.add_tracesplit(f"aot_eager {share}'s peak", row.peak)
+    comparison.time(rounds)
+    return comparison.results()
