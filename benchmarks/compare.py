@@ -57,7 +57,8 @@ class Comparison:
     def add_tracesplit(self, name: str, budget: Any) -> None:
         fast = tracesplit.compile(self.workload.loss, budget=budget)
         try:
-            self.add(f"tracesplit, {name}", fast).split = tracesplit.last_split(fast)
+            row = self.add(f"tracesplit, {name}", fast)
+            row.split = tracesplit.last_split(fast)
         except tracesplit.BudgetError as error:
             print(f"tracesplit, {name}: {error}")
 
@@ -94,13 +95,14 @@ def compare(workload: Workload, device: str, rounds: int, aot: list[float]) -> l
     eager = comparison.add("eager", workload.loss)
     blocks = peers.checkpointed(workload.loss, workload.model, workload.blocks)
     checkpoint = comparison.add("checkpoint", blocks)
+    # Dynamo goes first: its first run changes global state that traces are guarded on.
+    others = [comparison.add(f"aot_eager {x}", peers.aot_eager(workload.loss, x)) for x in aot]
     comparison.add_tracesplit("half", eager.peak // 2)  # First, so that it pays for all planning.
     comparison.add_tracesplit("default", None)
     comparison.add_tracesplit("checkpoint's peak", checkpoint.peak)
     comparison.add_tracesplit("min", "min")
-    for share in aot:
-        row = comparison.add(f"aot_eager {share}", peers.aot_eager(workload.loss, share))
+    for row in others:
         if row.error < 1e-4:
-            comparison.add_tracesplit(f"aot_eager {share}'s peak", row.peak)
+            comparison.add_tracesplit(f"{row.name}'s peak", row.peak)
     comparison.time(rounds)
     return comparison.results()

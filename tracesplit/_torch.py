@@ -108,9 +108,7 @@ def dynamo_disabled() -> contextlib.AbstractContextManager[Any]:
     return torch.compiler.set_stance("force_eager")
 
 
-def is_tracing_with_dynamo() -> bool:
-    return torch.compiler.is_dynamo_compiling()
-
+is_tracing_with_dynamo = torch.compiler.is_dynamo_compiling
 
 # Tensors
 

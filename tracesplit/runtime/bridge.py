@@ -83,7 +83,7 @@ class Chain:
         for position, flag in program.flags:
             found[position].requires_grad_(flag or found[position].requires_grad)
         if self.exits:
-            sources = [found[position] for position in self.sources]
+            sources = [*map(found.__getitem__, self.sources)]
             pending = _Pending(self, sources, saved, reserve, rng)
             self.link(pending, sources, outputs, saved)
             if self.feeds:
@@ -109,11 +109,11 @@ class Chain:
         if holder is not None:
             pending.holder = holder
         for group, numbers in enumerate(self.exits):
-            edges = [sources[slot] for slot in self.first]
-            edges += [token for exits, token in tokens.items() if group in exits] + shared
-            state = pending, group, saved, [outputs[number] for number in numbers]
-            for number, output in zip(numbers, _exit(state, *edges), strict=True):
-                outputs[number] = output
+            edges = [*map(sources.__getitem__, self.first)]
+            if tokens or shared:
+                edges += [token for exits, token in tokens.items() if group in exits] + shared
+            # Autograd attaches history to the very tensors that forward returns.
+            _exit((pending, group, saved, map(outputs.__getitem__, numbers)), *edges)
 
 
 class _Pending:
@@ -224,7 +224,8 @@ class _Pending:
 
 
 def _fit(cotangents: Sequence[Gradient], strides: list[Any]) -> bool:
-    for cotangent, stride in zip(cotangents, strides, strict=True):
+    for index, cotangent in enumerate(cotangents):
+        stride = strides[index]
         if cotangent is None:
             if stride is not None:
                 return False

@@ -86,7 +86,7 @@ class Step:
         Raises `Diverged`, with nothing changed, if the data takes another branch than the trace.
         """
         program = self.program
-        inputs = [found[position] for position in self.positions]
+        inputs = [*map(found.__getitem__, self.positions)]
         if program.mutated:
             self.refuse_overlaps(inputs)
         rng = Draws(
@@ -142,7 +142,7 @@ class Step:
     def result(self, found: list[Any], outputs: Sequence[Tensor]) -> Any:
         """Replays the call's effects on Python state, and builds what it returns."""
         program = self.program
-        context = found, [outputs[number] for number in program.returned], {}
+        context = found, [*map(outputs.__getitem__, program.returned)], {}
         for effect in program.effects:
             effect(*context)
         return program.result(*context)
