@@ -13,7 +13,9 @@ from benchmarks.presentation import picture, table
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(workloads.WORKLOADS)}")
+    parser.add_argument(
+        "names", nargs="*", help=f"default: all of {', '.join(workloads.WORKLOADS)}"
+    )
     parser.add_argument("--rounds", type=int, default=5, help="timed steps for each runner")
     parser.add_argument("--aot", type=float, nargs="*", default=[0.5], help="aot_eager's budgets")
     parser.add_argument("--device", default="cpu")

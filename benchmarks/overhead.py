@@ -22,7 +22,9 @@ def main() -> None:
     times: dict[str, list[float]] = {name: [] for name in peers}
     for _ in range(21):
         for name, run in peers.items():
-            times[name].append(timeit.timeit(lambda run=run: run(x).backward(cotangent), number=300))
+            times[name].append(
+                timeit.timeit(lambda run=run: run(x).backward(cotangent), number=300)
+            )
     for name, seconds in times.items():
         ratio = statistics.median(a / b for a, b in zip(seconds, times["eager"], strict=True))
         print(f"{name}: {ratio:.2f}x eager, {statistics.median(seconds) / 300 * 1e6:.0f} us")

@@ -15,17 +15,19 @@ _MARKS = {
 
 def table(name: str, rows: Rows) -> str:
     eager = rows[0]
+    mebibytes = eager["peak_bytes"] / 2**20
     lines = [
-        f"**{name}**: eager takes {eager['peak_bytes'] / 2**20:.0f} MiB and {eager['seconds']:.2f} s.",
+        f"**{name}**: eager takes {mebibytes:.0f} MiB and {eager['seconds']:.2f} s.",
         "",
         "| Runner | Peak | Time | First call | Gradients | Gap |",
         "|---|--:|--:|--:|---|--:|",
     ]
     for row in rows[1:]:
         error, gap = row["gradient_error"], row["optimality_gap"]
+        agreement = f"off by {error:.0e}" if error else "identical"
         lines.append(
             f"| {row['runner']} | {row['peak']:.2f} | {row['time']:.2f} "
-            f"| {row['first_call_seconds']:.1f} s | {f'off by {error:.0e}' if error else 'identical'} "
+            f"| {row['first_call_seconds']:.1f} s | {agreement} "
             f"| {'' if gap is None else f'{gap:.1%}'} |"
         )
     return "\n".join(lines) + "\n"

@@ -59,7 +59,10 @@ def distilbert(small: bool) -> Workload:
 
 
 def _images(count: int, side: int) -> dict[str, Any]:
-    return {"pixel_values": torch.randn(count, 3, side, side), "labels": torch.randint(10, (count,))}
+    return {
+        "pixel_values": torch.randn(count, 3, side, side),
+        "labels": torch.randint(10, (count,)),
+    }
 
 
 def resnet50(small: bool) -> Workload:

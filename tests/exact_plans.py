@@ -1,4 +1,4 @@
-"""Oracles for the partitioner: random graphs, a plain replay, brute force and an integer program."""
+"""For the partitioner: random graphs, a plain replay, brute force and an integer program."""
 
 import heapq
 import itertools
@@ -93,7 +93,9 @@ def brute_force(problem, limit):
             task = problem.tasks[index]
             after = live.union(task.writes)
             if live.issuperset(task.reads) and sum(problem.sizes[s] for s in after) <= limit:
-                heapq.heappush(queue, (time + task.time, next(serial), done + (index == done), after))
+                heapq.heappush(
+                    queue, (time + task.time, next(serial), done + (index == done), after)
+                )
     return None
 
 

@@ -127,6 +127,9 @@ def test_overrides():
     split = tracesplit.split(net, (x,), recompute=["body.*"])
     assert {value.module for value in split.saved_values} <= {"", "norm"}
     assert tracesplit.verify(tracesplit.compile(net, recompute=["body"], save=["body.3"]), x)
+    for pattern in ("body", "net.body"):
+        split = tracesplit.split(lambda x: net(x), (x,), recompute=[pattern])
+        assert {value.module for value in split.saved_values} <= {"net", "net.norm"}
     with pytest.raises(ValueError, match="matches nothing"):
         tracesplit.split(net, (x,), save=["bdoy"])
 

@@ -58,8 +58,8 @@ def reseeds(x):
 
 
 def residual(reentrant):
-    return lambda x: x.cos() + checkpoint(
-        lambda y: F.dropout(y.sin() * y) + y, x, use_reentrant=reentrant
+    return lambda x: (
+        x.cos() + checkpoint(lambda y: F.dropout(y.sin() * y) + y, x, use_reentrant=reentrant)
     )
 
 
@@ -91,7 +91,7 @@ FUNCTIONS = {
     "out arguments": out_arguments,
     "empty and 0-d": lambda x: (x[:0].sin().sum() + x[0, 0].exp(), x[:0] * 2),
     "complex": lambda x: torch.view_as_real(torch.fft.fft(x).conj().exp() * x.to(torch.cfloat)),
-    "half": lambda x: (x.half().sin().bfloat16().exp().double().cos() @ x.double()),
+    "half": lambda x: x.half().sin().bfloat16().exp().double().cos() @ x.double(),
     "item": lambda x: x.sin() * x.max().item() * len(x.sum(0).tolist()),
     "tensor of tensors": lambda x: x * torch.tensor([x[0, 0].detach(), x[1, 1].detach()]).sum(),
     "penalty": lambda x: torch.autograd.grad(x.sin().square().sum(), x, create_graph=True)[0].exp(),
@@ -174,7 +174,9 @@ def test_modules_called_several_times_before_one_backward(name, budget):
 def test_a_private_generator_and_a_closed_over_parameter(budget):
     def story(wrap):
         generator, weight, x = torch.Generator().manual_seed(1), rand(64), rand(64, 64)
-        run = wrap(lambda x: (Reverse.apply(x, weight) * torch.randn(64, 64, generator=generator)).sin())
+        run = wrap(
+            lambda x: (Reverse.apply(x, weight) * torch.randn(64, 64, generator=generator)).sin()
+        )
         for _ in range(2):
             backward(run(x))
         return x.grad, weight.grad, generator.get_state()
@@ -222,7 +224,12 @@ def test_one_tensor_in_two_slots_and_then_two(budget):
         run, a, b = wrap(lambda x, y: x.sin() * y + (x is y)), rand(8), rand(8)
         outputs = [run(a, a), run(a, b), run(b, b)]
         backward(outputs)
-        return outputs, a.grad is not None, b.grad is not None, torch.autograd.grad(run(a, b).sum(), b)
+        return (
+            outputs,
+            a.grad is not None,
+            b.grad is not None,
+            torch.autograd.grad(run(a, b).sum(), b),
+        )
 
     same_story(story, budget)
 

@@ -93,13 +93,21 @@ def test_torchrec(budget):
 
     def function(dense, sparse, table):
         pooled = table[sparse["u"].values()].sum(0) * dense["a"].sin().sum()
-        return KeyedTensor(["p", "b"], [3, dense["b"].shape[1]], torch.cat([pooled[None], dense["b"]], 1))
+        return KeyedTensor(
+            ["p", "b"], [3, dense["b"].shape[1]], torch.cat([pooled[None], dense["b"]], 1)
+        )
 
     def story(wrap):
         run, table, seen = wrap(function), rand(9, 3), []
-        for keys, sizes, lengths in [("ab", [2, 3], [1, 2]), ("ab", [1, 4], [2, 1]), ("ba", [2, 3], [1, 2])]:
+        for keys, sizes, lengths in [
+            ("ab", [2, 3], [1, 2]),
+            ("ab", [1, 4], [2, 1]),
+            ("ba", [2, 3], [1, 2]),
+        ]:
             dense = KeyedTensor(list(keys), sizes, rand(1, 5))
-            sparse = KeyedJaggedTensor(["u", "v"], torch.randint(9, (3,)), lengths=torch.tensor(lengths))
+            sparse = KeyedJaggedTensor(
+                ["u", "v"], torch.randint(9, (3,)), lengths=torch.tensor(lengths)
+            )
             result = run(dense, sparse, table)
             backward(result.values())
             seen.append((result.keys(), result["b"], dense.values().grad, table.grad.clone()))
@@ -117,7 +125,13 @@ def test_a_key_value_cache_is_filled_with_real_tensors(budget):
         output = run(ids, labels=ids, past_key_values=cache, use_cache=True)
         assert output.past_key_values is cache
         fresh = run(ids, use_cache=True, output_hidden_states=True)
-        return type(output), output.loss, cache.layers[2].keys, fresh.past_key_values.layers[0].values, fresh.hidden_states
+        return (
+            type(output),
+            output.loss,
+            cache.layers[2].keys,
+            fresh.past_key_values.layers[0].values,
+            fresh.hidden_states,
+        )
 
     same_story(story, budget)
 
@@ -128,10 +142,16 @@ def test_lora_adapters_and_gradient_checkpointing():
     def story(wrap):
         workload = workloads.llama(small=True)
         workload.model.gradient_checkpointing_enable()
-        config = peft.LoraConfig(target_modules=["q_proj"], lora_dropout=0.1, init_lora_weights=False)
+        config = peft.LoraConfig(
+            target_modules=["q_proj"], lora_dropout=0.1, init_lora_weights=False
+        )
         model = peft.get_peft_model(workload.model, config).train()
         run, seen = wrap(model), []
-        for change in (model.train, lambda: model.add_adapter("b", config), lambda: model.set_adapter("b")):
+        for change in (
+            model.train,
+            lambda: model.add_adapter("b", config),
+            lambda: model.set_adapter("b"),
+        ):
             change()
             model.zero_grad()
             (loss := run(**workload.batch).loss).backward()

@@ -157,7 +157,11 @@ def test_function_transforms_are_right_and_warn_once():
         return x.sin().cumsum(0).square().sum()
 
     fast, x = tracesplit.compile(function), torch.randn(4)
-    transforms = (torch.func.grad, torch.func.jacrev, lambda f: lambda x: torch.func.jvp(f, (x,), (x,)))
+    transforms = (
+        torch.func.grad,
+        torch.func.jacrev,
+        lambda f: lambda x: torch.func.jvp(f, (x,), (x,)),
+    )
     with pytest.warns(UserWarning, match="does not apply") as caught:
         assert_identical(*([transform(f)(x) for transform in transforms] for f in (fast, function)))
     assert len([w for w in caught if "tracesplit" in str(w.message)]) == 1
@@ -180,7 +184,9 @@ def test_an_input_that_eager_would_not_save_is_used_only_under_a_limit():
     x = leaf + 0
     free, tight = tracesplit.compile(function)(x), tracesplit.compile(function, budget="min")(x)
     x.zero_()
-    assert_identical(*(torch.autograd.grad(y, leaf, retain_graph=True) for y in (free, function(leaf))))
+    assert_identical(
+        *(torch.autograd.grad(y, leaf, retain_graph=True) for y in (free, function(leaf)))
+    )
     with pytest.raises(tracesplit.TraceSplitError, match="Eager would not have saved"):
         tight.backward()
 
@@ -268,3 +274,23 @@ def test_watching_the_gradient_of_an_output_that_feeds_another_raises():
     hidden.retain_grad()
     with pytest.raises(tracesplit.TraceSplitError, match="retain_grad"):
         loss.backward()
+
+
+def test_a_compiled_module_inside_other_compiled_code():
+    class Named(nn.Module):
+        def forward(self, x):
+            return (x * getattr(self, f"gain{x.dim()}")).sin()
+
+    def story(wrap):
+        module, x, seen = Named(), rand(4), []
+        inner = wrap(module)
+        outers = (
+            wrap(lambda x: inner(x).sum()),
+            torch.compile(lambda x: inner(x * 2).sum(), backend="eager"),
+        )
+        for gain in (1.0, 2.0):
+            module.gain1 = gain
+            seen += [torch.autograd.grad(outer(x), x) for outer in outers]
+        return seen
+
+    same_story(story, None)

@@ -59,7 +59,9 @@ CASES = {
 def test_vmap_on_either_side_matches_a_loop(case, outside, budget):
     function, shapes, statistics = CASES[case]
     for dims, inputs in batchings(shapes, statistics):
-        fast = tracesplit.compile(function if outside else torch.vmap(function, dims), budget=budget)
+        fast = tracesplit.compile(
+            function if outside else torch.vmap(function, dims), budget=budget
+        )
         seen = []
         for run in (torch.vmap(fast, dims) if outside else fast, looped(function, dims)):
             own = [x.clone().requires_grad_(i not in statistics) for i, x in enumerate(inputs)]

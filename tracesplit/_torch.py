@@ -27,7 +27,10 @@ schema = operator.attrgetter("_schema")
 
 _SAME_AS_BINDING = frozenset(
     {f"aten.{name}.Tensor" for name in ("add", "sub", "mul", "div")}
-    | {f"aten.{name}.default" for name in ("neg", "abs", "exp", "log", "sqrt", "rsqrt", "sin", "cos")}
+    | {
+        f"aten.{name}.default"
+        for name in ("neg", "abs", "exp", "log", "sqrt", "rsqrt", "sin", "cos")
+    }
     | {f"aten.{name}.default" for name in ("tanh", "sigmoid", "relu", "reciprocal", "mm", "bmm")}
     | {"aten.pow.Tensor_Scalar", "aten.mul.Scalar", "aten.div.Scalar", "aten.addmm.default"}
 )
@@ -222,7 +225,6 @@ CustomNode = torch.autograd.function.BackwardCFunction
 sequence_number = _autograd._get_sequence_nr
 keeps_graph = _autograd._get_current_graph_task_keep_graph
 backward_id = _C._current_graph_task_id
-will_run = _C._will_engine_execute_node
 after_backward = torch.autograd.Variable._execution_engine.queue_callback
 
 

@@ -12,6 +12,7 @@ from tracesplit.errors import BudgetError
 from tracesplit.ir import Op
 from tracesplit.options import Limit, Options, format_bytes
 from tracesplit.partitioner import Plan, Simulation
+from tracesplit.partitioner.plan import undominated
 from tracesplit.partitioner.search import NEARLY_FREE
 
 
@@ -24,7 +25,9 @@ class Candidate(NamedTuple):
 
     def op_at_peak(self) -> Op | None:
         memory = self.simulate().memory
-        return self.model.ops[self.plan.schedule.order[memory.index(max(memory))]] if memory else None
+        return (
+            self.model.ops[self.plan.schedule.order[memory.index(max(memory))]] if memory else None
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +52,7 @@ class Choice:
     @cached_property
     def frontier(self) -> list[Candidate]:
         found = [Candidate(plan, self.model) for plan in partitioner.peak_plans(self.model.problem)]
-        return _undominated([*self.safe, *found])
+        return undominated([*self.safe, *found], lambda each: each.plan)
 
     @cached_property
     def chosen(self) -> Candidate:
@@ -104,11 +107,3 @@ class Choice:
 
 def _in_bytes(limit: Limit, eager: int) -> int | str | None:
     return int(limit * eager) if isinstance(limit, Fraction) else limit
-
-
-def _undominated(candidates: Sequence[Candidate]) -> list[Candidate]:
-    frontier: list[Candidate] = []
-    for each in sorted(candidates, key=lambda each: each.plan[:2]):
-        if not frontier or each.plan.time < frontier[-1].plan.time * (1 - 1e-12):
-            frontier.append(each)
-    return frontier

@@ -53,7 +53,9 @@ def verify(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verifi
         whole = args, kwargs, uncompiled(compiled)  # With a module's own hooks.
         program = tracer.trace(whole)
         found = pipeline.objects_of(program, whole)
-        device = costs.device_of(program.joint(program.lineage.graph.backward(program.lineage.usual)))
+        device = costs.device_of(
+            program.joint(program.lineage.graph.backward(program.lineage.usual))
+        )
         expected, _ = _step(uncompiled(compiled), whole, program, found, device)
         actual, peak = _step(compiled, whole, program, found, device)
     if cache.last is None:
@@ -66,11 +68,18 @@ def verify(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verifi
 
 
 def _step(
-    function: Callable[..., Any], call: Any, program: Program, found: list[Any], device: torch.device
+    function: Callable[..., Any],
+    call: Any,
+    program: Program,
+    found: list[Any],
+    device: torch.device,
 ) -> tuple[dict[str, Tensor | None], int]:
     sources = {source.name: found[source.position] for source in program.sources}
     generators = [found[g] for g in program.generators if isinstance(g, int)]
-    with _restoring(program, found) as changed, restored_after([default_generator(device), *generators]):
+    with (
+        _restoring(program, found) as changed,
+        restored_after([default_generator(device), *generators]),
+    ):
         args, kwargs = _with_copies(call, program, found)
         with _torch.allocations(device) as sizes:
             outputs = dict(_tensors(function(*args, **kwargs), "output", set(map(id, found))))
@@ -118,7 +127,9 @@ def _restoring(program: Program, found: list[Any]) -> Iterator[dict[str, Tensor]
 
 def _with_copies(call: Any, program: Program, found: list[Any]) -> Any:
     """Gradient history cannot be put back, so arguments that would get new history are copied."""
-    copies = {id(found[u.position]): found[u.position].clone() for u in program.updates if u.has_history}
+    copies = {
+        id(found[u.position]): found[u.position].clone() for u in program.updates if u.has_history
+    }
     if not copies:
         return call[:2]
     if not copies.keys() <= set(map(id, pytree.tree_leaves(call[:2]))):
@@ -152,5 +163,7 @@ def _relative_error(actual: Tensor, expected: Tensor) -> float:
         return 0.0
     wide = torch.complex128 if actual.is_complex() else torch.float64
     actual, expected = actual.cpu().to(wide), expected.cpu().to(wide)
-    error = torch.where(same.cpu(), 0, actual - expected).norm() / expected.nan_to_num(0, 0, 0).norm()
+    error = (
+        torch.where(same.cpu(), 0, actual - expected).norm() / expected.nan_to_num(0, 0, 0).norm()
+    )
     return math.inf if error.isnan() else error.item()

@@ -1,4 +1,4 @@
-"""Costs from shapes alone, for ops that cannot be run: too large, on the meta device, or failing."""
+"""Costs from shapes alone, for ops that are too large to run, on the meta device, or failing."""
 
 import math
 from collections.abc import Callable

@@ -8,7 +8,7 @@ import itertools
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -47,7 +47,6 @@ def measure(
     inputs: Mapping[Value, Tensor],
     device: torch.device,
     ceiling: int,
-    on_progress: Callable[[float], None] = lambda _: None,
 ) -> None:
     """Measures the ops that are new and need at most `ceiling` bytes."""
     if len(_known) > _MOST_REMEMBERED:
@@ -60,10 +59,9 @@ def measure(
     def work() -> None:
         suspect: set[Value] = set()
         try:
-            for done, (key, op) in enumerate(new.items()):
+            for key, op in new.items():
                 if stop.is_set():
                     return
-                on_progress(done / len(new))
                 # A kernel may crash on an operand whose traced layout is not its real one.
                 if suspect.isdisjoint(op.reads):
                     _known[key] = _measure(op, inputs, device)
@@ -89,12 +87,14 @@ def _can_run(op: Op) -> bool:
     if op.target in (primitives.awaited, reseed):
         return False
     layouts = (item.layout for item in (*op.operands, *op.defines))
-    return getattr(op.target, "is_measurable", True) and all(x.device.type != "meta" for x in layouts)
+    return all(x.device.type != "meta" for x in layouts)
 
 
 def footprint(op: Op, inputs: Mapping[Value, Tensor]) -> int:
     operands = sum(view.layout.span for view in set(op.operands) if view.value not in inputs)
-    return operands + (0 if _runs_in_place(op) else sum(v.nbytes for v in leaves(op.results, Value)))
+    return operands + (
+        0 if _runs_in_place(op) else sum(v.nbytes for v in leaves(op.results, Value))
+    )
 
 
 def _runs_in_place(op: Op) -> bool:
@@ -104,7 +104,9 @@ def _runs_in_place(op: Op) -> bool:
 def _free_bytes(device: torch.device) -> int:
     if device.type not in ("cpu", "meta"):
         free, _ = torch.accelerator.get_memory_info(device)
-        cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
+        cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(
+            device
+        )
         return 2 * (free + cached)
     try:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -113,12 +115,6 @@ def _free_bytes(device: torch.device) -> int:
 
 
 def _measure(op: Op, inputs: Mapping[Value, Tensor], device: torch.device) -> Cost:
-    layouts: bool | None = None
-    if _runs_in_place(op):
-        # A pointwise result follows its operands if they agree. Otherwise it is checked at run time.
-        full = (view.layout for view in op.operands if view.layout.shape == op.results.layout.shape)
-        layouts = all(layout.stride == op.results.layout.stride for layout in full) or None
-        layouts = layouts and _is_contiguous(op.results.layout) or None
     runnable = in_place(op) if _runs_in_place(op) else op
     for integer in (0, 1):
         try:
@@ -126,13 +122,17 @@ def _measure(op: Op, inputs: Mapping[Value, Tensor], device: torch.device) -> Co
                 cost = _run(runnable, inputs, device, integer)
         except Exception:  # Made-up data can be invalid: a singular matrix, a zero divisor.
             continue
-        return cost if runnable is op else cost._replace(layouts=layouts)
+        return cost if runnable is op else cost._replace(layouts=_is_certain(op) or None)
     guess = estimate(op, device)
     return guess._replace(workspace=2 * guess.workspace)
 
 
-def _is_contiguous(layout: Layout) -> bool:
-    return layout == Layout.contiguous(layout.shape, layout.dtype, layout.device)
+def _is_certain(op: Op) -> bool:
+    """Whether a pointwise op's result is laid out as traced, even if it does not run in place."""
+    result = op.results.layout
+    full = [view.layout for view in op.operands if view.layout.shape == result.shape]
+    plain = Layout.contiguous(result.shape, result.dtype, result.device)
+    return all(layout.stride == plain.stride for layout in (result, *full))
 
 
 def _run(op: Op, inputs: Mapping[Value, Tensor], device: torch.device, integer: int) -> Cost:

@@ -11,14 +11,16 @@ from tracesplit.ir import Op
 
 
 def with_overrides(model: Model, save: Sequence[Any], recompute: Sequence[Any]) -> Model:
-    """Ops that match `save` never rerun. Results of other ops that match `recompute` are dropped."""
+    """Ops that match `save` never rerun. Of the rest, those that match `recompute` must."""
     if not save and not recompute:
         return model
     problem, forward = model.problem, model.joint.forward
     saved = {i for i, op in enumerate(forward) if any(matches(op, each) for each in save)}
     rerun = {i for i, op in enumerate(forward) if any(matches(op, each) for each in recompute)}
     tasks = [
-        task._replace(rerunnable=task.rerunnable and i not in saved, fragile=task.fragile and not rerun)
+        task._replace(
+            rerunnable=task.rerunnable and i not in saved, fragile=task.fragile and not rerun
+        )
         for i, task in enumerate(problem.tasks)
     ]
     problem = dataclasses.replace(problem, tasks=tuple(tasks))
@@ -43,13 +45,14 @@ def check_patterns(ops: Sequence[Op], option: str, patterns: Sequence[Any]) -> N
 
 def matches(op: Op, pattern: Any) -> bool:
     if isinstance(pattern, str):
-        return _matches_text(op.origin.module, op.name, pattern)
+        paths = op.origin.module, op.origin.submodule
+        return any(_matches_text(path, op.name, pattern) for path in paths)
     return pattern is op.target or pattern is getattr(op.target, "overloadpacket", None)
 
 
 @functools.lru_cache(maxsize=65536)
 def _matches_text(module: str, op_name: str, pattern: str) -> bool:
-    """A pattern covers submodules, and may leave out the variable that a function finds a model in."""
+    """A pattern that matches a module covers its submodules."""
     if pattern.startswith("aten."):
         return any(fnmatch.fnmatchcase(n, pattern) for n in (op_name, op_name.rpartition(".")[0]))
     parts = module.split(".")

@@ -102,6 +102,8 @@ class Origin(NamedTuple):
 
     module: str = ""
     source: str = ""
+    submodule: str = ""
+    """The path within the outermost module, without the variable that holds that module."""
 
 
 @dataclass(frozen=True, eq=False)

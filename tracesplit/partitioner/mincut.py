@@ -62,7 +62,11 @@ def min_cut(
             read(storage, index, rerun)
         for storage in task.writes:
             whole = node("whole", storage)
-            arc(rerun, whole, None if storage in problem.volatile else price * problem.sizes[storage])
+            arc(
+                rerun,
+                whole,
+                None if storage in problem.volatile else price * problem.sizes[storage],
+            )
             if packing := problem.packing_of.get(storage):
                 time = problem.tasks[packing.pack].time + problem.tasks[packing.unpack].time
                 arc(whole, node("form", storage), time + price * problem.sizes[packing.packed])

@@ -2,13 +2,15 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from tracesplit.partitioner.policy import Policy, unroll
 from tracesplit.partitioner.problem import Problem, Schedule
 from tracesplit.partitioner.simulator import Instance, simulate
+
+Item = TypeVar("Item")
 
 
 class Plan(NamedTuple):
@@ -46,10 +48,10 @@ class Trial:
         return bisect.bisect_left(self.moments, moment)
 
 
-def undominated(plans: Iterable[Plan]) -> list[Plan]:
-    """The plans that no other beats in both peak and time, from the smallest to the fastest."""
-    frontier: list[Plan] = []
-    for plan in sorted(plans):
-        if not frontier or plan.time < frontier[-1].time * (1 - 1e-12):
-            frontier.append(plan)
+def undominated(items: Iterable[Item], plan_of: Callable[[Item], Plan]) -> list[Item]:
+    """Those whose plans no other beats in both peak and time, from the smallest to the fastest."""
+    frontier: list[Item] = []
+    for item in sorted(items, key=lambda item: plan_of(item)[:2]):
+        if not frontier or plan_of(item).time < plan_of(frontier[-1]).time * (1 - 1e-12):
+            frontier.append(item)
     return frontier

@@ -106,13 +106,15 @@ class _Frontier:
 
     def best_time(self, peak: int) -> float:
         fitting = [plan.time for plan in self.plans if plan.peak <= peak]
-        return min(fitting, default=self.slowest * self.problem.base_time if self.plans else math.inf)
+        return min(
+            fitting, default=self.slowest * self.problem.base_time if self.plans else math.inf
+        )
 
     def add(self, trial: Trial) -> bool:
         """Whether the trial's plan is on the frontier so far."""
         if trial.plan.time >= self.best_time(trial.plan.peak) * (1 - 1e-12):
             return False
-        self.plans = undominated([*self.plans, trial.plan])
+        self.plans = undominated([*self.plans, trial.plan], lambda plan: plan)
         self.policies[trial.plan.peak] = trial.policy
         return True
 

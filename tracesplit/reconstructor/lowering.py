@@ -104,13 +104,17 @@ class _Writer:
             if not is_reused(old):
                 source = reads.get(old, old)
                 reads[old] = Value(f"{new.name}__{position}_copy", old.layout, old.nbytes)
-                copy = Op(primitives.copy_storage, (source.whole,), {}, reads[old], origin=op.origin)
+                copy = Op(
+                    primitives.copy_storage, (source.whole,), {}, reads[old], origin=op.origin
+                )
                 ops.append(copy)
         if any(old is not new for old, new in reads.items()):
             op = op.reading(reads)
         if any(self.runs[value] for value in op.defines):
             results = map_leaves(self.define, op.results, Value)
-            op = op.replace(results=results, writes=tuple((a, self.define(b)) for a, b in op.writes))
+            op = op.replace(
+                results=results, writes=tuple((a, self.define(b)) for a, b in op.writes)
+            )
         else:
             self.runs.update(op.defines)
         return [*ops, op]

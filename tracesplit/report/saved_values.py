@@ -58,7 +58,9 @@ def saved_values(choice: Choice, spec: Saved) -> tuple[SavedValue, ...]:
         op = joint.forward[producer[unpacked.get(value, value)]]
         shape, dtype = value.layout.shape, value.layout.dtype
         nbytes = size_on(value, device)
-        found.append(SavedValue(name, shape, dtype, nbytes, op.name, *op.origin, reason(value, op)))
+        found.append(
+            SavedValue(name, shape, dtype, nbytes, op.name, *op.origin[:2], reason(value, op))
+        )
     return tuple(found)
 
 

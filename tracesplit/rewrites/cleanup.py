@@ -63,7 +63,9 @@ def with_reserve(joint: Joint, spare: Sequence[Op], is_separate: bool) -> Joint:
     """
     producer = {value: op for op in joint.forward for value in op.defines}
     inputs = set(joint.inputs)
-    seen = set() if is_separate else {v for op in without_dead_ops(joint).backward for v in op.reads}
+    seen = (
+        set() if is_separate else {v for op in without_dead_ops(joint).backward for v in op.reads}
+    )
     pending = [value for op in spare for value in op.reads]
     reserve = []
     while pending:

@@ -50,7 +50,9 @@ def unpack_bits(bits: Tensor, layout: Layout, divisor: float | None) -> Tensor:
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return primitives.filled(tensor.shape, tensor.stride(), None, dtype, tensor.device).copy_(tensor)
+    return primitives.filled(tensor.shape, tensor.stride(), None, dtype, tensor.device).copy_(
+        tensor
+    )
 
 
 def scatter_back(part: Tensor, whole: Layout, stride: tuple[int, ...], offset: int) -> Tensor:

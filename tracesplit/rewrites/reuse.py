@@ -1,6 +1,6 @@
 """Lets an op write its result over an operand that nothing reads afterwards.
 
-This only marks the chance. The simulator decides for each run of the op whether the operand is dead.
+This only marks the chance. The simulator decides, for each run, whether the operand is dead.
 """
 
 from typing import Any
@@ -90,9 +90,7 @@ def candidates(op: Op) -> list[View]:
         return []
     if op.target in _POINTWISE:
         operands = op.operands
-    elif op.target in _FIRST_OPERAND:
-        operands = op.operands[:1]
-    elif op.target in _ROW_WISE and _is_along_rows(op, result):
+    elif op.target in _FIRST_OPERAND or (op.target in _ROW_WISE and _is_along_rows(op, result)):
         operands = op.operands[:1]
     else:
         return []

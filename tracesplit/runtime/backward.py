@@ -130,10 +130,16 @@ def differentiate(
     if resumed.history is None or not any(backward.has_history):
         return grads
     kept = kept | dict(zip(backward.cotangents, leaves, strict=True))
-    results = [g.detach() for g, flag in zip(grads, backward.has_history, strict=True) if flag and g is not None]
+    results = [
+        g.detach()
+        for g, flag in zip(grads, backward.has_history, strict=True)
+        if flag and g is not None
+    ]
     edges = [*targets(), *(cotangent for cotangent in cotangents if cotangent is not None)]
     attached = iter(_torch.direct_apply(_Derivative)((resumed.history, kept, rng, results), *edges))
-    return [next(attached) if flag else g for g, flag in zip(grads, backward.has_history, strict=True)]
+    return [
+        next(attached) if flag else g for g, flag in zip(grads, backward.has_history, strict=True)
+    ]
 
 
 class _Derivative(torch.autograd.Function):

@@ -6,19 +6,17 @@ Outputs enter the chain through exits, each tied only to the inputs that its out
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from tracesplit import _torch
-from tracesplit.errors import TraceSplitError
-from tracesplit.ir import Layout, Value, primitives
+from tracesplit.ir import Layout, primitives
 from tracesplit.ir.randomness import Draws
-from tracesplit.reconstructor import restored
-from tracesplit.runtime import backward
-from tracesplit.runtime.backward import Finished, Gradient, Run
+from tracesplit.runtime.backward import Gradient
+from tracesplit.runtime.pending import Pending
 from tracesplit.runtime.step import Step
 from tracesplit.tracer import Cotangents
 
@@ -51,7 +49,9 @@ class Chain:
             self.links += [(exits, tuple(slots)) for exits, slots in by_exits.items()]
         self.is_single = len(groups) == 1
         self.first = self.links.pop(0)[1] if self.is_single and self.links else ()
-        self.views = [(i, o.view_kind) for i, o in enumerate(program.outputs) if o.view_kind is not None]
+        self.views = [
+            (i, o.view_kind) for i, o in enumerate(program.outputs) if o.view_kind is not None
+        ]
         self.fragile = [
             (i, step.labels[value])
             for i, value in enumerate(passes.saved)
@@ -77,17 +77,24 @@ class Chain:
         return step.result(found, outputs)
 
     def attach(
-        self, found: list[Any], outputs: list[Tensor], saved: list[Tensor], reserve: list[Tensor], rng: Draws
+        self,
+        found: list[Any],
+        outputs: list[Tensor],
+        saved: list[Tensor],
+        reserve: list[Tensor],
+        rng: Draws,
     ) -> None:
         program = self.step.program
         for position, flag in program.flags:
             found[position].requires_grad_(flag or found[position].requires_grad)
         if self.exits:
             sources = [*map(found.__getitem__, self.sources)]
-            pending = _Pending(self, sources, saved, reserve, rng)
+            pending = Pending(self, sources, saved, reserve, rng)
             self.link(pending, sources, outputs, saved)
             if self.feeds:
-                pending.inner = [(weakref.ref(outputs[n]), later) for n, later in self.feeds.items()]
+                pending.inner = [
+                    (weakref.ref(outputs[n]), later) for n, later in self.feeds.items()
+                ]
         for number, kind in self.views:
             if _torch.view_base(outputs[number]) is not None:
                 _torch.set_view_kind(outputs[number], kind)
@@ -95,7 +102,7 @@ class Chain:
             self.step.update_inputs(found, outputs)
 
     def link(
-        self, pending: "_Pending", sources: list[Tensor], outputs: list[Tensor], saved: list[Tensor]
+        self, pending: Pending, sources: list[Tensor], outputs: list[Tensor], saved: list[Tensor]
     ) -> None:
         """Autograd runs later nodes first, so the chain is made from its end."""
         shared, holder = [], None
@@ -105,7 +112,9 @@ class Chain:
         tokens: dict[frozenset[int], Tensor] = {}
         for exits, slots in reversed(self.links):
             tensors = [sources[slot] for slot in slots]
-            tokens[exits] = _link((pending, slots, exits not in tokens), tokens.get(exits), *tensors)
+            tokens[exits] = _link(
+                (pending, slots, exits not in tokens), tokens.get(exits), *tensors
+            )
         if holder is not None:
             pending.holder = holder
         for group, numbers in enumerate(self.exits):
@@ -114,132 +123,6 @@ class Chain:
                 edges += [token for exits, token in tokens.items() if group in exits] + shared
             # Autograd attaches history to the very tensors that forward returns.
             _exit((pending, group, saved, map(outputs.__getitem__, numbers)), *edges)
-
-
-class _Pending:
-    """What the nodes of one call share. It must never refer to an output, or to an exit."""
-
-    __slots__ = ("arrived", "chain", "holder", "inner", "is_hooked", "is_released", "reserve", "rng", "runs", "sources", "watched")
-
-    def __init__(
-        self, chain: Chain, sources: list[Tensor], saved: list[Tensor], reserve: list[Tensor], rng: Draws
-    ) -> None:
-        self.chain = chain
-        self.rng = rng
-        self.holder: Any = None
-        self.inner: Sequence[tuple[weakref.ref[Tensor], list[int]]] = ()
-        self.is_released = False
-        self.is_hooked = _torch.saved_tensor_hooks() is not None
-        self.runs: dict[int, Run | Finished] = {}
-        self.arrived: dict[int, list[Gradient]] = {}
-        self.sources = [(weakref.ref(tensor), tensor.grad_fn) for tensor in sources]
-        self.reserve = [(tensor, _torch.version(tensor)) for tensor in reserve] if reserve else []
-        self.watched = []
-        for index, name in chain.fragile:
-            self.watched.append((weakref.ref(saved[index]), _torch.version(saved[index]), name))
-
-    def unpack(self, holder: Any) -> list[Tensor]:
-        for reference, version, name in self.watched:
-            if (tensor := reference()) is not None and _torch.version(tensor) != version:
-                raise _changed(name)
-        saved = list(holder.saved_tensors)
-        holder.maybe_clear_saved_tensors()
-        if self.is_hooked:
-            values = self.chain.step.passes.saved
-            saved = [restored(t, v, v.name) for t, v in zip(saved, values, strict=True)]
-        return saved
-
-    def start(self, holder: Any, cotangents: list[Gradient]) -> Run | Finished:
-        """Takes over the cotangents, and empties their list."""
-        chain, step = self.chain, self.chain.step
-        for reference, later in self.inner:
-            if _torch.watches_gradient(reference()) and any(cotangents[i] is not None for i in later):
-                raise TraceSplitError(
-                    "An output has a gradient hook or retain_grad, and other outputs are computed "
-                    "from it inside the compiled function, where its gradient cannot be seen. "
-                    "Compile the code before and after that tensor separately."
-                )
-        is_late = self.is_released and step.program.lineage.is_divisible
-        saved = None if is_late else self.unpack(holder)
-        if saved is not None and not torch.is_grad_enabled() and _fit(cotangents, chain.strides):
-            leaves = [c for c in cotangents if c is not None]
-            cotangents.clear()
-            run: Run | Finished = Run(step.run_backward, step.structures, saved, leaves, self.rng, step.dtype)
-        else:
-            run = self.start_slowly(saved, cotangents)
-        if (self.reserve or not chain.is_single) and not _torch.keeps_graph():
-            self.is_released = True
-            if not step.program.lineage.is_divisible:
-                self.reserve = []
-        return run
-
-    def start_slowly(self, saved: list[Tensor] | None, cotangents: list[Gradient]) -> Run | Finished:
-        step, listener = self.chain.step, self.chain.listener
-        if all(cotangent is None for cotangent in cotangents):
-            return Finished(())
-        is_unbounded = torch.is_grad_enabled() or backward.is_batched(cotangents)
-        leaves, structures = ([], ()) if is_unbounded else backward.describe(cotangents)
-        if saved is not None and structures == step.cotangents:
-            cotangents.clear()
-            return Run(step.run_backward, step.structures, saved, leaves, self.rng, step.dtype)
-        del leaves
-        kept: dict[Value, Tensor] = dict(zip(step.passes.saved, saved or (), strict=False))
-        if saved is not None:
-            saved.clear()
-        changed = []
-        for value, (tensor, version) in zip(step.joint.reserve, self.reserve, strict=True):
-            if _torch.version(tensor) == version:
-                kept.setdefault(value, tensor)
-            else:
-                changed.append(step.labels.get(value, value.name))
-        try:
-            if is_unbounded:
-                listener.unbounded("create_graph" if torch.is_grad_enabled() else "batched cotangents")
-                return Finished(backward.differentiate(step.history, kept, self.rng, cotangents, self.targets))
-            run, resumed = backward.resume(step.history, kept, self.rng, cotangents, step.dtype)
-        except TraceSplitError as error:
-            if changed:
-                raise _changed(changed[0]) from error
-            raise
-        listener.unplanned(step, structures, resumed.peak)
-        return run
-
-    def targets(self) -> list[Tensor]:
-        found = []
-        for (reference, node), source in zip(self.sources, self.chain.step.program.sources, strict=True):
-            tensor = reference()
-            if tensor is None or tensor.grad_fn is not node:
-                raise TraceSplitError(
-                    f"create_graph needs the input {source.name}, which is gone or was changed in "
-                    "place. Keep a reference to it, unchanged, until backward has run."
-                )
-            found.append(tensor)
-        return found
-
-    def keep_until_done(self, table: dict[int, Any], item: Any) -> None:
-        """`autograd.grad` may run only some links, so the end of backward lets go of the rest."""
-        task = _torch.backward_id()
-        table[task] = item
-        _torch.after_backward(lambda: table.pop(task, None))
-
-
-def _fit(cotangents: Sequence[Gradient], strides: list[Any]) -> bool:
-    for index, cotangent in enumerate(cotangents):
-        stride = strides[index]
-        if cotangent is None:
-            if stride is not None:
-                return False
-        elif not _torch.is_ordinary(cotangent) or cotangent.stride() != stride:
-            return False
-    return True
-
-
-def _changed(name: str) -> TraceSplitError:
-    return TraceSplitError(
-        f"{name} was modified by an inplace operation between forward and backward. Eager would "
-        "not have saved it, but this backward recomputes from it. Pass a clone, change it after "
-        "backward, or raise the budget."
-    )
 
 
 class Holder(torch.autograd.Function):
@@ -305,25 +188,11 @@ class Split(torch.autograd.Function):
             pending.keep_until_done(pending.runs, run)
         else:
             _ = ctx.saved_tensors  # Raises in a second backward.
-            _arrive(pending, chain.groups[group].outputs, cotangents)
+            pending.arrive(chain.groups[group].outputs, cotangents)
         # A real token keeps the links on the device's own autograd thread.
         token = None if chain.device.type == "cpu" else torch.empty(0, device=chain.device)
         tokens = [token] * (count - len(grads) - (pending.holder is not None))
         return None, *grads, *tokens, *[None] * (pending.holder is not None)
-
-
-def _arrive(pending: _Pending, outputs: tuple[int, ...], cotangents: list[Gradient]) -> None:
-    task = _torch.backward_id()
-    if task in pending.runs:
-        raise TraceSplitError(
-            "A cotangent arrived after backward had begun, which can happen if the graph was built "
-            "by several threads. Combine the outputs into a loss inside the compiled function."
-        )
-    if task not in pending.arrived:
-        pending.keep_until_done(pending.arrived, [None] * len(pending.chain.strides))
-    for index, cotangent in zip(outputs, cotangents, strict=True):
-        pending.arrived[task][index] = cotangent
-    cotangents.clear()
 
 
 _hold: Callable[..., Tensor] = _torch.direct_apply(Holder)

@@ -33,7 +33,7 @@ class Entry:
     def __init__(self, step: Step, cache: "Cache") -> None:
         self.program = step.program
         self.guard = step.program.guard
-        self.options, self.warned = cache.options, cache.warned
+        self.options = cache.options
         self.listener: Any = _Listener(weakref.ref(self), cache.options, cache.warned)
         self.chains = {step.cotangents: Chain(step, self.listener)}
         self.current = self.chains[step.cotangents]

@@ -20,7 +20,9 @@ class CompiledFunction:
     _traced_fields = ("__wrapped__",)
     _hides_attributes = True
 
-    def __init__(self, function: Callable[..., Any], options: Options, given: dict[str, Any]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], options: Options, given: dict[str, Any]
+    ) -> None:
         functools.update_wrapper(self, function, updated=())
         self.__wrapped__ = function
         self._cache = Cache(options)
@@ -114,7 +116,7 @@ def _twin_class(base: type[nn.Module]) -> type:
             "__doc__": base.__doc__,
             "__reduce_ex__": reduce,
             "__deepcopy__": deepcopy,
-            "_traced_fields": (),
+            "_traced_fields": ("_original",),
             "forward": _Forward(base),
         }
         known = _twin_classes[base] = type(base)(base.__name__, (base,), namespace)

@@ -39,7 +39,9 @@ class _Versions:
         for name, reference, version in self.seen:
             tensor = saved.activations.get(name, saved.inputs.get(name))
             if tensor is reference() and _torch.version(tensor) != version:
-                raise TraceSplitError(f"The saved value {name} was modified by an inplace operation.")
+                raise TraceSplitError(
+                    f"The saved value {name} was modified by an inplace operation."
+                )
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Versions)
@@ -184,7 +186,10 @@ def _sorted_cotangents(step: Step, cotangents: Any) -> tuple[list[Gradient], dic
     for number, cotangent in zip(program.differentiable, given, strict=True):
         structure = program.outputs[number].structure
         layout = structure.layout if isinstance(structure, wrappers.Wrapper) else structure
-        if cotangent is not None and (cotangent.shape, cotangent.dtype) != (layout.shape, layout.dtype):
+        if cotangent is not None and (cotangent.shape, cotangent.dtype) != (
+            layout.shape,
+            layout.dtype,
+        ):
             raise ValueError(f"A cotangent is {Layout.of(cotangent)}, but its output is {layout}.")
     direct = {m.number: tensor for m, tensor in found.items() if not m.is_output}
     for update in program.updates:

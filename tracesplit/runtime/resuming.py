@@ -1,4 +1,4 @@
-"""A backward that was not planned for: from other outputs, with other strides, or of a higher order.
+"""An unplanned backward: from other outputs, with other strides, or of a higher order.
 
 It is traced from the retained autograd graph, and planned to start from what forward has kept.
 """

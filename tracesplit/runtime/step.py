@@ -126,9 +126,13 @@ class Step:
         if type(output.structure) is Layout:
             tensor = primitives.apply_view(view, self.root(view.value, roots, found)).detach()
         else:
-            inner = (primitives.apply_view(v, self.root(v.value, roots, found)) for v in output.views)
+            inner = (
+                primitives.apply_view(v, self.root(v.value, roots, found)) for v in output.views
+            )
             tensor = wrappers.unflatten(output.structure, map(Tensor.detach, inner))
-        return tensor.requires_grad_() if output.requires_grad > output.is_differentiable else tensor
+        return (
+            tensor.requires_grad_() if output.requires_grad > output.is_differentiable else tensor
+        )
 
     def update_inputs(self, found: list[Any], outputs: Sequence[Tensor]) -> None:
         for update in self.program.updates:

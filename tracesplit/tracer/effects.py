@@ -1,4 +1,4 @@
-"""What a traced call did to Python state: found by comparison, undone, and replayed on each call."""
+"""What a call did to Python state: found by comparison, undone, and replayed on each call."""
 
 import io
 import sys
@@ -33,7 +33,11 @@ def changes(snapshot: Snapshot) -> list[Change]:
         keys = {**before, **now}.keys()
         if part.kind is Kind.NAMESPACE:
             keys = dict.fromkeys(keys & snapshot.names).keys()
-        changed = {k: now.get(k, MISSING) for k in keys if now.get(k, MISSING) is not before.get(k, MISSING)}
+        changed = {
+            k: now.get(k, MISSING)
+            for k in keys
+            if now.get(k, MISSING) is not before.get(k, MISSING)
+        }
         if changed:
             found.append(Change(part, changed))
     return found
@@ -64,7 +68,9 @@ def _write(kind: Kind, thing: Any, contents: list[tuple[Any, Any]]) -> None:
         elif kind is Kind.CELLS:
             objects.set_cell(thing, key, value)
         elif isinstance(thing, type):
-            type.__delattr__(thing, key) if value is MISSING else type.__setattr__(thing, key, value)
+            type.__delattr__(thing, key) if value is MISSING else type.__setattr__(
+                thing, key, value
+            )
         elif value is MISSING:
             thing.pop(key, None)
         else:
@@ -95,7 +101,9 @@ def undo(snapshot: Snapshot) -> None:
 
 def check_memoised(snapshot: Snapshot, recorder: Recorder) -> None:
     """A trace recomputes what an `lru_cache` would keep, which is the same only for a constant."""
-    inputs = {v for each in recorder.inputs.found.values() if not each.is_literal for v in each.values}
+    inputs = {
+        v for each in recorder.inputs.found.values() if not each.is_literal for v in each.values
+    }
     for node in snapshot.nodes:
         if hasattr(type(node.thing), "cache_clear"):
             ops = needed_for(recorder.ops, [recorder.slot(t).value for t in hollows_in(node.thing)])

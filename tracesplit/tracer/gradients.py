@@ -4,10 +4,9 @@ The hollow autograd graph outlives the trace. So a backward for other outputs, f
 other strides, or of a higher order can be recorded when it is first needed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
@@ -51,6 +50,7 @@ class Graph:
         self.targets = targets
         self.natural: Cotangents = tuple(_dense(wrappers.flatten(t)[1]) for t in outputs)
         """The cotangents that `ones_like` would give."""
+        self._copies: dict[Value, list[Op]] = {}
         self._recorded: dict[tuple[Cotangents, bool], Backward] = {}
 
     def backward(self, cotangents: Cotangents, create_graph: bool = False) -> Backward:
@@ -98,7 +98,9 @@ class Graph:
                 if target.layout and isinstance(structure, Layout) and not create_graph:
                     views = [self._storable(views[0], target.layout, made, handed)]
                     made.add(views[0].value)
-                views = [v if v.value in made or v.value in values else self._copy(v) for v in views]
+                views = [
+                    v if v.value in made or v.value in values else self._copy(v) for v in views
+                ]
                 handed += views
                 gradients.append(tuple(views))
                 structures.append(structure)
@@ -108,16 +110,28 @@ class Graph:
             outputs = [g for g in found if g is not None and g.requires_grad]
             targets = [Target(edge, None) for edge in (*wanted, *map(get_gradient_edge, seeds))]
             graph = Graph(recorder, outputs, targets)
-        ops = tuple(recorder.ops)
+        ops = tuple(self._with_copies(recorder.ops))
         return Backward(tuple(values), ops, tuple(gradients), tuple(structures), graph, has_history)
 
+    def _with_copies(self, ops: list[Op]) -> Iterator[Op]:
+        """Each copy comes right after its source, so that the source is freed as in eager."""
+        copies, self._copies = self._copies, {}
+        made = {value for op in ops for value in op.defines}
+        yield from (copy for value in copies if value not in made for copy in copies[value])
+        for op in ops:
+            yield op
+            for value in op.defines:
+                yield from (copy.replace(origin=op.origin) for copy in copies.get(value, ()))
+
     def _storable(self, view: View, like: Layout, made: set[Value], handed: list[View]) -> View:
-        """The gradient as `.grad` will hold it. Autograd would make this copy unseen by the plan."""
+        """The gradient as `.grad` will hold it. Autograd would copy it outside the plan."""
         layout = _dense(like._replace(conj=False, neg=False))
         assert isinstance(layout, Layout)
         end = view.offset + view.layout.span
         is_shared = view.value not in made or any(
-            other.value is view.value and other.offset < end and view.offset < other.offset + other.layout.span
+            other.value is view.value
+            and other.offset < end
+            and view.offset < other.offset + other.layout.span
             for other in handed
         )
         if view.layout.addresses_like(layout) and not is_shared:
@@ -127,9 +141,9 @@ class Graph:
     def _copy(self, view: View, layout: Layout | None = None) -> View:
         layout = layout or view.layout._replace(conj=False, neg=False)
         copy = Value(self.recorder.names.fresh("gradient"), layout, layout.span)
-        origin = next((op.origin for op in self.recorder.ops if view.value in op.defines), None)
-        op = Op(primitives.relaid, (view, layout.stride), results=copy)
-        self.recorder.ops.append(op.replace(origin=origin) if origin else op)
+        self._copies.setdefault(view.value, []).append(
+            Op(primitives.relaid, (view, layout.stride), results=copy)
+        )
         return copy.whole
 
 

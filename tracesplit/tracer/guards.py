@@ -89,7 +89,9 @@ def generate(
         f"n{node.index}"
         for node in snapshot.nodes
         if snapshot.find(node.thing) is node
-        and (has_effects or not (objects.container_type(node.thing) or node.parent is snapshot.call))
+        and (
+            has_effects or not (objects.container_type(node.thing) or node.parent is snapshot.call)
+        )
     ]
     if len(distinct) > 1:
         ids = f"len(set(map(id, ({', '.join(distinct)}))))"
@@ -156,7 +158,9 @@ class _Writer:
             self.emit(f"{name} = {self.constant(thing)}", "")
             if isinstance(thing, type):
                 view = self.constant(vars(thing))
-                self.fail_if(f"len(v{node.index} := {view}) != {len(node.before)}", f"{changed} attributes")
+                self.fail_if(
+                    f"len(v{node.index} := {view}) != {len(node.before)}", f"{changed} attributes"
+                )
         elif node.parent is not None and node.kind is Kind.ATTRIBUTES:
             found = f"({name} := n{node.parent.index}.__dict__)"
             test = f"{found}.keys() != {self.constant(frozenset(node.before))}"

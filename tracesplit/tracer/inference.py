@@ -73,9 +73,13 @@ def _infer(op: Op) -> Outcome:
     if op.name.partition(".")[2].partition(".")[0] in op_table.FAKES_UNSAFE:
         return _on_real_kernel(op)
     try:
-        with _torch.no_transforms(), _torch.no_dispatch_modes(), _torch.no_autocast():
-            with _torch.fake_mode():
-                return _observe(op, _fake)
+        with (
+            _torch.no_transforms(),
+            _torch.no_dispatch_modes(),
+            _torch.no_autocast(),
+            _torch.fake_mode(),
+        ):
+            return _observe(op, _fake)
     except Untraceable:
         raise
     except Exception as error:

@@ -117,7 +117,9 @@ def _apply(function: type, *args: Any, **kwargs: Any) -> Any:
     run, _, *inner = args
     needs_grad = [isinstance(arg, Tensor) and arg.requires_grad for arg in inner]
     with torch.set_grad_enabled(torch.is_grad_enabled() and any(needs_grad)):
-        return run(*(a.view_as(a) if grad else a for a, grad in zip(inner, needs_grad, strict=True)))
+        return run(
+            *(a.view_as(a) if grad else a for a, grad in zip(inner, needs_grad, strict=True))
+        )
 
 
 def _inline_checkpoint(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -77,7 +77,9 @@ def lineage_of(boundary: Boundary) -> tuple[Lineage, list[Input]]:
     groups = tuple(Group(tuple(outputs), depends) for (_, depends), outputs in members.items())
 
     graph = Graph(boundary.recorder, tensors, targets)
-    scalar = [is_shown and tensor.dim() == 0 for is_shown, tensor in zip(shown, tensors, strict=True)]
+    scalar = [
+        is_shown and tensor.dim() == 0 for is_shown, tensor in zip(shown, tensors, strict=True)
+    ]
     chosen = scalar if any(scalar) else shown if any(shown) else [True] * len(shown)
     usual = tuple(n if keep else None for n, keep in zip(graph.natural, chosen, strict=True))
     is_divisible = len({component for component, _ in members}) > 1

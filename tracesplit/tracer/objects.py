@@ -79,7 +79,9 @@ def is_opaque(thing: Any) -> bool:
     if isinstance(thing, types.FunctionType):
         return not thing.__closure__ and owner_of(thing.__code__.co_filename) is not Owner.USER
     if isinstance(thing, types.BuiltinMethodType):
-        return isinstance(thing.__self__, types.ModuleType | type | None) or not _is_data(thing.__self__)
+        return isinstance(thing.__self__, types.ModuleType | type | None) or not _is_data(
+            thing.__self__
+        )
     return isinstance(thing, _OPAQUE) or thing is sys.modules
 
 

@@ -28,8 +28,12 @@ _CLOCKS = frozenset(
         for unit in ("", "_ns")
     }
 )
-_STATE_METHODS = frozenset({"get_state", "set_state", "seed", "set_offset", "clone_state", "initial_seed"})
-_WATCHED = _CLOCKS | _STATE_METHODS | {"manual_seed", "random", "getrandbits", "urandom", "data_ptr"}
+_STATE_METHODS = frozenset(
+    {"get_state", "set_state", "seed", "set_offset", "clone_state", "initial_seed"}
+)
+_WATCHED = (
+    _CLOCKS | _STATE_METHODS | {"manual_seed", "random", "getrandbits", "urandom", "data_ptr"}
+)
 
 
 class Observer:
@@ -46,7 +50,7 @@ class Observer:
         self._import: types.FrameType | None = None
 
     def counters(self) -> set[tuple[Node, str]]:
-        """Places that the program only ever adds constants to, so that their values do not matter."""
+        """Places that the program only adds constants to, so their values do not matter."""
         return {
             (part, name)
             for name in self.counted - self.read
@@ -106,7 +110,9 @@ class Observer:
         if owner is Owner.USER:
             space = snapshot.namespace(frame.f_globals)
             is_open = "globals" in reach.globals or "eval" in reach.globals
-            names = {n for n in space.before if not n.startswith("__")} if is_open else reach.globals
+            names = (
+                {n for n in space.before if not n.startswith("__")} if is_open else reach.globals
+            )
             snapshot.follow(space, names)
             modules = [space.before.get(name) for name in reach.globals]
             modules += [sys.modules.get(name) for name in reach.imports]

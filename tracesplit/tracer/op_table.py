@@ -86,7 +86,11 @@ def reads_offset(op: _torch.OpOverload, args: tuple[Any, ...], kwargs: dict[str,
 def scalar_bytes(op: _torch.OpOverload, args: tuple[Any, ...]) -> int:
     """The size of the Python numbers that this call takes in the place of tensors."""
     pairs = zip(_torch.schema(op).arguments, args, strict=False)
-    numbers = [arg for a, arg in pairs if isinstance(arg, int | float | complex) and str(a.type) == "Tensor"]
+    numbers = [
+        arg
+        for a, arg in pairs
+        if isinstance(arg, int | float | complex) and str(a.type) == "Tensor"
+    ]
     return sum(16 if isinstance(number, complex) else 8 for number in numbers)
 
 

@@ -11,10 +11,12 @@ from tracesplit import _torch
 from tracesplit.ir import Origin
 from tracesplit.tracer.code import Owner, owner_of
 
+PathsOf = Callable[[nn.Module], tuple[str, str] | None]
+
 
 class Origins:
-    def __init__(self, path_of: Callable[[nn.Module], str | None]) -> None:
-        self.path_of: Callable[[nn.Module], str | None] | None = path_of
+    def __init__(self, path_of: PathsOf) -> None:
+        self.path_of: PathsOf | None = path_of
         self.top: FrameType | None = None
         """The frame that calls the traced function. Frames from there up are not the program's."""
         self.by_node: dict[int, Origin] = {}
@@ -39,7 +41,8 @@ class Origins:
                 elif not fallback and code.co_name == "forward":
                     fallback = f"{code.co_filename}:{frame.f_lineno}"
             frame = frame.f_back
-        return Origin(module or "", source or fallback)
+        path, submodule = module or ("", "")
+        return Origin(path, source or fallback, submodule)
 
     def note_node(self) -> None:
         """Autograd has just made the node for the op that is running: its backward is from here."""

@@ -1,4 +1,4 @@
-"""The tensors that leave a traced call: outputs, what they alias, and the inputs that it changed."""
+"""What leaves a traced call: outputs, what they alias, and the inputs that it changed."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -35,7 +35,11 @@ class Output:
     def is_whole(self) -> bool:
         """Whether it is simply its value."""
         is_plain = self.view_kind is None and self.requires_grad == self.is_differentiable
-        return is_plain and self.structure == self.views[0].layout and self.views[0] == self.views[0].value.whole
+        return (
+            is_plain
+            and self.structure == self.views[0].layout
+            and self.views[0] == self.views[0].value.whole
+        )
 
 
 @dataclass(frozen=True)
@@ -129,7 +133,9 @@ class Boundary:
         is_own = not (kind is not None and number is None and sources[0] in self._rewritten)
         has_history = tensor.grad_fn is not None and is_own
         is_visible = id(tensor) in shown
-        output = Output(views, structure, has_history, tensor.requires_grad, is_visible, kind, number)
+        output = Output(
+            views, structure, has_history, tensor.requires_grad, is_visible, kind, number
+        )
         self._index[id(tensor)] = self._add(tensor, output)
         return self._index[id(tensor)]
 

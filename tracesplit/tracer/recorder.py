@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tracesplit import _torch
 from tracesplit.errors import TraceError
-from tracesplit.ir import Layout, Op, Origin, Value, View, primitives
+from tracesplit.ir import Layout, Op, Value, View, primitives
 from tracesplit.ir.names import Names
 from tracesplit.ir.nodes import leaves, map_arguments, map_leaves
 from tracesplit.ir.randomness import default_generator, reseed
@@ -241,9 +241,9 @@ class Recorder:
             return op.replace(target=primitives.with_grad_mode, args=args, generator=None)
         if torch.get_default_dtype() == self.default_dtype:
             return op
-        if "dtype" in (argument.name for argument in _torch.schema(target).arguments):
-            if op.generator is not None or not op.operands:
-                return op.replace(kwargs={**op.kwargs, "dtype": op.defines[0].layout.dtype})
+        takes_dtype = any(a.name == "dtype" for a in _torch.schema(target).arguments)
+        if takes_dtype and (op.generator is not None or not op.operands):
+            return op.replace(kwargs={**op.kwargs, "dtype": op.defines[0].layout.dtype})
         if op.generator is not None:
             return op
         args = (torch.get_default_dtype(), target, *op.args)

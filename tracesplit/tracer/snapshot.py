@@ -123,6 +123,16 @@ class Snapshot:
     def find(self, thing: Any) -> Node | None:
         return self._objects.get(id(thing))
 
+    def module_paths(self, module: torch.nn.Module) -> tuple[str, str] | None:
+        """The module's path, and its path within the outermost module that holds it."""
+        found = outermost = node = self.find(module)
+        while node is not None:
+            outermost = node if isinstance(node.thing, torch.nn.Module) else outermost
+            node = node.parent
+        if found is None or outermost is None:
+            return None
+        return found.path, found.path.removeprefix(outermost.path).lstrip(".")
+
     def hold(self, thing: Any, path: str) -> Node:
         """Adds an object that nothing leads to. The trace will keep it alive."""
         node = self._object(thing, path, None, 0)
@@ -250,9 +260,10 @@ class Snapshot:
                 continue
             if is_users(base):
                 self._follow_by_name(self.namespace(base))
-            elif issubclass(base, torch.nn.Module) and "forward" in vars(base):
-                if "_traced_fields" not in vars(base):
-                    self._todo.append((self.namespace(base), "forward"))
+            elif issubclass(base, torch.nn.Module) and isinstance(
+                vars(base).get("forward"), types.FunctionType
+            ):
+                self._todo.append((self.namespace(base), "forward"))
 
     def _refuse_cycle(self, part: Node, known: Node) -> None:
         node: Node | None = part
@@ -271,10 +282,12 @@ class Snapshot:
         holder = part.parent.parent if part.parent else None
         if holder is self.call and part.kind is Kind.ITEMS:
             is_labelled = isinstance(key, int) and key < len(self._labels)
-            return self._labels[key] if is_labelled else key if isinstance(key, str) else f"arg{key}"
+            return (
+                self._labels[key] if is_labelled else key if isinstance(key, str) else f"arg{key}"
+            )
         if part.kind is Kind.ITEMS and not _is_module_table(part):
             return f"{part.path}[{key!r}]" if objects.is_value(key) else f"{part.path}[...]"
-        if key in _torch.MODULE_TABLES or key in ("__self__", "__func__"):
+        if key in _torch.MODULE_TABLES or key in ("__self__", "__func__", "_original"):
             return part.path
         return f"{part.path}.{key}" if part.path else str(key)
 
@@ -292,7 +305,11 @@ def is_users(kind: type) -> bool:
     name = kind.__module__ if isinstance(kind.__module__, str) else ""
     filename = getattr(sys.modules.get(name), "__file__", None)
     if filename is None:
-        return name.partition(".")[0] not in (*sys.stdlib_module_names, "torch", "pybind11_builtins")
+        return name.partition(".")[0] not in (
+            *sys.stdlib_module_names,
+            "torch",
+            "pybind11_builtins",
+        )
     return owner_of(filename) is Owner.USER
 
 

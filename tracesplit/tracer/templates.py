@@ -113,7 +113,15 @@ class Encoder:
         return build
 
 
-_NOT_REBUILT = (types.BuiltinMethodType, types.MethodWrapperType, *objects.REFERENCES, torch.Generator, property, staticmethod, classmethod)
+_NOT_REBUILT = (
+    types.BuiltinMethodType,
+    types.MethodWrapperType,
+    *objects.REFERENCES,
+    torch.Generator,
+    property,
+    staticmethod,
+    classmethod,
+)
 
 
 def _constant(thing: Any) -> Template:

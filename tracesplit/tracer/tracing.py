@@ -27,18 +27,17 @@ Call = tuple[tuple[Any, ...], dict[str, Any], Callable[..., Any]]
 def trace(
     call: Call,
     device: torch.device | None = None,
-    select: Callable[[Any], Any] = lambda result: result,
 ) -> Program:
     """Traces forward and backward. The arguments and all other state are left as they were.
 
-    Tensors on the meta device count as being on `device`. `select` may drop parts of the result.
+    Tensors on the meta device count as being on `device`.
     """
     with LOCK:
         tracing = _Tracing(call, device)
         try:
             try:
                 with intercepting(tracing.recorder):
-                    tracing.forward(call, select)
+                    tracing.forward(call)
                     tracing.backward()
             finally:
                 with _torch.no_torch_function():
@@ -55,13 +54,13 @@ class _Tracing:
     def __init__(self, call: Call, device: torch.device | None) -> None:
         with _torch.no_torch_function():
             self.snapshot = snapshot = Snapshot(call)
-        origins = Origins(lambda module: getattr(snapshot.find(module), "path", None))
+        origins = Origins(snapshot.module_paths)
         self.recorder = Recorder(Inputs(snapshot, device), origins)
         self.observer = Observer(snapshot, self.recorder)
         self.hidden = effects.HiddenState()
         self.exports = guards.Exports()
 
-    def forward(self, call: Call, select: Callable[[Any], Any]) -> None:
+    def forward(self, call: Call) -> None:
         args, kwargs, function = call
         recorder = self.recorder
         recorder.origins.top = sys._getframe()
@@ -72,7 +71,7 @@ class _Tracing:
             self.changes = effects.changes(self.snapshot)
             self.counters = self.observer.counters()
             encoder = Encoder(self.snapshot, recorder.inputs, self.exports)
-            self.result = encoder.encode(select(result))
+            self.result = encoder.encode(result)
             self.effects = [effects.replay_of(c, encoder, self.counters) for c in self.changes]
             self.boundary = Boundary(recorder, self.exports)
             with _torch.no_transforms():

@@ -1,4 +1,4 @@
-"""Branches on tensor values: the slice of the trace that gives the value runs on the real inputs."""
+"""Branches on tensor values: the slice that computes the value runs on the real inputs."""
 
 import torch
 

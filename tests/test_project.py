@@ -1,0 +1,53 @@
+"""The project as a user meets it: the manual's code, the wheel, the demo and the benchmark."""
+
+import pathlib
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+ROOT = pathlib.Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+
+
+def run(*args, cwd=ROOT):
+    done = subprocess.run(
+        [sys.executable, *map(str, args)], cwd=cwd, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES[1:] if code_of(page)], ids=lambda p: p.name
+)
+def test_the_manuals_code_runs(page):
+    run("-c", code_of(page))
+
+
+def test_the_readmes_example_runs_silently_from_a_wheel(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT / "tracesplit", source / "tracesplit")
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    run("-m", "build", "--wheel", "--outdir", tmp_path, source)
+    run("-m", "pip", "install", "--no-deps", "--target", site, *tmp_path.glob("*.whl"))
+    done = run("-c", code_of(PAGES[0]) + "print(tracesplit.__file__)", cwd=site)
+    assert "Split(peak" in done.stdout and str(site) in done.stdout and not done.stderr
+    assert (site / "tracesplit" / "py.typed").exists()
+
+
+def test_the_demo_agrees_with_eager():
+    last_line = run("-m", "examples.demo", "--steps", 2).stdout.splitlines()[-1]
+    assert last_line.startswith("tracesplit") and "identical" in last_line
+
+
+def test_the_benchmark_runs(tmp_path):
+    done = run("-m", "benchmarks", "vit", "--small", "--rounds", 1, "--out", tmp_path, "--aot")
+    assert done.stdout.count("identical") == 5 and (tmp_path / "frontiers.png").exists()

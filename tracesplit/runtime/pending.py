@@ -1,0 +1,187 @@
+"""One call between its forward and its backward, and how that backward starts."""
+
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from tracesplit import _torch
+from tracesplit.errors import TraceSplitError
+from tracesplit.ir import Value
+from tracesplit.ir.randomness import Draws
+from tracesplit.reconstructor import restored
+from tracesplit.runtime import backward
+from tracesplit.runtime.backward import Finished, Gradient, Run
+
+if TYPE_CHECKING:
+    from tracesplit.runtime.bridge import Chain
+
+
+class Pending:
+    """What the nodes of one call share. It must never refer to an output, or to an exit."""
+
+    __slots__ = (
+        "arrived",
+        "chain",
+        "holder",
+        "inner",
+        "is_hooked",
+        "is_released",
+        "reserve",
+        "rng",
+        "runs",
+        "sources",
+        "watched",
+    )
+
+    def __init__(
+        self,
+        chain: "Chain",
+        sources: list[Tensor],
+        saved: list[Tensor],
+        reserve: list[Tensor],
+        rng: Draws,
+    ) -> None:
+        self.chain = chain
+        self.rng = rng
+        self.holder: Any = None
+        self.inner: Sequence[tuple[weakref.ref[Tensor], list[int]]] = ()
+        self.is_released = False
+        self.is_hooked = _torch.saved_tensor_hooks() is not None
+        self.runs: dict[int, Run | Finished] = {}
+        self.arrived: dict[int, list[Gradient]] = {}
+        self.sources = [(weakref.ref(tensor), tensor.grad_fn) for tensor in sources]
+        self.reserve = [(tensor, _torch.version(tensor)) for tensor in reserve] if reserve else []
+        self.watched = []
+        for index, name in chain.fragile:
+            self.watched.append((weakref.ref(saved[index]), _torch.version(saved[index]), name))
+
+    def unpack(self, holder: Any) -> list[Tensor]:
+        for reference, version, name in self.watched:
+            if (tensor := reference()) is not None and _torch.version(tensor) != version:
+                raise _changed(name)
+        saved = list(holder.saved_tensors)
+        holder.maybe_clear_saved_tensors()
+        if self.is_hooked:
+            values = self.chain.step.passes.saved
+            saved = [restored(t, v, v.name) for t, v in zip(saved, values, strict=True)]
+        return saved
+
+    def start(self, holder: Any, cotangents: list[Gradient]) -> Run | Finished:
+        """Takes over the cotangents, and empties their list."""
+        chain, step = self.chain, self.chain.step
+        for reference, later in self.inner:
+            if _torch.watches_gradient(reference()) and any(
+                cotangents[i] is not None for i in later
+            ):
+                raise TraceSplitError(
+                    "An output has a gradient hook or retain_grad, and other outputs are computed "
+                    "from it inside the compiled function, where its gradient cannot be seen. "
+                    "Compile the code before and after that tensor separately."
+                )
+        is_late = self.is_released and step.program.lineage.is_divisible
+        saved = None if is_late else self.unpack(holder)
+        if saved is not None and not torch.is_grad_enabled() and _fit(cotangents, chain.strides):
+            leaves = [c for c in cotangents if c is not None]
+            cotangents.clear()
+            run: Run | Finished = Run(
+                step.run_backward, step.structures, saved, leaves, self.rng, step.dtype
+            )
+        else:
+            run = self.start_slowly(saved, cotangents)
+        if (self.reserve or not chain.is_single) and not _torch.keeps_graph():
+            self.is_released = True
+            if not step.program.lineage.is_divisible:
+                self.reserve = []
+        return run
+
+    def start_slowly(
+        self, saved: list[Tensor] | None, cotangents: list[Gradient]
+    ) -> Run | Finished:
+        step, listener = self.chain.step, self.chain.listener
+        if all(cotangent is None for cotangent in cotangents):
+            return Finished(())
+        is_unbounded = torch.is_grad_enabled() or backward.is_batched(cotangents)
+        leaves, structures = ([], ()) if is_unbounded else backward.describe(cotangents)
+        if saved is not None and structures == step.cotangents:
+            cotangents.clear()
+            return Run(step.run_backward, step.structures, saved, leaves, self.rng, step.dtype)
+        del leaves
+        kept: dict[Value, Tensor] = dict(zip(step.passes.saved, saved or (), strict=False))
+        if saved is not None:
+            saved.clear()
+        changed = []
+        for value, (tensor, version) in zip(step.joint.reserve, self.reserve, strict=True):
+            if _torch.version(tensor) == version:
+                kept.setdefault(value, tensor)
+            else:
+                changed.append(step.labels.get(value, value.name))
+        try:
+            if is_unbounded:
+                listener.unbounded(
+                    "create_graph" if torch.is_grad_enabled() else "batched cotangents"
+                )
+                return Finished(
+                    backward.differentiate(step.history, kept, self.rng, cotangents, self.targets)
+                )
+            run, resumed = backward.resume(step.history, kept, self.rng, cotangents, step.dtype)
+        except TraceSplitError as error:
+            if changed:
+                raise _changed(changed[0]) from error
+            raise
+        listener.unplanned(step, structures, resumed.peak)
+        return run
+
+    def targets(self) -> list[Tensor]:
+        found = []
+        for (reference, node), source in zip(
+            self.sources, self.chain.step.program.sources, strict=True
+        ):
+            tensor = reference()
+            if tensor is None or tensor.grad_fn is not node:
+                raise TraceSplitError(
+                    f"create_graph needs the input {source.name}, which is gone or was changed in "
+                    "place. Keep a reference to it, unchanged, until backward has run."
+                )
+            found.append(tensor)
+        return found
+
+    def arrive(self, outputs: tuple[int, ...], cotangents: list[Gradient]) -> None:
+        task = _torch.backward_id()
+        if task in self.runs:
+            raise TraceSplitError(
+                "A cotangent arrived after backward had begun, as it can if several threads built "
+                "the graph. Combine the outputs into a loss inside the compiled function."
+            )
+        if task not in self.arrived:
+            self.keep_until_done(self.arrived, [None] * len(self.chain.strides))
+        for index, cotangent in zip(outputs, cotangents, strict=True):
+            self.arrived[task][index] = cotangent
+        cotangents.clear()
+
+    def keep_until_done(self, table: dict[int, Any], item: Any) -> None:
+        """`autograd.grad` may run only some links, so the end of backward lets go of the rest."""
+        task = _torch.backward_id()
+        table[task] = item
+        _torch.after_backward(lambda: table.pop(task, None))
+
+
+def _fit(cotangents: Sequence[Gradient], strides: list[Any]) -> bool:
+    for index, cotangent in enumerate(cotangents):
+        stride = strides[index]
+        if cotangent is None:
+            if stride is not None:
+                return False
+        elif not _torch.is_ordinary(cotangent) or cotangent.stride() != stride:
+            return False
+    return True
+
+
+def _changed(name: str) -> TraceSplitError:
+    return TraceSplitError(
+        f"{name} was modified by an inplace operation between forward and backward. Eager would "
+        "not have saved it, but this backward recomputes from it. Pass a clone, change it after "
+        "backward, or raise the budget."
+    )
