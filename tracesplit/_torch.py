@@ -123,7 +123,7 @@ make_subclass: Any = torch.Tensor._make_subclass
 make_wrapper: Any = torch.Tensor._make_wrapper_subclass
 get_view_kind = _autograd._get_creation_meta
 set_view_kind = _autograd._set_creation_meta
-is_wrapper_subclass = _python_dispatch.is_traceable_wrapper_subclass
+is_wrapper_subclass: Callable[[Any], bool] = _python_dispatch.is_traceable_wrapper_subclass
 
 
 def watches_gradient(tensor: torch.Tensor | None) -> bool:

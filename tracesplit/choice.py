@@ -58,15 +58,15 @@ class Choice:
     def chosen(self) -> Candidate:
         options = self.options
         if not options.has_limit:
-            limit = max(self.base_time * NEARLY_FREE, self.safe[-1].plan.time)
-            return next(each for each in self.safe if each.plan.time <= limit)
+            slowest = max(self.base_time * NEARLY_FREE, self.safe[-1].plan.time)
+            return next(each for each in self.safe if each.plan.time <= slowest)
         pool = self.frontier
         if options.saved_budget is not None:
             plans = partitioner.saved_plans(self.model.problem)
             pool = pool + [Candidate(plan, self.model) for plan in plans]
         fitting = pool
         for field, limit in sorted(self.limits.items(), key=lambda item: item[1] == "min"):
-            if limit == "min":
+            if isinstance(limit, str):
                 limit = min(getattr(each.plan, field) for each in fitting)
             if limit is not None:
                 within = [each for each in fitting if getattr(each.plan, field) <= limit]

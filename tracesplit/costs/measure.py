@@ -86,8 +86,7 @@ def measure(
 def _can_run(op: Op) -> bool:
     if op.target in (primitives.awaited, reseed):
         return False
-    layouts = (item.layout for item in (*op.operands, *op.defines))
-    return all(x.device.type != "meta" for x in layouts)
+    return all(value.layout.device.type != "meta" for value in (*op.reads, *op.defines))
 
 
 def footprint(op: Op, inputs: Mapping[Value, Tensor]) -> int:

@@ -90,7 +90,7 @@ def _solve(arcs: tuple[_Arc, ...]) -> tuple[int, frozenset[int]]:
     for tail, head, capacity in arcs:
         graph.add_edge(tail, head, capacity=unbounded if capacity is None else capacity)
     value, (_, needed) = nx.minimum_cut(graph, _SOURCE, _SINK, flow_func=boykov_kolmogorov)
-    return value, frozenset(needed)
+    return int(value), frozenset(needed)
 
 
 def readers_from(problem: Problem, moment: int) -> dict[int, Sequence[int]]:

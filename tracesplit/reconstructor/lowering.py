@@ -62,7 +62,8 @@ def reconstruct(model: Model, schedule: Schedule, labels: Mapping[Value, str]) -
 
 
 def _read_before_made(model: Model, schedule: Schedule) -> set[Value]:
-    made, wanted = set(model.joint.cotangents), set()
+    made = set(model.joint.cotangents)
+    wanted: set[Value] = set()
     for index in schedule.order[schedule.boundary :]:
         op = model.ops[index]
         wanted.update(value for value in op.reads if value not in made)

@@ -1,6 +1,7 @@
 """Rewrites that shorten lifetimes without changing what any op computes."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 
@@ -8,7 +9,7 @@ from tracesplit.ir import Joint, Op, Value, View, primitives
 
 aten = torch.ops.aten
 
-_SHAPE_ONLY = {
+_SHAPE_ONLY: dict[Any, int] = {
     aten.avg_pool2d_backward.default: 1,
     aten.avg_pool3d_backward.default: 1,
     aten._adaptive_avg_pool2d_backward.default: 1,

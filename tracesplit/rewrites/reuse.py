@@ -33,7 +33,7 @@ _POINTWISE = {
 }
 """Ops with the overload that runs the same kernel into a given tensor."""
 
-_ROW_WISE = {
+_ROW_WISE: dict[Any, int] = {
     aten._softmax.default: 1,
     aten._log_softmax.default: 1,
     aten._softmax_backward_data.default: 2,

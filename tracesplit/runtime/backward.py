@@ -39,7 +39,8 @@ class Run:
 
     def take(self, slots: Sequence[int]) -> list[Gradient]:
         """Runs until these inputs' gradients are final, and gives them away."""
-        grads, found = self.grads, []
+        grads = self.grads
+        found: list[Gradient] = []
         for slot in slots:
             structure = self.structures[slot]
             if structure is None:

@@ -119,7 +119,8 @@ def _twin_class(base: type[nn.Module]) -> type:
             "_traced_fields": ("_original",),
             "forward": _Forward(base),
         }
-        known = _twin_classes[base] = type(base)(base.__name__, (base,), namespace)
+        metaclass: Any = type(base)
+        known = _twin_classes[base] = metaclass(base.__name__, (base,), namespace)
     return known
 
 

@@ -113,7 +113,7 @@ def backward_by_hand(step: Step, saved: Saved, cotangents: Any) -> Gradients:
         run.finish()
         for slot, source in enumerate(program.sources):
             if (extra := direct.get(source.position)) is not None:
-                grads[slot] = extra if grads[slot] is None else grads[slot] + extra
+                grads[slot] = extra if (own := grads[slot]) is None else own + extra
     unplaced = dict(enumerate(grads))
 
     def place(slot: int) -> Gradient:
@@ -172,7 +172,7 @@ class _Marker(NamedTuple):
 
 
 class _Passthrough(list[Any]):
-    def __getitem__(self, position: Any) -> _Marker:
+    def __getitem__(self, position: Any) -> Any:
         return _Marker(position, False)
 
 

@@ -146,7 +146,7 @@ class Step:
     def result(self, found: list[Any], outputs: Sequence[Tensor]) -> Any:
         """Replays the call's effects on Python state, and builds what it returns."""
         program = self.program
-        context = found, [*map(outputs.__getitem__, program.returned)], {}
+        context: Any = found, [*map(outputs.__getitem__, program.returned)], {}
         for effect in program.effects:
             effect(*context)
         return program.result(*context)
