@@ -81,7 +81,7 @@ def referent(thing: Any) -> Any:
 
 def _fields(thing: Any) -> dict[str, Any]:
     names = objects.field_names(type(thing))
-    if isinstance(thing, torch.Tensor) and _torch.is_wrapper_subclass(thing):
+    if _torch.is_wrapper_subclass(thing):
         names += tuple(thing.__tensor_flatten__()[0])
     return {name: objects.field(thing, name) for name in names}
 
