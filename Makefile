@@ -6,7 +6,7 @@ READY := $(VENV)/.ready
 # Keeps glibc from handing memory back between steps, which makes timings steady.
 STEADY := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=20000000000
 
-.PHONY: demo test bench sweep
+.PHONY: demo test test-torch bench sweep notebooks
 
 demo: $(READY)
 	$(STEADY) $(BIN)/python -m examples.demo $(MODEL)
@@ -17,9 +17,29 @@ test: $(READY)
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
 
+# The core tests against another torch: `make test-torch TORCH=2.14.1`.
+CORE := api behaviour chunking compilers distributed generated python_state reconstructor \
+	rewrites runtime vmap
+OTHER ?= build/torch-$(TORCH)
+
+test-torch:
+	$(if $(TORCH),,$(error Name a version, as in TORCH=2.14.1))
+	$(PYTHON) -m venv $(OTHER)
+	grep -v '^torch==' constraints.txt > $(OTHER)/constraints.txt
+	$(OTHER)/bin/pip install --quiet -c $(OTHER)/constraints.txt "torch==$(TORCH)" networkx \
+		transformers scipy expecttest pytest pytest-xdist
+	$(OTHER)/bin/pip install --quiet --no-deps -e .
+	OMP_NUM_THREADS=1 $(OTHER)/bin/pytest -n 2 $(CORE:%=tests/test_%.py)
+
+notebooks: $(READY)
+	$(BIN)/jupyter execute --inplace notebooks/*.ipynb
+	sed -i.bak -E 's#/[^ ";]*/(site-packages|ipykernel_[0-9]+)/##g' notebooks/*.ipynb && rm notebooks/*.bak
+
 bench: $(READY)
 	$(STEADY) $(BIN)/python -m benchmarks $(WORKLOAD) $(ARGS)
-ifndef WORKLOAD
+ifeq ($(WORKLOAD)$(ARGS),)
+	$(STEADY) $(BIN)/python -m benchmarks --suite chunking
+	$(STEADY) $(BIN)/python -m benchmarks --suite inductor
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.planning
 endif

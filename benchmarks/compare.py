@@ -22,6 +22,7 @@ class Row:
     error: float = 0.0
     """Relative L2 distance of the gradients from eager's."""
     split: tracesplit.Split | None = None
+    budget: int | str | None = None
     times: list[float] = field(default_factory=list)
 
 
@@ -30,6 +31,8 @@ class Comparison:
         self.workload, self.device = workload, device
         self.rows: list[Row] = []
         self.expected: list[torch.Tensor] = []
+        self.step(workload.loss)  # So that no runner pays for the process's first step.
+        self.add("eager", workload.loss)
 
     def step(self, run: peers.Loss) -> float:
         torch.manual_seed(1)
@@ -54,11 +57,11 @@ class Comparison:
         self.rows.append(row)
         return row
 
-    def add_tracesplit(self, name: str, budget: Any) -> None:
-        fast = tracesplit.compile(self.workload.loss, budget=budget)
+    def add_tracesplit(self, name: str, budget: Any, **options: Any) -> None:
+        fast = tracesplit.compile(self.workload.loss, budget=budget, **options)
         try:
             row = self.add(f"tracesplit, {name}", fast)
-            row.split = tracesplit.last_split(fast)
+            row.split, row.budget = tracesplit.last_split(fast), budget
         except tracesplit.BudgetError as error:
             print(f"tracesplit, {name}: {error}")
 
@@ -79,6 +82,7 @@ class Comparison:
                 "time": statistics.median(row.times) / statistics.median(eager.times),
                 "first_call_seconds": row.first_call,
                 "gradient_error": row.error,
+                "budget": row.budget,
                 "predicted_peak_bytes": row.split and row.split.peak_bytes,
                 "optimality_gap": row.split and row.split.optimality_gap,
                 "frontier": row.split
@@ -87,22 +91,3 @@ class Comparison:
             }
             for row in self.rows
         ]
-
-
-def compare(workload: Workload, device: str, rounds: int, aot: list[float]) -> list[dict[str, Any]]:
-    comparison = Comparison(workload, device)
-    comparison.step(workload.loss)  # So that no runner pays for the process's first step.
-    eager = comparison.add("eager", workload.loss)
-    blocks = peers.checkpointed(workload.loss, workload.model, workload.blocks)
-    checkpoint = comparison.add("checkpoint", blocks)
-    # Dynamo goes first: its first run changes global state that traces are guarded on.
-    others = [comparison.add(f"aot_eager {x}", peers.aot_eager(workload.loss, x)) for x in aot]
-    comparison.add_tracesplit("half", eager.peak // 2)  # First, so that it pays for all planning.
-    comparison.add_tracesplit("default", None)
-    comparison.add_tracesplit("checkpoint's peak", checkpoint.peak)
-    comparison.add_tracesplit("min", "min")
-    for row in others:
-        if row.error < 1e-4:
-            comparison.add_tracesplit(f"{row.name}'s peak", row.peak)
-    comparison.time(rounds)
-    return comparison.results()

@@ -36,8 +36,8 @@ def checkpointed(loss: Loss, model: nn.Module, block_names: tuple[str, ...]) -> 
     return run
 
 
-def aot_eager(loss: Loss, memory_budget: float) -> Loss:
-    """`torch.compile` with its activation memory budget, and ATen kernels."""
+def compiled(loss: Loss, backend: str, memory_budget: float) -> Loss:
+    """`torch.compile` with its activation memory budget."""
     from torch._functorch import config
 
     def own(**batch: Any) -> torch.Tensor:
@@ -45,10 +45,10 @@ def aot_eager(loss: Loss, memory_budget: float) -> Loss:
 
     # Dynamo caches by code object, and would hand one budget's graph to another.
     own.__code__ = own.__code__.replace(co_name=f"budget_{memory_budget}")
-    compiled = torch.compile(own, backend="aot_eager")
+    fast = torch.compile(own, backend=backend)
 
     def run(**batch: Any) -> torch.Tensor:
         with config.patch(activation_memory_budget=memory_budget):
-            return compiled(**batch)
+            return fast(**batch)
 
     return run

@@ -9,6 +9,8 @@ _MARKS = {
     "eager": ("black", "s"),
     "checkpoint": ("tab:orange", "^"),
     "aot_eager": ("tab:red", "D"),
+    "Inductor": ("tab:purple", "D"),
+    "hand-chunked": ("tab:green", "v"),
     "tracesplit": ("tab:blue", "o"),
 }
 
@@ -25,8 +27,9 @@ def table(name: str, rows: Rows) -> str:
     for row in rows[1:]:
         error, gap = row["gradient_error"], row["optimality_gap"]
         agreement = f"off by {error:.0e}" if error else "identical"
+        is_over = isinstance(row["budget"], int) and row["peak_bytes"] > row["budget"]
         lines.append(
-            f"| {row['runner']} | {row['peak']:.2f} | {row['time']:.2f} "
+            f"| {row['runner']} | {row['peak']:.3f}{' (OVER BUDGET)' * is_over} | {row['time']:.2f} "
             f"| {row['first_call_seconds']:.1f} s | {agreement} "
             f"| {'' if gap is None else f'{gap:.1%}'} |"
         )
@@ -44,7 +47,7 @@ def picture(results: dict[str, Rows], path: pathlib.Path) -> None:
             kind = next(kind for kind in _MARKS if row["runner"].startswith(kind))
             colour, marker = _MARKS[kind]
             if row["gradient_error"] > 1e-4:
-                kind, marker = f"{kind}, wrong gradients", "x"
+                kind, marker = f"{kind}, other gradients", "x"
             legend[kind] = axes.scatter(row["peak"], row["time"], c=colour, marker=marker, zorder=2)
             if row["frontier"]:
                 peaks, times = zip(*row["frontier"], strict=True)

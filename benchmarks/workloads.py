@@ -1,4 +1,4 @@
-"""The seven workloads: stock models with random weights, in training mode, with dropout on."""
+"""The workloads: stock models with random weights, in training mode, with dropout on."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,23 +26,23 @@ def _tokens(vocabulary: int, *shape: int) -> dict[str, Any]:
     return {"input_ids": ids, "labels": ids}
 
 
-def llama(small: bool) -> Workload:
+def llama(small: bool, vocabulary: int = 512) -> Workload:
     config = hf.LlamaConfig(
         num_hidden_layers=3 if small else 16,
         hidden_size=64 if small else 256,
         intermediate_size=172 if small else 688,
         num_attention_heads=4,
-        vocab_size=512,
+        vocab_size=vocabulary,
         use_cache=False,
     )
-    batch = _tokens(512, 8, 64 if small else 512)
+    batch = _tokens(vocabulary, 8, 64 if small else 512)
     return Workload(hf.LlamaForCausalLM(config), batch, ("LlamaDecoderLayer",))
 
 
-def distilgpt2(small: bool) -> Workload:
+def distilgpt2(small: bool, rows: int = 2) -> Workload:
     sizes = {"n_layer": 3, "n_embd": 48, "vocab_size": 256} if small else {"n_layer": 6}
     config = hf.GPT2Config(**sizes, use_cache=False, bos_token_id=0, eos_token_id=0)
-    batch = _tokens(config.vocab_size, 2, 64 if small else 512)
+    batch = _tokens(config.vocab_size, rows, 64 if small else 512)
     return Workload(hf.GPT2LMHeadModel(config), batch, ("GPT2Block",))
 
 
@@ -116,6 +116,19 @@ def unet(small: bool) -> Workload:
     return Workload(model, batch, ("ResnetBlock2D", "Attention"), objective)
 
 
+def distilgpt2_8x512(small: bool) -> Workload:
+    return distilgpt2(small, rows=8)
+
+
+def llama_lora(small: bool) -> Workload:
+    import peft
+
+    workload = llama(small, vocabulary=32000)
+    peft.inject_adapter_in_model(peft.LoraConfig(init_lora_weights=False), workload.model)
+    return workload
+
+
+WIDE_HEADS = {each.__name__: each for each in (distilgpt2_8x512, llama_lora)}
 WORKLOADS = {
     each.__name__: each for each in (llama, distilgpt2, distilbert, resnet50, vit, t5_small, unet)
 }
@@ -123,7 +136,7 @@ WORKLOADS = {
 
 def build(name: str, small: bool = False, device: str = "cpu") -> Workload:
     torch.manual_seed(0)
-    workload = WORKLOADS[name](small)
+    workload = (WORKLOADS | WIDE_HEADS)[name](small)
     workload.model.to(device).train()
     workload.batch = {key: tensor.to(device) for key, tensor in workload.batch.items()}
     return workload

@@ -1,5 +1,6 @@
 """Eager PyTorch and the allocator, as judges."""
 
+import contextlib
 import copy
 from unittest import mock
 
@@ -10,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 import tracesplit
 from benchmarks.memory import peak_of
+from tracesplit.planning import Planner
 
 BUDGETS = pytest.mark.parametrize("budget", [None, "min"])
 
@@ -17,6 +19,22 @@ BUDGETS = pytest.mark.parametrize("budget", [None, "min"])
 def brief_search():
     """Sweeps over thousands of programs test that plans are right, not that they are the best."""
     return mock.patch("tracesplit.partitioner.search._EXPLORATION", 500)
+
+
+@contextlib.contextmanager
+def forced_chunking(version):
+    """Chunks values of any size, and leaves the limits only one chunked version to choose."""
+    rewritten = Planner.rewritten
+
+    def only_one(planner):
+        plain, *chunked = rewritten(planner)
+        return [chunked[version % len(chunked)] if chunked else plain]
+
+    with (
+        mock.patch("tracesplit.rewrites.chunking._SMALLEST", 256),
+        mock.patch.object(Planner, "rewritten", only_one),
+    ):
+        yield
 
 
 def rand(*shape, **options):
@@ -42,6 +60,18 @@ def assert_identical(actual, expected):
             assert got.requires_grad == want.requires_grad
         else:
             assert got == want
+
+
+def distance(actual, expected):
+    """Relative L2 error."""
+    if actual is None or expected is None:
+        return 0.0 if actual is expected else float("inf")
+    actual, expected = actual.detach().double(), expected.detach().double()
+    return (
+        0.0
+        if torch.equal(actual, expected)
+        else float((actual - expected).norm() / expected.norm())
+    )
 
 
 def backward(outputs, inputs=None):

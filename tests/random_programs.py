@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import tracesplit
 from benchmarks.memory import peak_of
-from tests.oracles import assert_identical, backward, brief_search
+from tests.oracles import assert_identical, backward, brief_search, forced_chunking, tensors
 
 SIDE = 24
 
@@ -42,12 +42,18 @@ STEPS = (
     lambda a, b: F.layer_norm(a, (SIDE,)),
     lambda a, b: a - b.mean(0),
     lambda a, b: torch.where(a > 0, a, b),
-    lambda a, b: a.bfloat16().float(),
+    lambda a, b: a.bfloat16().to(a.dtype),
     lambda a, b: F.max_pool2d(a[None], 3, 1, 1)[0],
+    lambda a, b: F.pad(a[1:], (0, 0, 0, 1)) + torch.cat([b[:, 3:], b[:, :3]], 1),
+    lambda a, b: (a.reshape(4, 6, SIDE)[:, 1:].exp().sum(1, True) * b.reshape(4, 6, SIDE)).flatten(
+        0, 1
+    ),
+    lambda a, b: b * F.cross_entropy(a, torch.arange(SIDE) % 5, ignore_index=1),
+    lambda a, b: a - a.logsumexp(1, True) + b.amax(0),
 )
 
 
-def program(seed):
+def program(seed, dtype=torch.float32):
     """A function of three tensors, and a maker of its inputs."""
     rng = random.Random(seed)
     count = rng.randint(3, 24)
@@ -66,7 +72,10 @@ def program(seed):
 
     def inputs():
         torch.manual_seed(seed)
-        leaves = [torch.randn(SIDE, SIDE).requires_grad_(kind != "constant") for kind in kinds]
+        leaves = [
+            torch.randn(SIDE, SIDE, dtype=dtype).requires_grad_(kind != "constant")
+            for kind in kinds
+        ]
         forms = {"history": lambda x: x * 2, "transposed": lambda x: x.t()}
         args = [forms.get(kind, lambda x: x)(x) for kind, x in zip(kinds, leaves, strict=True)]
         return leaves, [args[0], args[0] if is_shared else args[1], args[2]]
@@ -102,10 +111,7 @@ def check(seed):
     budget = rng.choice((None, "min", max(between, 1)))
     fast = tracesplit.compile(function, budget=budget)
     actual, peak = _step(fast, inputs)
-    # Where the caller's autograd also adds to a tensor's gradient, the sum has another order.
-    changes_history = any(a.grad_fn is not None and a._version for a in expected[2])
-    passes_through = any(y is x for y in expected[0] for x in expected[2])
-    if changes_history or passes_through:
+    if _has_outside_sums(expected):
         torch.testing.assert_close(actual, expected, equal_nan=True, rtol=1e-3, atol=1e-3)
         assert_identical(actual[0], expected[0])
     else:
@@ -115,12 +121,39 @@ def check(seed):
     return True
 
 
+@brief_search()
+def check_chunked(seed):
+    """In float64, where rounding is far smaller than any fault. Returns whether a loop ran."""
+    function, inputs, rng = program(seed, torch.float64)
+    try:
+        expected, _ = _step(function, inputs)
+    except RuntimeError:
+        return False
+    with forced_chunking(rng.randrange(100)):
+        tracesplit.split(function, inputs()[1], exact=False)
+        fast = tracesplit.compile(function, budget=rng.choice(("min", "1GiB")), exact=False)
+        actual, peak = _step(fast, inputs)
+    scale = max(float(t.detach().nan_to_num(0, 0, 0).abs().max()) for t in tensors(expected[:2]))
+    torch.testing.assert_close(actual, expected, equal_nan=True, rtol=1e-9, atol=1e-9 * scale)
+    split = tracesplit.last_split(fast)
+    assert peak <= split.peak_bytes or _has_outside_sums(expected)
+    return "for chunk" in f"{split.forward_trace}{split.backward_trace}"
+
+
+def _has_outside_sums(step):
+    """Whether the caller's autograd also adds to a tensor's gradient, in an order of its own."""
+    outputs, _, args, _ = step
+    changes_history = any(a.grad_fn is not None and a._version for a in args)
+    return changes_history or any(y is x for y in outputs for x in args)
+
+
 def main(count=300, start=0):
     """Checks the first `count` programs, from seed `start`, that eager accepts."""
     warnings.simplefilter("ignore")
     seed, done, failed = int(start), 0, 0
     while done < int(count):
         try:
+            check_chunked(seed)
             done += check(seed)
         except Exception as error:
             print(f"seed {seed}: {error!r:.200}", flush=True)

@@ -12,6 +12,12 @@ def test_random_programs_match_eager_inside_their_budgets(start):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("start", range(0, 300, 100))
+def test_random_programs_match_eager_with_chunking_forced_on(start):
+    assert sum(map(random_programs.check_chunked, range(start, start + 100))) > 30
+
+
+@pytest.mark.filterwarnings("ignore")
 def test_a_seeded_part_of_pytorchs_operator_samples():
     names = random.Random(0).sample(sorted(operator_samples.OPERATORS), 120)
     outcomes = {name: operator_samples.outcome_of(name, most_samples=3) for name in names}

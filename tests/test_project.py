@@ -6,6 +6,8 @@ import shutil
 import subprocess
 import sys
 
+import nbclient
+import nbformat
 import pytest
 
 ROOT = pathlib.Path(__file__).parent.parent
@@ -41,6 +43,7 @@ def test_the_readmes_example_runs_silently_from_a_wheel(tmp_path):
     done = run("-c", code_of(PAGES[0]) + "print(tracesplit.__file__)", cwd=site)
     assert "Split(peak" in done.stdout and str(site) in done.stdout and not done.stderr
     assert (site / "tracesplit" / "py.typed").exists()
+    assert (site / "tracesplit" / "report" / "page.css").exists()
 
 
 def test_the_demo_agrees_with_eager():
@@ -48,6 +51,14 @@ def test_the_demo_agrees_with_eager():
     assert last_line.startswith("tracesplit") and "identical" in last_line
 
 
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.name)
+def test_a_notebook_is_stored_with_its_outputs_and_runs(path):
+    notebook = nbformat.read(path, as_version=4)
+    stored = [bool(cell.get("outputs")) for cell in notebook.cells]
+    nbclient.execute(notebook, timeout=600)
+    assert any(stored) and stored == [bool(cell.get("outputs")) for cell in notebook.cells]
+
+
 def test_the_benchmark_runs(tmp_path):
-    done = run("-m", "benchmarks", "vit", "--small", "--rounds", 1, "--out", tmp_path, "--aot")
-    assert done.stdout.count("identical") == 5 and (tmp_path / "frontiers.png").exists()
+    done = run("-m", "benchmarks", "vit", "--small", "--rounds", 1, "--out", tmp_path, "--ratios")
+    assert done.stdout.count("identical") == 5 and (tmp_path / "exact" / "frontiers.png").exists()

@@ -192,6 +192,18 @@ def test_an_input_that_eager_would_not_save_is_used_only_under_a_limit():
 
 
 @BUDGETS
+def test_save_on_cpu(budget):
+    def story(wrap):
+        model, x = mlp(), torch.randn(64, 64).t()
+        with torch.autograd.graph.save_on_cpu(pin_memory=True):
+            output = wrap(model)(x)
+        output.square().sum().backward()
+        return [p.grad for p in model.parameters()]
+
+    same_story(story, budget)
+
+
+@BUDGETS
 def test_saved_tensor_hooks_see_what_is_saved(budget):
     def story(wrap):
         model, x, seen = mlp(), torch.randn(64, 64), []

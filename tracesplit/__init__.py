@@ -2,6 +2,7 @@
 
 from tracesplit.api import compile, last_split, split
 from tracesplit.errors import BudgetError, TraceError, TraceSplitError
+from tracesplit.report import Report
 from tracesplit.report.saved_values import SavedValue
 from tracesplit.results import Split
 from tracesplit.runtime.manual import Gradients
@@ -12,6 +13,7 @@ __version__ = "0.1.0"
 __all__ = [
     "BudgetError",
     "Gradients",
+    "Report",
     "SavedValue",
     "Split",
     "TraceError",

@@ -298,6 +298,41 @@ def pytree_node(thing: Any) -> Any:
     return pytree.SUPPORTED_NODES.get(pytree._get_node_type(thing))
 
 
+# Compilers
+
+
+def generated_forward(graph: torch.fx.GraphModule) -> Callable[..., Any]:
+    getattr(graph, "real_recompile", graph.recompile)()
+    return graph.forward
+
+
+def has_cpp_compiler() -> bool:
+    from torch._inductor import cpp_builder, exc
+
+    try:
+        return bool(cpp_builder.get_cpp_compiler())
+    except exc.InvalidCxxCompiler:
+        return False
+
+
+def functional_batch_norm(*args: Any) -> Any:
+    return torch.ops.aten._native_batch_norm_legit_functional(*args)
+
+
+def inductor(function: Callable[..., Any], layouts: Sequence[Any]) -> Callable[..., Any]:
+    """Compiles for tensors of these shapes, strides, dtypes and devices, and allocates none."""
+    from torch._inductor.compile_fx import compile_fx
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental import proxy_tensor, symbolic_shapes
+
+    with no_transforms(), no_autocast(), no_dispatch_modes(), torch.no_grad():
+        with FakeTensorMode(shape_env=symbolic_shapes.ShapeEnv(), static_shapes=True):
+            fakes = [torch.empty_strided(a, b, dtype=c, device=d) for a, b, c, d in layouts]
+            graph = proxy_tensor.make_fx(lambda *tensors: function(*tensors))(*fakes)
+        compiled: Any = compile_fx(graph, fakes, config_patches={"pattern_matcher": False})
+    return compiled
+
+
 # The allocator
 
 

@@ -37,6 +37,9 @@ def compile(target: Any = _NO_TARGET, /, **options: Any) -> Any:
         saved_budget: Limit on the bytes held between the passes, in the same spellings.
         save: Module patterns or ATen ops that are never rerun.
         recompute: Module patterns or ATen ops whose results are never held for backward.
+        exact: If False, large intermediates may be computed in chunks, which changes rounding.
+        outputs: The fields of the result to return, such as `["loss"]`. The others are None.
+        executor: `"torch"`, or `"inductor"` to fuse ops, which needs `exact=False`.
     """
     if target is _NO_TARGET:
         Options.parse(options)

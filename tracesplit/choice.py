@@ -1,7 +1,8 @@
 """The plans for one trace, and the one among them that the limits select."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from tracesplit.ir import Op
 from tracesplit.options import Limit, Options, format_bytes
 from tracesplit.partitioner import Plan, Simulation
 from tracesplit.partitioner.plan import undominated
-from tracesplit.partitioner.search import NEARLY_FREE
+from tracesplit.partitioner.search import NEARLY_FREE, SLOWEST
 
 
 class Candidate(NamedTuple):
@@ -34,44 +35,85 @@ class Candidate(NamedTuple):
 class Choice:
     """Searches run when their plans are first wanted, and never look at the limits."""
 
-    model: Model
+    models: tuple[Model, ...]
+    """The trace as it was recorded, and then its chunked versions."""
     eager: Candidate
     options: Options
+    searched: dict[Model, list[Candidate]] = field(default_factory=dict)
 
     @property
     def base_time(self) -> float:
-        return self.model.problem.base_time
+        return self.models[0].problem.base_time
 
     def relative_time(self, plan: Plan) -> float:
         return plan.time / self.base_time if self.base_time else 1.0
 
-    @cached_property
-    def safe(self) -> list[Candidate]:
-        return [Candidate(plan, self.model) for plan in partitioner.safe_plans(self.model.problem)]
+    def safe_plans(self, model: Model) -> list[Candidate]:
+        return [Candidate(plan, model) for plan in partitioner.safe_plans(model.problem)]
+
+    def plans(self, model: Model) -> list[Candidate]:
+        if model not in self.searched:
+            found = [Candidate(plan, model) for plan in partitioner.peak_plans(model.problem)]
+            self.searched[model] = self.quick(model, [*self.safe_plans(model), *found])
+        return self.searched[model]
+
+    def quick(self, model: Model, found: list[Candidate]) -> list[Candidate]:
+        slowest = math.inf if model is self.models[0] else SLOWEST * self.base_time
+        return [each for each in found if each.plan.time <= slowest]
 
     @cached_property
     def frontier(self) -> list[Candidate]:
-        found = [Candidate(plan, self.model) for plan in partitioner.peak_plans(self.model.problem)]
-        return undominated([*self.safe, *found], lambda each: each.plan)
+        found = (each for model in self.models for each in self.plans(model))
+        return undominated(found, lambda each: each.plan)
+
+    @cached_property
+    def smallest(self) -> Candidate:
+        found: list[Candidate] = []
+        for model in sorted(self.models, key=lambda model: model.problem.floor):
+            if all(model.problem.floor <= each.plan.peak for each in found):
+                found += self.plans(model)
+        return min(found, key=lambda each: each.plan[:2])
 
     @cached_property
     def chosen(self) -> Candidate:
-        options = self.options
-        if not options.has_limit:
-            slowest = max(self.base_time * NEARLY_FREE, self.safe[-1].plan.time)
-            return next(each for each in self.safe if each.plan.time <= slowest)
-        pool = self.frontier
-        if options.saved_budget is not None:
-            plans = partitioner.saved_plans(self.model.problem)
-            pool = pool + [Candidate(plan, self.model) for plan in plans]
-        fitting = pool
-        for field, limit in sorted(self.limits.items(), key=lambda item: item[1] == "min"):
+        if not self.options.has_limit:
+            return self.nearly_free()
+        if self.options.saved_budget is not None:
+            return self.within_both()
+        limit = self.limits["peak"]
+        return self.fastest(limit) if isinstance(limit, int) else self.smallest
+
+    def nearly_free(self) -> Candidate:
+        found = self.safe_plans(self.models[0])
+        slowest = max(self.base_time * NEARLY_FREE, found[-1].plan.time)
+        for model in self.models[1:]:
+            if model.problem.base_time <= slowest and not model.reads_fragile_inputs():
+                found += self.safe_plans(model)
+        return min((e for e in found if e.plan.time <= slowest), key=lambda each: each.plan[:2])
+
+    def fastest(self, limit: int) -> Candidate:
+        """Skips the search of a version that is too large to fit or too slow to win."""
+        fitting: list[Candidate] = []
+        for model in sorted(self.models, key=lambda model: model.problem.base_time):
+            problem = model.problem
+            if problem.floor <= limit and all(problem.base_time <= e.plan.time for e in fitting):
+                fitting += [each for each in self.plans(model) if each.plan.peak <= limit]
+        if not fitting:
+            raise self.refusal("peak", limit, [self.smallest])
+        return min(fitting, key=lambda each: (each.plan.time, each.plan.peak))
+
+    def within_both(self) -> Candidate:
+        fitting = list(self.frontier)
+        for model in self.models:
+            plans = partitioner.saved_plans(model.problem)
+            fitting += self.quick(model, [Candidate(plan, model) for plan in plans])
+        for name, limit in sorted(self.limits.items(), key=lambda item: item[1] == "min"):
             if isinstance(limit, str):
-                limit = min(getattr(each.plan, field) for each in fitting)
+                limit = min(getattr(each.plan, name) for each in fitting)
             if limit is not None:
-                within = [each for each in fitting if getattr(each.plan, field) <= limit]
+                within = [each for each in fitting if getattr(each.plan, name) <= limit]
                 if not within:
-                    raise self.refusal(field, limit, fitting)
+                    raise self.refusal(name, limit, fitting)
                 fitting = within
         return min(fitting, key=lambda each: (each.plan.time, each.plan.peak))
 
@@ -79,31 +121,41 @@ class Choice:
     def limits(self) -> dict[str, int | str | None]:
         """By field of `Plan`, with shares turned into bytes."""
         return {
-            "saved": _in_bytes(self.options.saved_budget, self.eager.plan.saved),
-            "peak": _in_bytes(self.options.budget, self.eager.plan.peak),
+            "saved": in_bytes(self.options.saved_budget, self.eager.plan.saved),
+            "peak": in_bytes(self.options.budget, self.eager.plan.peak),
         }
 
-    def limit(self, field: str) -> int | None:
+    def limit(self, name: str) -> int | None:
         """A limit in bytes. `"min"` is what the chosen plan needs."""
-        limit = self.limits[field]
-        return getattr(self.chosen.plan, field) if isinstance(limit, str) else limit
+        limit = self.limits[name]
+        return getattr(self.chosen.plan, name) if isinstance(limit, str) else limit
 
-    def refusal(self, field: str, limit: int, pool: Sequence[Candidate]) -> BudgetError:
+    def least_time(self) -> float:
+        """No plan within the limits is faster, for any version of the trace."""
+        plan = self.chosen.plan
+        peak = self.limit("peak") if self.options.has_limit else plan.peak
+        best = plan.time
+        for problem in (model.problem for model in self.models):
+            if problem.base_time < best and (peak is None or problem.floor <= peak):
+                best = min(best, partitioner.least_time(problem, peak, self.limit("saved")))
+        return best
+
+    def refusal(self, name: str, limit: int, pool: Sequence[Candidate]) -> BudgetError:
         smallest = min(pool, key=lambda each: each.plan.peak)
         op = smallest.op_at_peak()
-        name, source = (op.name, op.origin.source) if op else ("", "")
-        least = min(getattr(each.plan, field) for each in pool)
-        option = "budget" if field == "peak" else "saved_budget"
+        kernel, source = (op.name, op.origin.source) if op else ("", "")
+        least = min(getattr(each.plan, name) for each in pool)
+        option = "budget" if name == "peak" else "saved_budget"
         message = (
             f"No plan fits {option}={format_bytes(limit)} ({limit:,} bytes). "
             f"The smallest that can be met is {format_bytes(least)} ({least:,} bytes)."
         )
-        if field == "peak" and op:
-            place = " in ".join(filter(None, (name, op.origin.module)))
+        if name == "peak" and op:
+            place = " in ".join(filter(None, (kernel, op.origin.module)))
             message += f" That peak is set by {place}{f' at {source}' if source else ''}."
         message += f' Raise the limit, pass {option}="min", or use a smaller batch.'
-        return BudgetError(message, smallest.plan.peak, name, source)
+        return BudgetError(message, smallest.plan.peak, kernel, source)
 
 
-def _in_bytes(limit: Limit, eager: int) -> int | str | None:
+def in_bytes(limit: Limit, eager: int) -> int | str | None:
     return int(limit * eager) if isinstance(limit, Fraction) else limit

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+GRAPH_BREAK = 'torch.compile(model, backend="tracesplit") can also break the graph there'
+"""Advice for code that Dynamo runs eagerly, between two graphs."""
+
 
 class TraceSplitError(RuntimeError):
     """Base class of tracesplit's errors."""
@@ -19,6 +22,9 @@ class BudgetError(TraceSplitError):
         self.min_peak_bytes = min_peak_bytes
         self.op = op
         self.source = source
+
+    def adding(self, advice: str) -> "BudgetError":
+        return BudgetError(f"{self} {advice}".rstrip(), self.min_peak_bytes, self.op, self.source)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (str(self), self.min_peak_bytes, self.op, self.source)

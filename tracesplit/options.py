@@ -27,6 +27,13 @@ class Options:
     saved_budget: Limit = None
     save: tuple[Any, ...] = ()
     recompute: tuple[Any, ...] = ()
+    exact: bool = True
+    outputs: tuple[str, ...] | None = None
+    executor: str = "torch"
+
+    def __post_init__(self) -> None:
+        if self.executor == "inductor" and self.exact:
+            raise ValueError('executor="inductor" changes rounding, so it needs exact=False.')
 
     @staticmethod
     def parse(given: dict[str, Any]) -> "Options":
@@ -79,11 +86,37 @@ def _patterns(name: str, given: Any) -> tuple[Any, ...]:
     return tuple(given)
 
 
+def _flag(name: str, given: Any) -> bool:
+    if not isinstance(given, bool):
+        raise TypeError(f"{name} must be True or False, not {given!r}.")
+    return given
+
+
+def _fields(name: str, given: Any) -> tuple[str, ...] | None:
+    if given is None:
+        return None
+    is_collection = isinstance(given, list | tuple | set | frozenset)
+    if not is_collection or not all(isinstance(item, str) for item in given):
+        raise TypeError(f'{name} takes a list of names, such as ["loss"], not {given!r}.')
+    if not given:
+        raise ValueError(f"{name} must name at least one field.")
+    return tuple(given)
+
+
+def _executor(name: str, given: Any) -> str:
+    if given not in ("torch", "inductor"):
+        raise ValueError(f'{name} must be "torch" or "inductor", not {given!r}.')
+    return given
+
+
 _PARSERS: dict[str, Any] = {
     "budget": _limit,
     "saved_budget": _limit,
     "save": _patterns,
     "recompute": _patterns,
+    "exact": _flag,
+    "outputs": _fields,
+    "executor": _executor,
 }
 
 

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from tracesplit import partitioner
+from tracesplit import progress
 from tracesplit.ir import Trace
 from tracesplit.options import format_bytes
 from tracesplit.reconstructor import Saved
+from tracesplit.report import Report
+from tracesplit.report.facts import facts_of
 from tracesplit.report.saved_values import SavedValue, saved_values
 from tracesplit.runtime import manual
 from tracesplit.runtime.manual import Gradients
@@ -56,7 +58,7 @@ class Split:
 
     @property
     def min_peak_bytes(self) -> int:
-        return min(self._choice.frontier[0].plan.peak, self.peak_bytes)
+        return min(self._choice.smallest.plan.peak, self.peak_bytes)
 
     @property
     def saved_bytes(self) -> int:
@@ -75,11 +77,14 @@ class Split:
     @cached_property
     def optimality_gap(self) -> float:
         """The most of the step's predicted time that a better plan within the limits could save."""
-        choice = self._choice
-        plan, model = choice.chosen
-        peak = choice.limit("peak") if choice.options.has_limit else plan.peak
-        bound = partitioner.least_time(model.problem, peak, choice.limit("saved"))
-        return max(plan.time - bound, 0.0) / plan.time if plan.time else 0.0
+        time = self._choice.chosen.plan.time
+        return 1 - self._choice.least_time() / time if time else 0.0
+
+    def report(self) -> Report:
+        """Where the memory goes, as text, as a page or as data."""
+        with progress.shown() as shown:
+            shown.stage = "searching the other plans"
+            return Report(facts_of(self._choice, self._step.passes, self.saved_values))
 
     def __repr__(self) -> str:
         return (

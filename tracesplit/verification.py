@@ -16,7 +16,15 @@ from tracesplit.errors import TraceSplitError
 from tracesplit.ir import primitives
 from tracesplit.ir.randomness import default_generator, restored_after
 from tracesplit.runtime.callables import parts_of, uncompiled
-from tracesplit.tracer import Program, effects, objects, wrappers
+from tracesplit.tracer import Program, effects, fields, objects, wrappers
+
+_TOLERANCES = {
+    **dict.fromkeys((torch.float64, torch.complex128), 1e-10),
+    **dict.fromkeys((torch.float32, torch.complex64), 1e-4),
+    torch.float16: 1e-2,
+    torch.bfloat16: 5e-2,
+}
+_NEGLIGIBLE = 1e-2
 
 
 @dataclass(frozen=True)
@@ -51,20 +59,47 @@ def verify(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verifi
     cache = parts_of(compiled)[0]
     with torch.inference_mode(False):
         whole = args, kwargs, uncompiled(compiled)  # With a module's own hooks.
+        names = cache.options.outputs
         program = tracer.trace(whole)
         found = pipeline.objects_of(program, whole)
         device = costs.device_of(
             program.joint(program.lineage.graph.backward(program.lineage.usual))
         )
-        expected, _ = _step(uncompiled(compiled), whole, program, found, device)
+
+        def eager(*args: Any, **kwargs: Any) -> Any:
+            return fields.selected(whole[2](*args, **kwargs), names)
+
+        expected, _ = _step(eager, whole, program, found, device)
         actual, peak = _step(compiled, whole, program, found, device)
     if cache.last is None:
         raise TraceSplitError("The call was not split. Is TRACESPLIT_DISABLE set?")
     differences = {
         name: _difference(actual.get(name), expected.get(name)) for name in expected | actual
     }
-    ok = not any(differences.values())
+    allowed = {} if cache.options.exact else _tolerances(program, expected)
+    ok = all(error <= allowed.get(name, 0.0) for name, error in differences.items())
     return Verification(ok, differences, peak, cache.last.choice.chosen.plan.peak)
+
+
+def _tolerances(program: Program, expected: dict[str, Tensor | None]) -> dict[str, float]:
+    """By the least precise dtype that the program computes in.
+
+    A gradient that is zero but for rounding, such as that of attention's key bias, is judged on the
+    scale of the others.
+    """
+    dtypes = {value.layout.dtype for op in program.forward for value in op.defines}
+    tolerance = max((_TOLERANCES.get(dtype, 0.0) for dtype in dtypes), default=0.0)
+    norms = {
+        name: max(float(leaf.abs().double().norm()) for leaf in wrappers.flatten(tensor)[0])
+        for name, tensor in expected.items()
+        if tensor is not None and (tensor.is_floating_point() or tensor.is_complex())
+    }
+    scale = max((norm for name, norm in norms.items() if name.endswith(".grad")), default=0.0)
+    return {
+        name: tolerance
+        * max(1.0, _NEGLIGIBLE * scale / norm if norm and name.endswith(".grad") else 0)
+        for name, norm in norms.items()
+    }
 
 
 def _step(

@@ -1,6 +1,6 @@
 """Trace -> the partitioner's problem: storages, and measured or estimated times and workspace."""
 
-from tracesplit.costs.measure import cost_of, measure
+from tracesplit.costs.measure import cost_of, extrapolate, largest_footprint, measure
 from tracesplit.costs.model import Model, all_ops, device_of, eager_model, model_of, resumed
 from tracesplit.costs.overrides import check_patterns, overridden, with_overrides
 
@@ -11,6 +11,8 @@ __all__ = [
     "cost_of",
     "device_of",
     "eager_model",
+    "extrapolate",
+    "largest_footprint",
     "measure",
     "model_of",
     "overridden",

@@ -33,7 +33,11 @@ _SCALAR_BYTES = 64
 
 
 def _matmul(position: int) -> Callable[[Op], float]:
-    return lambda op: 2 * op.defines[0].layout.numel * op.args[position].layout.shape[-1]
+    def flops(op: Op) -> float:
+        result = op.defines[0].layout if op.defines else op.args[0].layout
+        return 2 * result.numel * op.args[position].layout.shape[-1]
+
+    return flops
 
 
 def _convolution(op: Op) -> float:
@@ -52,7 +56,7 @@ def _attention(op: Op) -> float:
 
 _FLOPS: dict[str, Callable[[Op], float]] = {
     **dict.fromkeys(("mm", "bmm", "_grouped_mm"), _matmul(0)),
-    **dict.fromkeys(("addmm", "baddbmm", "addmm_"), _matmul(1)),
+    **dict.fromkeys(("addmm", "baddbmm", "addmm_", "baddbmm_"), _matmul(1)),
     "convolution": _convolution,
     "convolution_backward": _convolution_backward,
 }

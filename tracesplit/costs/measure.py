@@ -4,10 +4,7 @@ Ops run one at a time, on made-up operands or the call's own inputs, so measurin
 memory than the step's largest op. The results are shared by all traces in the process.
 """
 
-import itertools
-import os
 import threading
-import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -15,7 +12,9 @@ import torch
 from torch import Tensor
 
 from tracesplit import _torch
+from tracesplit.costs import devices
 from tracesplit.costs.estimate import Cost, estimate
+from tracesplit.costs.loops import unrolled
 from tracesplit.ir import Layout, Op, Value, View, primitives
 from tracesplit.ir.interpreter import pairs, plain_kernels, sample
 from tracesplit.ir.nodes import leaves, map_arguments, signature
@@ -28,6 +27,7 @@ _REPEAT_FOR = 0.03
 _LARGE = 2**20
 
 _known: dict[Any, Cost] = {}
+_extrapolated: dict[Any, Cost] = {}
 
 
 def _key(op: Op) -> tuple[Any, ...]:
@@ -39,7 +39,23 @@ def _key(op: Op) -> tuple[Any, ...]:
 
 def cost_of(op: Op, device: torch.device) -> Cost:
     """The measured cost if there is one, and else an estimate."""
-    return _known.get(_key(op)) or estimate(op, device)
+    key = _key(op)
+    return _known.get(key) or _extrapolated.get(key) or estimate(op, device)
+
+
+def extrapolate(ops: Iterable[Op], device: torch.device) -> None:
+    """Scales the estimate of an op that was too large to measure by how its chunks fared."""
+    kinds: dict[Any, dict[Any, Op]] = {}
+    for op in unrolled(ops):
+        name = op.name.replace("addmm_", "mm").replace("baddbmm_", "bmm").split(".")[:2]
+        kinds.setdefault((*name, op.origin.source), {})[_key(op)] = op
+    for kind in kinds.values():
+        guesses = {key: estimate(op, device) for key, op in kind.items()}
+        if measured := [key for key in kind if key in _known]:
+            largest = max(measured, key=lambda key: guesses[key].time)
+            ratio = _known[largest].time / guesses[largest].time
+            for key in guesses.keys() - measured:
+                _extrapolated.setdefault(key, guesses[key]._replace(time=guesses[key].time * ratio))
 
 
 def measure(
@@ -47,12 +63,13 @@ def measure(
     inputs: Mapping[Value, Tensor],
     device: torch.device,
     ceiling: int,
-) -> None:
-    """Measures the ops that are new and need at most `ceiling` bytes."""
+) -> bool:
+    """Measures the ops that are new and need at most `ceiling` bytes. Says if there were any."""
     if len(_known) > _MOST_REMEMBERED:
         _known.clear()
-    ceiling = min(ceiling, _free_bytes(device) // 2)
-    new = {key: op for op in ops if (key := _key(op)) not in _known and _can_run(op)}
+        _extrapolated.clear()
+    ceiling = min(ceiling, devices.spare_bytes(device))
+    new = {key: op for op in unrolled(ops) if (key := _key(op)) not in _known and _can_run(op)}
     new = {key: op for key, op in new.items() if footprint(op, inputs) <= ceiling}
     stop, failures = threading.Event(), []
 
@@ -70,7 +87,9 @@ def measure(
         except BaseException as error:
             failures.append(error)
 
-    if new:
+    if device.type != "cpu":
+        work()
+    elif new:
         # On a thread of its own, the profiler leaves the caller's profile and modes alone.
         worker = threading.Thread(target=work, name="tracesplit-measure")
         worker.start()
@@ -81,6 +100,7 @@ def measure(
             worker.join()
     if failures:
         raise failures[0]
+    return any(key in _known for key in new)
 
 
 def _can_run(op: Op) -> bool:
@@ -96,21 +116,12 @@ def footprint(op: Op, inputs: Mapping[Value, Tensor]) -> int:
     )
 
 
+def largest_footprint(ops: Iterable[Op], inputs: Mapping[Value, Tensor]) -> int:
+    return max((footprint(op, inputs) for op in unrolled(ops)), default=0)
+
+
 def _runs_in_place(op: Op) -> bool:
     return op.reuse is not None and op.reuse.value.nbytes >= _LARGE
-
-
-def _free_bytes(device: torch.device) -> int:
-    if device.type not in ("cpu", "meta"):
-        free, _ = torch.accelerator.get_memory_info(device)
-        cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(
-            device
-        )
-        return 2 * (free + cached)
-    try:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (AttributeError, ValueError):
-        return 2**34
 
 
 def _measure(op: Op, inputs: Mapping[Value, Tensor], device: torch.device) -> Cost:
@@ -155,12 +166,14 @@ def _run(op: Op, inputs: Mapping[Value, Tensor], device: torch.device, integer: 
         generators = list({default_generator(d) for d in (device, torch.device("cpu"))})
 
     def timed() -> tuple[float, Any]:
-        start = _now(device)
+        start = devices.now(device)
         returned = target(*args, **kwargs)
-        return _now(device) - start, returned
+        return devices.now(device) - start, returned
 
     with preserved(generators):
-        with _torch.allocations(device) as sizes:
+        if device.type != "cpu":
+            timed()  # Libraries keep what they allocate in a first run, which is no workspace.
+        with devices.most_allocated(device) as peak:
             seconds, returned = timed()
             layouts = _matches(op.results, returned, operands.values())
             del returned
@@ -171,13 +184,7 @@ def _run(op: Op, inputs: Mapping[Value, Tensor], device: torch.device, integer: 
             again = timed()[0]
             seconds, spent = min(seconds, again), spent + again
     made = sum(v.nbytes for v in leaves(op.results, Value) if v.layout.device == device)
-    return Cost(seconds, max(max(itertools.accumulate(sizes), default=0) - made, 0), layouts)
-
-
-def _now(device: torch.device) -> float:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-    return time.perf_counter()
+    return Cost(seconds, max(peak[0] - made, 0), layouts)
 
 
 def _matches(results: Any, returned: Any, operands: Iterable[Tensor]) -> bool:

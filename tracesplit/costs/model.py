@@ -7,8 +7,10 @@ from dataclasses import dataclass
 import torch
 
 from tracesplit.costs.estimate import Cost, copy_time
+from tracesplit.costs.loops import loop_cost
 from tracesplit.costs.measure import cost_of
 from tracesplit.ir import Joint, Op, Value, primitives
+from tracesplit.ir.loops import Loop
 from tracesplit.ir.randomness import takes_generator
 from tracesplit.partitioner import Packing, Problem, Task
 
@@ -32,6 +34,11 @@ class Model:
     def with_problem(self, problem: Problem) -> "Model":
         return dataclasses.replace(self, problem=problem)
 
+    def reads_fragile_inputs(self) -> bool:
+        """Whether backward itself reads an input that eager's would not."""
+        problem = self.problem
+        return any(task.fragile for task in problem.tasks[problem.boundary : problem.length])
+
 
 def all_ops(joint: Joint) -> tuple[Op, ...]:
     return (*joint.ops, *(op for form in joint.forms for op in (form.pack, form.unpack)))
@@ -49,11 +56,19 @@ def size_on(value: Value, device: torch.device) -> int:
     return value.nbytes if device.type in ("cpu", "meta") else -(-value.nbytes // _BLOCK) * _BLOCK
 
 
+def _cost(op: Op, device: torch.device) -> Cost:
+    if isinstance(op.target, Loop):
+        return loop_cost(
+            op.target, lambda each: cost_of(each, device), lambda v: size_on(v, device)
+        )
+    return cost_of(op, device)
+
+
 def model_of(joint: Joint) -> Model:
     device, ops = device_of(joint), all_ops(joint)
     values = tuple(dict.fromkeys(value for op in ops for value in op.defines))
     number = {value: i for i, value in enumerate(values)}
-    costs = tuple(cost_of(op, device) for op in ops)
+    costs = tuple(_cost(op, device) for op in ops)
     fragile = set(joint.inputs) - joint.protected
 
     def numbers(items: Collection[Value]) -> tuple[int, ...]:

@@ -7,6 +7,7 @@ import re
 _RESERVED = frozenset(
     {*keyword.kwlist, *dir(builtins)}
     | {"aten", "torch", "ts", "ops", "const", "rng", "inputs", "saved", "cotangents", "grads"}
+    | {"chunk"}
 )
 
 

@@ -88,6 +88,8 @@ class View:
     value: Value
     layout: Layout
     offset: int = 0
+    step: int = 0
+    """Inside a loop: the bytes by which the offset grows with each chunk."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ import keyword
 import linecache
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -15,6 +15,7 @@ import torch
 
 from tracesplit import _torch
 from tracesplit.ir import primitives
+from tracesplit.ir.loops import Loop
 from tracesplit.ir.names import one_line
 from tracesplit.ir.nodes import Layout, Op, Origin, Trace, Value, Variable, View, leaves
 
@@ -32,6 +33,8 @@ class Source:
 def print_trace(trace: Trace) -> Source:
     printer = _Printer()
     printer.function(trace)
+    for loop, name in printer.loops.items():
+        printer.loop(loop, name)
     return Source("\n".join(printer.lines) + "\n", printer.namespace)
 
 
@@ -51,10 +54,12 @@ class _Printer:
         self.lines: list[str] = []
         self.namespace: dict[str, Any] = {"torch": torch}
         self.constants: dict[Any, str] = {}
+        self.loops: dict[Loop, str] = {}
         self.origin = Origin()
+        self.depth = 1
 
     def emit(self, line: str) -> None:
-        self.lines.append("    " + line)
+        self.lines.append("    " * self.depth + line)
 
     def function(self, trace: Trace) -> None:
         arguments = [*trace.parameters, *(variable.name for variable in trace.variables)]
@@ -66,17 +71,32 @@ class _Printer:
                     self.emit(f"    {value.name},  # {value.layout}")
                 self.emit(f") = {name}")
             self.emit(f"{name}.clear()")
-        returned = {value for values in trace.returns for value in values}
-        last_use = {value: op for op in trace.ops for value in (*op.defines, *op.reads)}
-        for op, following in itertools.zip_longest(trace.ops, trace.ops[1:]):
+        self.block(trace.ops, {value for values in trace.returns for value in values})
+        if trace.returns:
+            self.emit(f"return {', '.join(self.expression(list(v)) for v in trace.returns)}")
+
+    def loop(self, loop: Loop, name: str) -> None:
+        self.lines += ["", "", f"def {name}({', '.join(value.name for value in loop.parameters)}):"]
+        self.origin = Origin()
+        outer = {*loop.parameters, *(value for op in loop.setup for value in op.defines)}
+        self.block(loop.setup, outer)
+        for sweep in loop.sweeps:
+            self.emit(f"for chunk in range({sweep.count}):")
+            self.depth += 1
+            self.block(sweep.ops, outer)
+            self.depth -= 1
+        self.block(loop.finish, loop.results)
+        self.emit(f"return {self.expression(list(loop.results))}")
+
+    def block(self, ops: Sequence[Op], kept: Collection[Value]) -> None:
+        last_use = {value: op for op in ops for value in (*op.defines, *op.reads)}
+        for op, following in itertools.zip_longest(ops, ops[1:]):
             self.statement(op)
-            dead = [v for v in (*op.reads, *op.defines) if last_use[v] is op and v not in returned]
+            dead = [v for v in (*op.reads, *op.defines) if last_use[v] is op and v not in kept]
             if dead:
                 self.emit(f"del {', '.join(value.name for value in dead)}")
             if _hands_over(op) and not _hands_over(following):
                 self.emit("yield")
-        if trace.returns:
-            self.emit(f"return {', '.join(self.expression(list(v)) for v in trace.returns)}")
 
     def statement(self, op: Op) -> None:
         if _hands_over(op):
@@ -130,6 +150,8 @@ class _Printer:
     def callable(self, target: Callable[..., Any]) -> str:
         if isinstance(target, _torch.OpOverload):
             return self.bind(_path(target), _torch.kernel(target))
+        if isinstance(target, Loop):
+            return self.loops.setdefault(target, f"loop__{len(self.loops) + 1}")
         return self.bind(("ts", target.__name__), target)
 
     def bind(self, path: tuple[str, ...], item: Any) -> str:
@@ -142,8 +164,9 @@ class _Printer:
     def view(self, view: View) -> str:
         name, base, layout = view.value.name, view.value.layout, view.layout
         same_elements = layout[2:] == base[2:]
-        if not same_elements or view.offset:
-            args: tuple[Any, ...] = (layout.shape, layout.stride, view.offset)
+        if not same_elements or view.offset or view.step:
+            moving = Variable(f"{view.offset} + {view.step} * chunk".removeprefix("0 + "))
+            args: tuple[Any, ...] = (*layout[:2], moving if view.step else view.offset)
             if not same_elements or layout.conj or layout.neg:
                 args += (layout.dtype, layout.conj, layout.neg)
             strided = self.callable(primitives.strided)
@@ -162,7 +185,7 @@ def _hands_over(op: Op | None) -> bool:
 
 
 def _after_write(versions: dict[Value, Value], view: View) -> View:
-    return View(versions.get(view.value, view.value), view.layout, view.offset)
+    return View(versions[view.value], view.layout, view.offset) if view.value in versions else view
 
 
 def _is_plain(layout: Layout) -> bool:

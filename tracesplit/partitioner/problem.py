@@ -81,6 +81,15 @@ class Problem:
         return sum(task.time for task in self.tasks[self.start : self.length])
 
     @cached_property
+    def floor(self) -> int:
+        """No schedule has a lower peak."""
+        needs = [sum(self.sizes[s] for s in self.held)]
+        for task in self.tasks[self.start : self.length]:
+            storages = {*task.reads, *task.writes}.difference(new for _, new in task.reuses)
+            needs.append(sum(self.sizes[s] for s in storages) + task.workspace)
+        return max(needs)
+
+    @cached_property
     def producer(self) -> dict[int, int]:
         return {s: i for i, task in enumerate(self.tasks[: self.length]) for s in task.writes}
 

@@ -31,7 +31,7 @@ def eager_plan(problem: Problem) -> Plan:
     return Trial(problem, like_eager(problem)).plan
 
 
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=32)
 def peak_plans(problem: Problem) -> tuple[Plan, ...]:
     """The frontier of time against peak."""
     trials = _Frontier(problem)
@@ -46,7 +46,7 @@ def peak_plans(problem: Problem) -> tuple[Plan, ...]:
     return tuple(trials.plans)
 
 
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=32)
 def safe_plans(problem: Problem) -> tuple[Plan, ...]:
     """Nearly free plans, that rerun nothing from an input which eager would not have saved."""
     safe = problem.pinning(lambda task: task.fragile)
@@ -55,7 +55,7 @@ def safe_plans(problem: Problem) -> tuple[Plan, ...]:
     return tuple(trials.plans)
 
 
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=32)
 def saved_plans(problem: Problem) -> tuple[Plan, ...]:
     """Plans that trade time against the bytes held between the passes."""
     trial = Trial(problem, like_eager(problem))

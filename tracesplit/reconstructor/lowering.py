@@ -1,13 +1,16 @@
 """Schedule -> the forward trace, the saved pytree and the backward trace."""
 
+import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from tracesplit.costs import Model
+from tracesplit.costs import Model, cost_of, device_of
+from tracesplit.costs.estimate import Cost
 from tracesplit.ir import Op, Trace, Value, Variable, primitives
 from tracesplit.ir.checker import check
+from tracesplit.ir.loops import Loop, Sweep
 from tracesplit.ir.nodes import leaves, map_leaves, rebased
 from tracesplit.ir.randomness import RNG, explicit
 from tracesplit.partitioner import Schedule, simulate
@@ -15,6 +18,12 @@ from tracesplit.reconstructor.saved import Saved, environment, proxify
 from tracesplit.rewrites import in_place
 
 GRADS = Variable("grads")
+
+
+class Entry(NamedTuple):
+    live_bytes: int
+    """Just before the op."""
+    seconds: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +38,8 @@ class Passes:
     """Its leaves, in the order in which the traces pass them."""
     stages: tuple[tuple[int, ...], ...]
     """The inputs whose gradients are final at each yield."""
+    ledger: Mapping[Op, Entry]
+    """What the plan expects at the first op of each task."""
 
 
 def reconstruct(model: Model, schedule: Schedule, labels: Mapping[Value, str]) -> Passes:
@@ -58,7 +69,7 @@ def reconstruct(model: Model, schedule: Schedule, labels: Mapping[Value, str]) -
     backward_trace = Trace("backward", parameters, (RNG, GRADS), tuple(backward))
     if model.problem.resumed is None:
         check(forward_trace)
-    return Passes(forward_trace, check(backward_trace), spec, saved, stages)
+    return Passes(forward_trace, check(backward_trace), spec, saved, stages, writer.ledger)
 
 
 def _read_before_made(model: Model, schedule: Schedule) -> set[Value]:
@@ -77,7 +88,10 @@ class _Writer:
     def __init__(self, model: Model, schedule: Schedule) -> None:
         self.model = model
         self.order = schedule.order
-        self.reused = simulate(model.problem, schedule).reused
+        self.simulation = simulate(model.problem, schedule)
+        self.ledger: dict[Op, Entry] = {}
+        self.device = device_of(model.joint)
+        self.loops: dict[Loop, Loop] = {}
         self.env: dict[Value, Value] = {}
         self.runs: Counter[Value] = Counter()
         if model.problem.resumed is not None:
@@ -91,14 +105,14 @@ class _Writer:
         op, ops = model.ops[index], []
 
         def is_reused(value: Value) -> bool:
-            return (position, model.number.get(value)) in self.reused
+            return (position, model.number.get(value)) in self.simulation.reused
 
         if op.reuse is not None and is_reused(op.reuse.value):
             op = in_place(op)
         op = explicit(op, again=any(self.runs[value] for value in op.defines))
-        if not model.costs[index].layouts and any(leaves(op.results, Value)):
-            layouts = map_leaves(lambda value: value.layout, op.results, Value)
-            op = op.replace(target=primitives.conforming, args=(layouts, op.target, *op.args))
+        if isinstance(op.target, Loop):
+            op = op.replace(target=self.loop(op.target))
+        op = _held_to_layouts(op, model.costs[index])
 
         reads = {value: self.env[value] for value in op.reads if value in self.env}
         for old, new in op.writes:
@@ -118,12 +132,38 @@ class _Writer:
             )
         else:
             self.runs.update(op.defines)
-        return [*ops, op]
+        ops.append(op)
+        self.ledger[ops[0]] = self.entry(position)
+        return ops
+
+    def entry(self, position: int) -> Entry:
+        problem, simulation = self.model.problem, self.simulation
+        task = problem.tasks[self.order[position]]
+        moved = {new for old, new in task.reuses if (position, old) in simulation.reused}
+        made = sum(problem.sizes[storage] for storage in task.writes if storage not in moved)
+        return Entry(simulation.memory[position] - task.workspace - made, task.time)
+
+    def loop(self, loop: Loop) -> Loop:
+        def lowered(op: Op) -> Op:
+            return in_place(op) if op.reuse else _held_to_layouts(op, cost_of(op, self.device))
+
+        if loop not in self.loops:
+            sweeps = (Sweep(count, tuple(map(lowered, ops))) for count, ops in loop.sweeps)
+            self.loops[loop] = dataclasses.replace(loop, sweeps=tuple(sweeps))
+        return self.loops[loop]
 
     def define(self, value: Value) -> Value:
         self.env[value] = Value(f"{value.name}__{self.runs[value]}", value.layout, value.nbytes)
         self.runs[value] += 1
         return self.env[value]
+
+
+def _held_to_layouts(op: Op, cost: Cost) -> Op:
+    """Checks at run time the layouts that no measurement has confirmed."""
+    if cost.layouts or not any(leaves(op.results, Value)):
+        return op
+    layouts = map_leaves(lambda value: value.layout, op.results, Value)
+    return op.replace(target=primitives.conforming, args=(layouts, op.target, *op.args))
 
 
 def _with_hand_overs(

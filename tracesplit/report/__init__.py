@@ -1,1 +1,34 @@
 """Explanations of a plan: as data, as text and as a page."""
+
+import copy
+import html
+from typing import Any
+
+from tracesplit.report.page import as_page
+from tracesplit.report.text import as_text
+
+
+class Report:
+    """Where a step's memory goes. Print it, or leave it as the last line of a notebook cell."""
+
+    def __init__(self, facts: dict[str, Any]) -> None:
+        self._facts = facts
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything in the report, unfolded and ready for `json.dumps`."""
+        return copy.deepcopy(self._facts)
+
+    def html(self) -> str:
+        """One page that needs no network."""
+        return as_page(self._facts)
+
+    def __repr__(self) -> str:
+        return as_text(self._facts)
+
+    def _repr_html_(self) -> str:
+        # A frame keeps the page's style and script apart from the notebook's.
+        return (
+            f'<iframe title="tracesplit report" sandbox="allow-scripts" '
+            f'srcdoc="{html.escape(self.html())}" '
+            'style="width: 100%; height: 820px; border: 0"></iframe>'
+        )

@@ -9,6 +9,8 @@ from tracesplit.choice import Choice
 from tracesplit.costs.model import size_on
 from tracesplit.ir import Op, Value
 from tracesplit.reconstructor import Saved
+from tracesplit.report.wording import short_op
+from tracesplit.rewrites.chunking import scaled
 
 
 @dataclass(frozen=True)
@@ -42,16 +44,18 @@ def saved_values(choice: Choice, spec: Saved) -> tuple[SavedValue, ...]:
         if value not in reader:
             return "kept in case backward starts from other outputs"
         if value in direct:
-            use = f"read by {_short(direct[value])}"
+            use = f"read by {short_op(direct[value].name)}"
         else:
-            use = f"needed to rerun {_short(model.ops[reader[value]])}"
+            use = f"needed to rerun {short_op(model.ops[reader[value]].name)}"
+        if value in direct and direct[value].target is scaled:
+            return "a gradient that was made with the loss, and waits for the cotangent"
         if op.pinned:
             return f"{use}; cannot be rerun: {op.pinned}"
         if costs.overridden(op, choice.options.save, ()):
             return f"{use}; named by save="
         if value in joint.outputs:
             return f"{use}; free, as it is an output"
-        return f"{use}; rerunning {_short(op)} does not pay"
+        return f"{use}; rerunning {short_op(op.name)} does not pay"
 
     found = []
     for name, value in spec.activations.items():
@@ -62,8 +66,3 @@ def saved_values(choice: Choice, spec: Saved) -> tuple[SavedValue, ...]:
             SavedValue(name, shape, dtype, nbytes, op.name, *op.origin[:2], reason(value, op))
         )
     return tuple(found)
-
-
-def _short(op: Op) -> str:
-    parts = op.name.split(".")
-    return parts[1] if len(parts) == 3 else op.name

@@ -1,8 +1,9 @@
-"""Trace -> trace. These rewrites keep every bit of every result."""
+"""Trace -> trace. Only `chunked` changes any bit of a result."""
 
 from collections.abc import Sequence
 
 from tracesplit.ir import Joint, Op
+from tracesplit.rewrites.chunking import chunked
 from tracesplit.rewrites.cleanup import (
     reordered,
     with_reserve,
@@ -12,7 +13,7 @@ from tracesplit.rewrites.cleanup import (
 from tracesplit.rewrites.forms import with_forms
 from tracesplit.rewrites.reuse import as_eager_sums, in_place, with_reuse
 
-__all__ = ["as_eager_sums", "in_place", "simplify", "tighten"]
+__all__ = ["as_eager_sums", "chunked", "in_place", "simplify", "tighten"]
 
 
 def simplify(joint: Joint, spare: Sequence[Op] = (), is_separate: bool = False) -> Joint:

@@ -37,6 +37,8 @@ class History:
 
     @staticmethod
     def of(program: Program, forms: tuple[Form, ...], limit: int | None) -> "History":
+        made = {value for op in program.forward for value in op.defines}
+        forms = tuple(form for form in forms if form.value in made)
         joint = program.joint(Backward((), (), (), (), None, ())).replace(forms=forms)
         return History(joint, program.lineage.graph, limit)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from tracesplit import _torch
 from tracesplit.choice import Choice
 from tracesplit.errors import TraceError
-from tracesplit.ir import Layout, Trace, Value, primitives
+from tracesplit.ir import Layout, Value, primitives
 from tracesplit.ir.printer import load, print_trace
 from tracesplit.ir.randomness import Draws
 from tracesplit.reconstructor import Passes
@@ -67,14 +67,11 @@ class Step:
 
     @cached_property
     def run_forward(self) -> Callable[..., Any]:
-        return self.load(self.passes.forward)
+        return load(print_trace(self.passes.forward), "forward")
 
     @cached_property
     def run_backward(self) -> Callable[..., Iterator[None]]:
-        return self.load(self.passes.backward)
-
-    def load(self, trace: Trace) -> Callable[..., Any]:
-        return load(print_trace(trace), trace.name)
+        return load(print_trace(self.passes.backward), "backward")
 
     @cached_property
     def history(self) -> History:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from tracesplit import _torch
+from tracesplit.errors import GRAPH_BREAK
 from tracesplit.ir import Layout, Op, View
 from tracesplit.ir.interpreter import plain_kernels, sample
 from tracesplit.ir.nodes import leaves, map_arguments, map_leaves, signature
@@ -86,7 +87,7 @@ def _infer(op: Op) -> Outcome:
         if _torch.is_dynamic_shape_error(error) or torch.Tag.dynamic_output_shape in tags:
             raise Untraceable(
                 f"The shape that {op.name} returns depends on the data. Keep shapes fixed, "
-                "with torch.where or a mask, or compile only the code around this line"
+                f"with torch.where or a mask. {GRAPH_BREAK}"
             ) from None
         is_small = sum(view.layout.span for view in op.operands) <= _LARGEST_TRIAL
         if not op.name.startswith("aten."):

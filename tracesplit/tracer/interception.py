@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from tracesplit import _torch
-from tracesplit.errors import TraceError
+from tracesplit.errors import GRAPH_BREAK, TraceError
 from tracesplit.ir import primitives
 from tracesplit.ir.nodes import leaves, map_arguments, map_leaves
 from tracesplit.tracer.hollow import Hollow, active
@@ -23,7 +23,7 @@ LOCK = threading.RLock()
 
 _RAW_DATA = (
     "The program reads a tensor's data outside torch, and a trace has no data. "
-    "Use torch ops, or wrap that code with torch.library.custom_op"
+    f"Use torch ops, or wrap that code with torch.library.custom_op. {GRAPH_BREAK}"
 )
 _HOOK = (
     "The program registers a gradient hook or retains a gradient. End the compiled function at "

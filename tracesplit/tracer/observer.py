@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from tracesplit import _torch
+from tracesplit.errors import GRAPH_BREAK
 from tracesplit.tracer import objects
 from tracesplit.tracer.code import Owner, Reach, owner_of, reach_of
 from tracesplit.tracer.profiling import ProfileHook
@@ -180,7 +181,9 @@ class Observer:
                 "ever. Use torch's random functions, or pass the number in as an argument"
             )
         elif name in _CLOCKS and owner is Owner.USER and _is_clock(subject):
-            refuse("The program reads the clock. Read it outside the compiled function")
+            refuse(
+                f"The program reads the clock. Read it outside the compiled function. {GRAPH_BREAK}"
+            )
         elif name == "data_ptr" and owner is Owner.USER:
             refuse(
                 "The program takes the address of a tensor's data, and a trace has no data. "

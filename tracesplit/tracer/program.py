@@ -43,6 +43,8 @@ class Program:
     returned: tuple[int, ...]
     """The outputs that the templates use."""
     result: Template
+    scalar_fields: tuple[str, ...]
+    """What the option `outputs` could keep of the result, to save memory."""
     effects: tuple[Template, ...]
     sites: tuple[tuple[Kind, int], ...]
     """What the effects change, by position among the guard's objects."""

@@ -1,14 +1,14 @@
 """Runs a callable once on hollow tensors, and gathers what the tracer's parts have seen."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 
 from tracesplit import _torch
 from tracesplit.ir import primitives
-from tracesplit.tracer import effects, guards, wrappers
+from tracesplit.tracer import effects, fields, guards, wrappers
 from tracesplit.tracer.inputs import Input, Inputs
 from tracesplit.tracer.interception import LOCK, intercepting
 from tracesplit.tracer.lineage import lineage_of
@@ -27,17 +27,18 @@ Call = tuple[tuple[Any, ...], dict[str, Any], Callable[..., Any]]
 def trace(
     call: Call,
     device: torch.device | None = None,
+    outputs: Collection[str] | None = None,
 ) -> Program:
     """Traces forward and backward. The arguments and all other state are left as they were.
 
-    Tensors on the meta device count as being on `device`.
+    Tensors on the meta device count as being on `device`. `outputs` are the fields to return.
     """
     with LOCK:
         tracing = _Tracing(call, device)
         try:
             try:
                 with intercepting(tracing.recorder):
-                    tracing.forward(call)
+                    tracing.forward(call, outputs)
                     tracing.backward()
             finally:
                 with _torch.no_torch_function():
@@ -60,7 +61,7 @@ class _Tracing:
         self.hidden = effects.HiddenState()
         self.exports = guards.Exports()
 
-    def forward(self, call: Call) -> None:
+    def forward(self, call: Call, outputs: Collection[str] | None) -> None:
         args, kwargs, function = call
         recorder = self.recorder
         recorder.origins.top = sys._getframe()
@@ -71,6 +72,8 @@ class _Tracing:
             self.changes = effects.changes(self.snapshot)
             self.counters = self.observer.counters()
             encoder = Encoder(self.snapshot, recorder.inputs, self.exports)
+            result = fields.selected(result, outputs)
+            self.scalar_fields = fields.scalars_among_others(result)
             self.result = encoder.encode(result)
             self.effects = [effects.replay_of(c, encoder, self.counters) for c in self.changes]
             self.boundary = Boundary(recorder, self.exports)
@@ -120,6 +123,7 @@ class _Tracing:
             outputs=tuple(boundary.outputs),
             returned=tuple(self.returned),
             result=self.result,
+            scalar_fields=self.scalar_fields,
             effects=tuple(self.effects),
             sites=tuple((part.kind, exports.of(part)) for part, _ in self.changes),
             mutated=tuple(boundary.mutated),

@@ -1,0 +1,69 @@
+"""Which runners each suite of the benchmark sets side by side."""
+
+import tempfile
+from unittest import mock
+
+from benchmarks import heads, peers
+from benchmarks.compare import Comparison, Row
+
+
+def _checkpoint(comparison: Comparison, name: str, loss: peers.Loss) -> Row:
+    workload = comparison.workload
+    return comparison.add(name, peers.checkpointed(loss, workload.model, workload.blocks))
+
+
+def exact(comparison: Comparison, budgets: list[float]) -> None:
+    loss, eager = comparison.workload.loss, comparison.rows[0]
+    checkpoint = _checkpoint(comparison, "checkpoint", loss)
+    # Dynamo goes first: its first run changes global state that traces are guarded on.
+    others = [
+        comparison.add(f"aot_eager {x}", peers.compiled(loss, "aot_eager", x)) for x in budgets
+    ]
+    comparison.add_tracesplit("half", eager.peak // 2)  # First, so that it pays for all planning.
+    comparison.add_tracesplit("default", None)
+    comparison.add_tracesplit("checkpoint's peak", checkpoint.peak)
+    comparison.add_tracesplit("min", "min")
+    for row in others:
+        if row.error < 1e-4:
+            comparison.add_tracesplit(f"{row.name}'s peak", row.peak)
+
+
+def chunking(comparison: Comparison, budgets: list[float]) -> None:
+    workload = comparison.workload
+    checkpoint = _checkpoint(comparison, "checkpoint", workload.loss)
+    ways = {
+        "hand-chunked": heads.HandChunked.apply,
+        "linear_cross_entropy": heads.linear_cross_entropy,
+        "auto-chunker": heads.auto_chunker(),
+    }
+    losses = {name: heads.with_head(workload.model, head) for name, head in ways.items()}
+    low = [_checkpoint(comparison, f"checkpoint, {name}", loss) for name, loss in losses.items()]
+    high = comparison.add("hand-chunked", losses["hand-chunked"])
+    share = 4 if workload.model.get_output_embeddings().weight.requires_grad else 10
+    limits = {
+        f"1/{share} of checkpoint's peak": checkpoint.peak // share,
+        "the lowest peer's peak": min(row.peak for row in low),
+        "hand-chunked's peak": high.peak,
+        "min": "min",
+    }
+    for name, budget in limits.items():
+        comparison.add_tracesplit(name, budget, exact=False)
+
+
+def inductor(comparison: Comparison, budgets: list[float]) -> None:
+    """Each first call starts from an empty cache of kernels."""
+    loss, eager = comparison.workload.loss, comparison.rows[0]
+    options = {"exact": False, "executor": "inductor"}
+    for budget in budgets:
+        with _empty_cache():
+            row = comparison.add(f"Inductor {budget}", peers.compiled(loss, "inductor", budget))
+        with _empty_cache():
+            comparison.add_tracesplit(f"{row.name}'s peak", row.peak, **options)
+    comparison.add_tracesplit("half", eager.peak // 2, **options)
+
+
+def _empty_cache():
+    return mock.patch.dict("os.environ", TORCHINDUCTOR_CACHE_DIR=tempfile.mkdtemp())
+
+
+SUITES = {suite.__name__: suite for suite in (exact, chunking, inductor)}

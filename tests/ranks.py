@@ -1,0 +1,126 @@
+"""What each of two ranks checks. `test_distributed.py` starts it through torchrun."""
+
+import contextlib
+import sys
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import tracesplit
+from benchmarks.memory import allocations, peak_of
+from examples import distributed, tiny
+from tests.oracles import assert_identical, mlp
+
+
+def eager(target, **options):
+    return target
+
+
+def same_losses(build, compile=tracesplit.compile):
+    shards_data = build is not distributed.tensor
+    expected = distributed.train(build(eager), shards_data)
+    model = build(compile)
+    assert distributed.train(model, shards_data) == expected
+    return model
+
+
+def batch():
+    return tiny.collate(tiny.texts(8))
+
+
+def step_peak(model):
+    """Of a step whose trace exists, so that the wrapper's own set-up is over."""
+    inputs = batch()
+    for _ in range(2):
+        model.zero_grad()
+        peak = peak_of(lambda: model(**inputs).loss.backward())
+    return peak
+
+
+class Log(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.names.append(str(op))
+        return op(*args, **(kwargs or {}))
+
+
+def ddp():
+    model = same_losses(distributed.ddp)
+    peak = step_peak(model)  # DDP's buckets exist before the step.
+    assert peak <= 0.6 * tracesplit.last_split(model.module).eager_peak_bytes
+
+    log = Log()
+    model.register_comm_hook(
+        None, lambda *args: (log.names.append("reduce"), allreduce_hook(*args))[1]
+    )
+    loss = model(**batch()).loss
+    with log:
+        loss.backward()
+    assert "aten.mm.default" in log.names[log.names.index("reduce") :]
+
+    assert_identical(*(accumulating(compile) for compile in (tracesplit.compile, eager)))
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.trunk, self.left, self.right, self.unused = (mlp(2, 32) for _ in range(4))
+
+    def forward(self, x, goes_left):
+        x = self.trunk(x)
+        return (self.left if goes_left else self.right)(x).square().mean(), self.unused(x)
+
+
+def accumulating(compile):
+    """With `no_sync`, and with parameters that one rank or both leave unused."""
+    torch.manual_seed(0)
+    model = DistributedDataParallel(compile(Branching(), budget="min"), find_unused_parameters=True)
+    torch.manual_seed(dist.get_rank())
+    for step in range(6):
+        with contextlib.nullcontext() if step % 2 else model.no_sync():
+            model(torch.randn(64, 32), step % 3 == dist.get_rank())[0].backward()
+    return [parameter.grad for parameter in model.parameters()]
+
+
+def fsdp():
+    model, plain = same_losses(distributed.fsdp), distributed.fsdp(eager)
+    peaks = [step_peak(each) for each in (model, plain)]
+    splits = [tracesplit.last_split(layer) for layer in model.model.layers]
+    limits = [split.report().to_dict()["saved_budget_bytes"] for split in splits]
+    inputs = batch()
+    held = [allocations(lambda m=each: m(**inputs).loss)[0][-1] for each in (model, plain)]
+    # Eager's blocks hold four times the limit, so each must hold three times the limit less.
+    assert held[1] - held[0] >= 0.95 * 3 * sum(limits)
+    assert peaks[0] <= peaks[1] - sum(limits)
+
+
+def tensor():
+    def compile(model, budget):  # The ranks run different plans.
+        return tracesplit.compile(model, budget=budget if dist.get_rank() else "min")
+
+    model = same_losses(distributed.tensor, compile)
+    peak, split = step_peak(model), tracesplit.last_split(model)
+    assert peak <= split.report().to_dict()["budget_bytes"]
+    code = f"{split.forward_trace}{split.backward_trace}"
+    own = [
+        line.split("ts.awaited(")[1].split(",")[0]
+        for line in code.splitlines()
+        if "ts.awaited(" in line
+    ]
+    both = [None, None]
+    dist.all_gather_object(both, (own, code))
+    assert own and both[0][0] == both[1][0] and both[0][1] != both[1][1]
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    globals()[sys.argv[1]]()
+    dist.barrier()
+    dist.destroy_process_group()

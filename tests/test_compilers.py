@@ -1,0 +1,118 @@
+"""Dynamo in front of tracesplit, and Inductor behind it."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import tracesplit
+from benchmarks import workloads
+from benchmarks.memory import peak_of
+from tests.oracles import assert_identical, mlp, rand, step_peak
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    yield
+    torch.compiler.reset()
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2
+
+
+class Filtering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.before, self.norm, self.after = mlp(8), nn.BatchNorm1d(64), mlp(2)
+
+    def forward(self, x):
+        x = self.norm(Doubled.apply(self.before(x)))
+        return checkpoint(self.after, x[x[:, 0] > 0], use_reentrant=False).square().mean()
+
+
+def test_the_backend_runs_what_needs_a_graph_break(traces):
+    with pytest.raises(tracesplit.TraceError, match='backend="tracesplit"'):
+        tracesplit.compile(Filtering())(rand(512, 64))
+    seen, peaks = [], []
+    for options in (None, {"budget": "min"}):
+        torch.manual_seed(0)
+        model = Filtering()
+        run = torch.compile(model, backend="tracesplit", options=options) if options else model
+        for rows in (512, 512, 300, 512):
+            model.zero_grad()
+            peak = step_peak(run, rand(rows, 64))
+        peaks.append(peak)
+        seen.append(([p.grad for p in model.parameters()], model.state_dict(), torch.rand(1)))
+    assert_identical(seen[1], seen[0])
+    assert peaks[1] < 0.6 * peaks[0] and len(traces()) > 2
+
+
+@pytest.mark.parametrize("options", [{"budgt": 1}, {"outputs": ["loss"]}])
+def test_the_backend_refuses_bad_options(options):
+    with pytest.raises(RuntimeError, match=next(iter(options))):
+        torch.compile(lambda x: x.sin(), backend="tracesplit", options=options)(rand(3))
+
+
+def fused(target, **options):
+    return tracesplit.compile(target, exact=False, executor="inductor", **options)
+
+
+def test_equal_layers_share_their_kernels_and_keep_eagers_random_numbers():
+    def function(x, scale):
+        for _ in range(4):
+            left, right = (x * scale).sigmoid().mul_(2).chunk(2, -1)
+            x = F.dropout(torch.cat([right * left, left - right], -1).t().abs().t() * 2, 0.1)
+        return x.square().mean()
+
+    args, fast = (rand(1024, 512), rand(512)), fused(function, budget="70%")
+    peak = step_peak(fast, *args)
+    split = tracesplit.last_split(fast)
+    assert peak <= split.peak_bytes
+    result = tracesplit.verify(fast, *args)
+    assert result and result.differences["generator 0"] == 0
+    calls = [
+        word for word in str(split.forward_trace).replace("(", " ").split() if "fused_" in word
+    ]
+    assert len(calls) > len(set(calls)) > 0
+
+
+@pytest.mark.parametrize("name", ["llama", "resnet50"])
+def test_fused_models_keep_their_budgets(name, monkeypatch):
+    monkeypatch.setattr("tracesplit.fusion._LEAST_SHARE", 0.02)
+    workload = workloads.build(name, small=True)
+    budget = peak_of(lambda: workload.loss(**workload.batch).backward()) // 2
+    workload.model.zero_grad()
+    fast = fused(workload.loss, budget=budget)
+    assert peak_of(lambda: fast(**workload.batch).backward()) <= budget
+    result = tracesplit.verify(fast, **workload.batch)
+    assert result, str(result)
+
+
+def test_inductor_needs_exact_false():
+    with pytest.raises(ValueError, match="exact=False"):
+        tracesplit.compile(executor="inductor")
+    with pytest.raises(ValueError, match="'triton'"):
+        tracesplit.compile(executor="triton", exact=False)
+
+
+def test_a_missing_compiler_is_named():
+    code = (
+        "import torch, tracesplit\n"
+        "x = torch.ones(3, requires_grad=True)\n"
+        "tracesplit.compile(torch.sin, exact=False, executor='inductor')(x)"
+    )
+    env = os.environ | {"CXX": "no-such-compiler"}
+    done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
+    assert "needs a C++ compiler" in done.stderr.splitlines()[-1]

@@ -1,0 +1,131 @@
+"""The report adds up to what the allocator saw, and shows users' text as text."""
+
+import io
+import json
+import shutil
+import time
+
+import pytest
+import torch
+import transformers as hf
+from playwright.sync_api import sync_playwright
+from torch import nn
+
+import tracesplit
+from benchmarks import workloads
+from benchmarks.memory import allocations
+from tests.oracles import mlp, rand
+
+HOSTILE = "<img src=x onerror=alert(1)>"
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"budget": "50%"}, {"budget": "min", "exact": False}], ids=str
+)
+@pytest.mark.parametrize("name", ["llama", "resnet50"])
+def test_the_totals_are_the_measured_memory(name, options):
+    workload = workloads.build(name, small=True)
+    fast = tracesplit.compile(workload.loss, **options)
+    fast(**workload.batch)
+    facts = json.loads(json.dumps(tracesplit.last_split(fast).report().to_dict()))
+
+    def peak(run):
+        workload.model.zero_grad()
+        return max(allocations(lambda: run(**workload.batch).backward())[0])
+
+    held = allocations(lambda: fast(**workload.batch))[0][-1]
+    assert sum(value["nbytes"] for value in facts["saved_values"]) == facts["saved_bytes"]
+    assert facts["saved_bytes"] == pytest.approx(held, rel=0.01)
+    assert sum(facts["at_peak"]["bytes_by_kind"].values()) == facts["peak_bytes"]
+    assert max(facts["memory"]["plan"]["bytes"]) == facts["peak_bytes"]
+    assert facts["peak_bytes"] == pytest.approx(peak(fast), rel=0.03)
+    assert facts["eager_peak_bytes"] == pytest.approx(peak(workload.loss), rel=0.05)
+
+
+def test_32_layers_fold_into_60_lines():
+    config = hf.LlamaConfig(num_hidden_layers=32, use_cache=False)
+    with torch.device("meta"):
+        model = hf.LlamaForCausalLM(config)
+    ids = torch.zeros(4, 2048, dtype=torch.long)
+    split = tracesplit.split(model, (ids,), {"labels": ids}, device="cpu", budget="50%")
+    text = str(split.report())
+    assert len(text.splitlines()) <= 60
+    assert "32 x float32" in text and "model.layers.*." in text and "modeling_llama.py:" in text
+
+
+@pytest.mark.parametrize("function", [lambda x: x, lambda x: x.t(), torch.sum, torch.Tensor.detach])
+def test_a_step_with_next_to_nothing_in_it_has_a_report(function):
+    report = tracesplit.split(function, (rand(2, 3),)).report()
+    facts = report.to_dict()
+    assert sum(facts["at_peak"]["bytes_by_kind"].values()) == facts["peak_bytes"]
+    assert "Nothing" in str(report) and report.html().count("<svg") == 2
+
+
+@pytest.fixture
+def page():
+    """A page in Chromium. It must raise no error or dialog, and ask for nothing."""
+    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("needs Chromium on PATH")
+    with sync_playwright() as playwright:
+        quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+        page = playwright.chromium.launch(executable_path=chromium, args=quiet).new_page()
+        problems = []
+        for event in ("console", "pageerror", "request"):
+            page.on(event, lambda thing: problems.append(thing))
+        page.on("dialog", lambda dialog: (problems.append(dialog), dialog.dismiss()))
+        yield page
+        assert problems == []
+
+
+def hostile_report():
+    model = nn.Sequential(mlp(2, 64), nn.Linear(64, 256), nn.Tanh())
+    model.add_module(HOSTILE, nn.Sequential(nn.Linear(256, 8), nn.Tanh()))
+    return tracesplit.split(model, (rand(128, 64),), save=["*"]).report()
+
+
+@pytest.mark.parametrize("in_notebook", [False, True])
+def test_the_table_sorts_and_names_stay_text(page, in_notebook):
+    report = hostile_report()
+    page.set_content(report._repr_html_() if in_notebook else report.html())
+    view = page.frame_locator("iframe") if in_notebook else page
+
+    def sorted_by(heading, column):
+        view.locator("#saved th", has_text=heading).click()
+        return view.locator(f"#saved td:nth-child({column})").all()
+
+    sizes = [int(cell.get_attribute("data-value")) for cell in sorted_by("Size", 2)]
+    assert sizes == sorted(sizes) != sorted(sizes, reverse=True)
+    modules = [cell.inner_text() for cell in sorted_by("Module", 1)]
+    assert modules[0] == f"{HOSTILE}.1" and modules[1:] == sorted(modules[1:])
+    assert view.locator("img").count() == 0
+
+
+def test_the_page_follows_the_colour_scheme(page):
+    page.set_content(hostile_report().html())
+    for scheme in ("light", "dark"):
+        page.emulate_media(color_scheme=scheme)
+        paper, ink = (
+            int(page.evaluate(f"getComputedStyle(document.body).{part}")[4:].split(",")[0])
+            for part in ("backgroundColor", "color")
+        )
+        assert (paper - ink if scheme == "light" else ink - paper) > 150
+
+
+@pytest.mark.parametrize(
+    ("is_terminal", "seconds", "is_shown"),
+    [(True, 2.3, True), (True, 0, False), (False, 2.3, False)],
+)
+def test_progress_shows_only_for_slow_planning_in_a_terminal(
+    monkeypatch, is_terminal, seconds, is_shown
+):
+    def function(x):
+        time.sleep(seconds)
+        return x.sin()
+
+    tracesplit.split(torch.sin, (rand(3),))  # The first trace of a process imports much of torch.
+    stream = io.StringIO()
+    stream.isatty = lambda: is_terminal
+    monkeypatch.setattr("sys.stderr", stream)
+    tracesplit.split(function, (rand(3),))
+    written = stream.getvalue()
+    assert ("tracing" in written and "planned in" in written) if is_shown else not written

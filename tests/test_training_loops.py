@@ -1,0 +1,79 @@
+"""The examples' loops give the same losses with a compiled model as with the plain one."""
+
+import pytest
+import torch
+from accelerate.state import AcceleratorState
+
+import tracesplit
+from examples import tiny, with_accelerate, with_lightning, with_trainer
+from tests.oracles import assert_identical
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+WRAPS = (lambda model: model, with_trainer.COMPILE)
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerate(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def history(trainer):
+    names = ("loss", "eval_loss", "grad_norm")
+    return [[entry.get(name) for name in names] for entry in trainer.state.log_history]
+
+
+@pytest.mark.parametrize("arguments", [{"bf16": True}, {"gradient_checkpointing": True}], ids=str)
+def test_trainer_with_lora(tmp_path, arguments):
+    seen = []
+    for number, wrap in enumerate(WRAPS):
+        trainer = with_trainer.trainer(tmp_path / str(number), wrap, **arguments)
+        trainer.train()
+        prompt = {"input_ids": torch.tensor([[5, 6, 7]]), "max_new_tokens": 8, "do_sample": False}
+        trainer.model.save_pretrained(tmp_path / "final")
+        stored = (tmp_path / "final" / "adapter_model.safetensors").read_bytes()
+        seen.append((history(trainer), trainer.model.eval().generate(**prompt), stored))
+    assert len(seen[0][0]) > 10
+    assert_identical(seen[1], seen[0])
+    split = tracesplit.last_split(trainer.model)
+    assert split.peak_bytes <= 0.6 * split.eager_peak_bytes
+
+    resumed = with_trainer.trainer(tmp_path / "resumed", **arguments)
+    resumed.train(resume_from_checkpoint=str(tmp_path / "1" / "checkpoint-5"))
+    assert history(resumed) == seen[0][0]
+
+
+def test_save_pretrained_writes_a_model_that_loads_without_tracesplit(tmp_path):
+    model = tracesplit.compile(tiny.llama())
+    model.save_pretrained(tmp_path)
+    assert_identical(type(tiny.llama()).from_pretrained(tmp_path).state_dict(), model.state_dict())
+    assert "tracesplit" not in (tmp_path / "config.json").read_text()
+
+
+def test_accelerate():
+    plain = with_accelerate.train(tiny.llama())
+    model = with_trainer.COMPILE(tiny.llama())
+    assert with_accelerate.train(model) == plain and len(plain) == 20
+    assert "bfloat16" in str(tracesplit.last_split(model).forward_trace)
+
+
+@pytest.mark.parametrize("compiles_task", [False, True])
+def test_lightning(tmp_path, traces, compiles_task):
+    def task(wrap):
+        if compiles_task:
+            return wrap(with_lightning.Task(tiny.llama()))
+        return with_lightning.Task(wrap(tiny.llama()))
+
+    seen = []
+    for wrap in WRAPS:
+        first = task(wrap)
+        trainer = with_lightning.fit(first)
+        trainer.save_checkpoint(tmp_path / "last.ckpt")
+        resumed = task(wrap)
+        with_lightning.fit(resumed, epochs=3, checkpoint=tmp_path / "last.ckpt")
+        seen.append((first.losses, resumed.losses, trainer.callback_metrics))
+    assert (len(first.losses), len(resumed.losses)) == (20, 10)
+    assert_identical(seen[1], seen[0])
+    assert 2 <= len(traces()) <= 8  # One for each shape of batch.

@@ -1,0 +1,51 @@
+"""A device's clock and allocator. Nothing here resets a statistic that the caller may be reading."""
+
+import contextlib
+import itertools
+import os
+import time
+from collections.abc import Iterator
+
+import torch
+
+from tracesplit import _torch
+
+
+def now(device: torch.device) -> float:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
+
+
+def spare_bytes(device: torch.device) -> int:
+    """The most that a measurement may allocate."""
+    if device.type not in ("cpu", "meta"):
+        accelerator = torch.accelerator
+        cached = accelerator.memory_reserved(device) - accelerator.memory_allocated(device)
+        return accelerator.get_memory_info(device)[0] + cached
+    try:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    except (AttributeError, ValueError):
+        return 2**33
+
+
+@contextlib.contextmanager
+def most_allocated(device: torch.device) -> Iterator[list[int]]:
+    """Puts into the list, on exit, the most bytes that the block had allocated at once.
+
+    An accelerator's own peak would have to be reset, so there it is the sum of all that the block
+    allocated. For one op that is nearly the same, and never less.
+    """
+    found: list[int] = []
+    if device.type == "cpu":
+        with _torch.allocations(device) as sizes:
+            yield found
+        found.append(max(itertools.accumulate(sizes), default=0))
+    else:
+        before = _ever_allocated(device)
+        yield found
+        found.append(_ever_allocated(device) - before)
+
+
+def _ever_allocated(device: torch.device) -> int:
+    return torch.accelerator.memory_stats(device).get("allocated_bytes.all.allocated", 0)

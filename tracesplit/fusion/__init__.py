@@ -1,0 +1,84 @@
+"""`executor="inductor"`: short runs of a finished schedule become single kernels.
+
+Given a whole pass, Inductor orders and frees as it likes, and the plan's peak is lost. So it gets
+only segments, and a segment is used only if, as measured, it is faster and fits under that peak.
+"""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from tracesplit import costs
+from tracesplit.costs.model import size_on
+from tracesplit.fusion.kernels import Segment, is_fusable, kernel_op, require_compiler
+from tracesplit.ir import Op, Trace, Value
+from tracesplit.ir.checker import check
+from tracesplit.reconstructor import Passes
+
+__all__ = ["fused", "require_compiler"]
+
+_LONGEST = 48
+_LEAST_SHARE = 0.004
+"""Of the step's time, that equal segments must take together to be worth a compilation."""
+
+
+def fused(
+    passes: Passes, peak: int, inputs: Mapping[Value, torch.Tensor], device: torch.device
+) -> Passes:
+    def room(segment: Segment) -> int:
+        made = sum(size_on(value, device) for value in segment.results)
+        return peak - passes.ledger[segment.ops[0]].live_bytes - made
+
+    def seconds(ops: Iterable[Op]) -> float:
+        return sum(passes.ledger[op].seconds for op in ops if op in passes.ledger)
+
+    equal: dict[Any, list[Segment]] = defaultdict(list)
+    for trace in (passes.forward, passes.backward):
+        for segment in _segments(trace, passes, room):
+            equal[segment.key].append(segment)
+    least = _LEAST_SHARE * seconds(passes.ledger)
+    replaced: dict[Op, Op | None] = {}
+    for segments in equal.values():
+        if seconds(segments[0].ops) * len(segments) < least:
+            continue
+        for segment in segments:
+            if (op := kernel_op(segment)) is None:
+                break
+            costs.measure([op], inputs, device, peak)
+            cost = costs.cost_of(op, device)
+            if (
+                cost.layouts
+                and cost.workspace <= room(segment)
+                and cost.time < seconds(segment.ops)
+            ):
+                replaced |= {**dict.fromkeys(segment.ops), segment.ops[0]: op}
+
+    def rewritten(trace: Trace) -> Trace:
+        ops = filter(None, (replaced.get(op, op) for op in trace.ops))
+        return check(dataclasses.replace(trace, ops=tuple(ops)))
+
+    forward, backward = rewritten(passes.forward), rewritten(passes.backward)
+    return dataclasses.replace(passes, forward=forward, backward=backward)
+
+
+def _segments(trace: Trace, passes: Passes, room: Callable[[Segment], int]) -> Iterator[Segment]:
+    """From each place, the longest run whose results fit beside all that was live before it."""
+    ops, start = trace.ops, 0
+    last_use = {value: i for i, op in enumerate(ops) for value in op.reads}
+    last_use.update((value, len(ops)) for values in trace.returns for value in values)
+    can_fuse = [is_fusable(op) for op in ops]
+    while start < len(ops):
+        stop = start
+        while stop < min(start + _LONGEST, len(ops)) and can_fuse[stop]:
+            stop += 1
+        for end in range(stop, start + 1, -1) if ops[start] in passes.ledger else ():
+            run = ops[start:end]
+            results = tuple(v for op in run for v in op.defines if last_use.get(v, 0) >= end)
+            if results and room(segment := Segment(run, results)) >= 0:
+                yield segment
+                start = end - 1
+                break
+        start += 1

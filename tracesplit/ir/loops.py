@@ -1,0 +1,37 @@
+"""An op that runs other ops on one chunk of rows after another."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tracesplit.ir.nodes import Op, Value
+
+
+class Sweep(NamedTuple):
+    """`ops` run `count` times. A view's `step` moves it on to the next chunk."""
+
+    count: int  # type: ignore[assignment]
+    ops: tuple[Op, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """The target of such an op. The printer writes it out as a function.
+
+    Chunks of another length, such as the last, have a sweep of their own, so all shapes are static.
+    """
+
+    parameters: tuple[Value, ...]
+    setup: tuple[Op, ...]
+    """Allocates the results and the running sums, which the sweeps then write into."""
+    sweeps: tuple[Sweep, ...]
+    finish: tuple[Op, ...]
+    results: tuple[Value, ...]
+
+    __name__ = "loop"
+
+    def __call__(self, *args: Any) -> Any:
+        raise NotImplementedError("A loop runs only as generated code.")
+
+    @property
+    def ops(self) -> tuple[Op, ...]:
+        return (*self.setup, *(op for sweep in self.sweeps for op in sweep.ops), *self.finish)

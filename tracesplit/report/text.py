@@ -1,0 +1,38 @@
+"""The report as at most 60 lines of text."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tracesplit.options import format_bytes
+from tracesplit.report.wording import Row, folded, headlines, place, short_source
+
+_MOST_ALIVE = 6
+_MOST_SAVED = 14
+
+
+def as_text(facts: dict[str, Any]) -> str:
+    peak = facts["at_peak"]
+    lines = [f"{label:<14}{figure:>10}  {remark}" for label, figure, remark in headlines(facts)]
+    lines += ["", f"Alive at the peak, in {peak['pass']} at {place(peak)}"]
+    lines += [f"{format_bytes(n):>12}  {kind}" for kind, n in peak["bytes_by_kind"].items()]
+    if alive := folded(peak["values"], "kind")[:_MOST_ALIVE]:
+        lines += ["", "The largest of those"]
+        lines += [f"{_value(row)}: {row.note}" for row in alive]
+    lines += ["", *_saved(folded(facts["saved_values"], "reason"))]
+    return "\n".join(lines)
+
+
+def _value(row: Row) -> str:
+    copies = f"{row.copies} x " if row.copies > 1 else ""
+    module = f" in {row.module}" if row.module else ""
+    return f"{format_bytes(row.nbytes):>12}  {copies}{row.layout} from {row.op}{module}"
+
+
+def _saved(rows: list[Row]) -> Iterator[str]:
+    yield "Saved for backward" if rows else "Nothing that the call allocates is saved for backward."
+    for row in rows[:_MOST_SAVED]:
+        yield _value(row)
+        yield " " * 16 + ": ".join(filter(None, (short_source(row.source), row.note)))
+    if rest := rows[_MOST_SAVED:]:
+        nbytes, count = sum(row.nbytes for row in rest), sum(row.copies for row in rest)
+        yield f"{format_bytes(nbytes):>12}  in {count} more"

@@ -1,0 +1,112 @@
+"""Runs the ops around large values in chunks of rows, so that those values never exist whole.
+
+This changes rounding only. It offers several versions of a trace, and the limits choose among them.
+"""
+
+from collections.abc import Collection, Iterator
+
+from tracesplit.ir import Joint, Op, Value
+from tracesplit.rewrites.chunking.bodies import chunk_rows, loop_of
+from tracesplit.rewrites.chunking.dimensions import Dimensions
+from tracesplit.rewrites.chunking.folding import Draft, in_each_pass, in_one_sweep
+from tracesplit.rewrites.chunking.one_sweep import scaled
+from tracesplit.rewrites.chunking.preparation import prepared
+from tracesplit.rewrites.chunking.regions import Graph, best_region
+from tracesplit.rewrites.cleanup import with_reserve, without_dead_ops
+
+_SMALLEST = 32 * 1024
+"""Bytes of the smallest value that is worth a loop."""
+_TIERS = 3
+_SAME_TIER = 0.6
+_LARGE_SHARES = (0.4, 0.9)
+"""A value is large beside another if it has this share of its elements. The first takes in both
+halves of a gated MLP. The second is tried if the first connects too much."""
+_FINER = 4
+_MOST_CHUNKS = 256
+
+
+def chunked(joint: Joint, fixed: Collection[Op]) -> list[Joint]:
+    """Versions with ever more regions chunked, largest first, each at a few chunk sizes.
+
+    Ops in `fixed` stay as they are.
+    """
+    start = without_dead_ops(prepared(joint, _SMALLEST, fixed))
+    tiers = list(_Tiers(start, fixed, allow_one_sweep=True))
+    found = [_with_loops(tier, nbytes) for tier, sizes in tiers for nbytes in sizes]
+    if tiers and any(op.target is scaled for op in tiers[-1][0].backward):
+        # Gradients that are made early are held for longer, so the smallest plan may not want them.
+        apart = list(_Tiers(start, fixed, allow_one_sweep=False))
+        found += [_with_loops(tier, sizes[-1]) for tier, sizes in apart[:1] + apart[1:][-1:]]
+    # A backward that was not planned, such as one with `create_graph`, starts from the whole ops.
+    reserves = (
+        with_reserve(joint.replace(backward=f.backward), joint.backward, False) for f in found
+    )
+    return [
+        each.replace(reserve=tuple(dict.fromkeys((*joint.reserve, *extra.reserve))))
+        for each, extra in zip(found, reserves, strict=True)
+    ]
+
+
+class _Tiers:
+    """Folds the regions of one size after another, and says which chunk sizes suit each stage."""
+
+    def __init__(self, joint: Joint, fixed: Collection[Op], allow_one_sweep: bool) -> None:
+        self.joint = joint
+        self.folds = (in_one_sweep, in_each_pass) if allow_one_sweep else (in_each_pass,)
+        self.dimensions: dict[Op, Dimensions | None] = dict.fromkeys(fixed)
+        self.graph = Graph(joint, self.dimensions)
+        made = (value for op in reversed(joint.forward) for value in op.defines)
+        self.seeds = sorted(made, key=lambda value: -value.nbytes)
+        self.tried: set[Value] = set()
+
+    def __iter__(self) -> Iterator[tuple[Joint, list[int]]]:
+        for _ in range(_TIERS):
+            size = 0
+            while (seed := self.next_seed()) and seed.nbytes > size * _SAME_TIER:
+                if self.fold(seed):
+                    size = size or seed.nbytes
+            if not size:
+                return
+            # Chunks far smaller than the values that stay whole would only cost time.
+            finest = max(seed.nbytes // _FINER if seed else 0, size // _MOST_CHUNKS, _SMALLEST // 8)
+            sizes = [size // _FINER]
+            while sizes[-1] > finest:
+                sizes.append(sizes[-1] // _FINER)
+            yield self.joint, [max(nbytes, 1) for nbytes in sizes]
+
+    def next_seed(self) -> Value | None:
+        for value in self.seeds:
+            op = self.graph.producer.get(value)
+            if value.nbytes < _SMALLEST:
+                break
+            if value not in self.tried and op is not None and self.graph.dimensions(op):
+                return value
+        return None
+
+    def fold(self, seed: Value) -> bool:
+        for share in _LARGE_SHARES:
+            threshold = seed.layout.numel * share
+            values = self.graph.around(seed, threshold)
+            if region := best_region(self.graph, values, threshold):
+                for fold in self.folds:
+                    if folded := fold(self.joint, region, self.graph):
+                        self.tried.add(seed)
+                        self.joint, self.graph = folded, Graph(folded, self.dimensions)
+                        return True
+        self.tried.update(values)
+        return False
+
+
+def _with_loops(joint: Joint, nbytes: int) -> Joint:
+    def finished(op: Op) -> Op:
+        if not isinstance(draft := op.target, Draft):
+            return op
+        return op.replace(
+            target=loop_of(draft.group, draft.results, chunk_rows(draft.group, nbytes))
+        )
+
+    forward, backward = (  # A loop without results would count as an effect, and stay.
+        tuple(finished(op) for op in ops if op.defines or not isinstance(op.target, Draft))
+        for ops in (joint.forward, joint.backward)
+    )
+    return without_dead_ops(joint.replace(forward=forward, backward=backward))

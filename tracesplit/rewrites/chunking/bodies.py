@@ -1,0 +1,186 @@
+"""Writes a group of ops out as a loop over chunks of a given size."""
+
+import itertools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tracesplit.ir import Layout, Op, Value, View, primitives
+from tracesplit.ir.loops import Loop, Sweep
+from tracesplit.ir.nodes import map_leaves
+from tracesplit.rewrites.chunking.dimensions import family, takes_any_strides
+from tracesplit.rewrites.chunking.grouping import Group
+from tracesplit.rewrites.chunking.regions import Member
+from tracesplit.rewrites.chunking.rows import (
+    Rows,
+    Span,
+    carried,
+    clipped,
+    dense_like,
+    in_chunk,
+    sliced,
+    stored,
+    with_length,
+)
+from tracesplit.rewrites.forms import cast
+from tracesplit.rewrites.reuse import candidates
+
+aten = torch.ops.aten
+
+_ADDS_IN_PLACE: dict[Any, Any] = {
+    aten.mm.default: aten.addmm_.default,
+    aten.bmm.default: aten.baddbmm_.default,
+}
+_PIECES = 8
+
+
+def add_wide(total: Tensor, part: Tensor) -> None:
+    """Adds 16-bit values to a float32 sum. In one piece, the CPU would first widen all of them."""
+    pairs = (total.chunk(_PIECES), part.chunk(_PIECES)) if total.dim() else ([total], [part])
+    for piece, addend in zip(*pairs, strict=True):
+        piece.add_(addend)
+
+
+def chunk_rows(group: Group, nbytes: int) -> int:
+    """The number of rows at which the group's largest value takes about `nbytes`."""
+    count = max(math.ceil(group.largest.nbytes / nbytes), 2)
+    return math.ceil(group.rows[group.largest].size / count)
+
+
+def loop_of(group: Group, results: tuple[Value, ...], size: int) -> Loop:
+    """A loop that takes `group.reads`, and makes `results` in chunks of `size` rows."""
+    totals = {value: value if value in group.rows else _running_sum(value) for value in results}
+    origin = group.members[0].op.origin
+    setup, finish = [], []
+    for value, total in totals.items():
+        shape, stride, dtype, device, *_ = total.layout
+        args = (shape, stride, None if value in group.rows else 0, dtype, device)
+        setup.append(Op(primitives.filled, args, results=total, origin=origin))
+        if total is not value:
+            finish.append(Op(cast, (total.whole, value.layout.dtype), {}, value, origin=origin))
+
+    windows: list[Rows | Span] = [*set(group.rows.values()), *{m.span for m in group.members}]
+    start, stop = min(w.first for w in windows), max(w.first + w.size for w in windows)
+    chunks = [range(row, row + size) for row in range(start, stop, size)]
+
+    def outline(chunk: range) -> list[tuple[int, int]]:
+        parts = [(window, clipped(window, chunk)) for window in windows]
+        return [(len(p), w.first + p.start - chunk.start if p else 0) for w, p in parts]
+
+    runs = [list(run) for _, run in itertools.groupby(chunks, outline)]
+    sweeps = tuple(Sweep(len(run), _Body(group, totals, run[0]).written()) for run in runs)
+    return Loop(group.reads, tuple(setup), sweeps, tuple(finish), results)
+
+
+def _running_sum(value: Value) -> Value:
+    if value.layout.dtype not in (torch.float16, torch.bfloat16):
+        return value
+    layout = value.layout._replace(dtype=torch.float32)
+    return Value(f"{value.name}__sum", layout, layout.span)
+
+
+class _Body:
+    """The ops for one chunk."""
+
+    def __init__(self, group: Group, totals: dict[Value, Value], chunk: range) -> None:
+        self.group, self.totals, self.chunk = group, totals, chunk
+        self.ops: list[Op] = []
+        self.parts: dict[Value, Value] = {}
+        self.gathered: dict[tuple[View, int], View] = {}
+
+    def written(self) -> tuple[Op, ...]:
+        for member in self.group.members:
+            self.origin = member.op.origin
+            self.member(member)
+        last_reader = {value: op for op in self.ops for value in op.reads}
+        made = {value for op in self.ops for value in op.defines}
+
+        def reusing(op: Op) -> Op:
+            dead = (v for v in candidates(op) if v.value in made and last_reader[v.value] is op)
+            return op.replace(reuse=next(dead, None))
+
+        return tuple(map(reusing, self.ops))
+
+    def emit(self, target: Any, *args: Any, results: Value | None = None) -> None:
+        self.ops.append(Op(target, args, results=results, origin=self.origin))
+
+    def member(self, member: Member) -> None:
+        op, writes = member.op, []
+        for old, new in op.writes:
+            writes.append((self.writable(member, old, member.rows[new]), self.part(new)))
+        operands = iter([self.operand(member, i) for i in range(len(op.operands))])
+        op = op.map_operands(lambda _: next(operands))
+        sums = [value for value in member.op.defines if value not in member.rows]
+        if sums and op.target in _ADDS_IN_PLACE and self.totals.get(sums[0]) is sums[0]:
+            return self.emit(_ADDS_IN_PLACE[op.target], sums[0].whole, *op.args)
+        op = op.replace(results=map_leaves(self.part, op.results, Value), writes=tuple(writes))
+        if op.target is primitives.filled:
+            op = op.replace(args=(*op.results.layout[:2], *op.args[2:]))
+        if sums and family(op) == "sum" and sums[0] in self.totals:
+            layout = self.totals[sums[0]].layout
+            self.parts[sums[0]] = wide = Value(op.results.name, layout, layout.span)
+            op = op.replace(kwargs={**op.kwargs, "dtype": layout.dtype}, results=wide)
+        self.ops.append(op)
+        for value in member.op.defines:
+            if value in self.totals:
+                self.give_out(value)
+
+    def part(self, value: Value) -> Value:
+        """The value for this chunk: some of its rows, or one term of its sum."""
+        layout = value.layout
+        if rows := self.group.rows.get(value):
+            size = len(clipped(rows, self.chunk))
+            if found := carried(value.whole, rows):
+                shape = with_length(layout.shape, found[0], found[1].resized(size))
+                layout = dense_like(layout, shape)
+            else:
+                shape = (layout.numel // rows.size * size,)
+                layout = Layout.contiguous(shape, layout.dtype, layout.device)
+        self.parts[value] = Value(f"{value.name}__part", layout, layout.span)
+        return self.parts[value]
+
+    def writable(self, member: Member, old: Value, rows: Rows) -> Value:
+        """The chunk that an in-place op changes: a copy, if the value comes from outside."""
+        if not self.group.is_streamed(member, old):
+            source = sliced(*stored(old, rows), self.chunk)
+            self.parts[old] = self.copy(source, dense_like(source.layout, source.layout.shape))
+        return self.parts[old]
+
+    def copy(self, view: View, layout: Layout) -> Value:
+        value = Value(f"{view.value.name}__rows_{len(self.ops)}", layout, layout.span)
+        self.emit(primitives.relaid, view, layout.stride, results=value)
+        return value
+
+    def operand(self, member: Member, position: int) -> View:
+        view, dim, span = member.op.operands[position], member.dims[position], member.span
+        if dim is None:
+            return view
+        is_streamed = self.group.is_streamed(member, view.value)
+        if is_streamed or (member.op.writes and position == 0):
+            rows = self.group.rows[view.value if is_streamed else member.op.writes[0][1]]
+            return in_chunk(view, dim, span, rows, self.parts[view.value], self.chunk)
+        part = sliced(view, dim, span, self.chunk)
+        if span.outer == 1 and (part.layout.is_dense or takes_any_strides(member.op)):
+            return part
+        if (view, dim) not in self.gathered:  # Two factors can be merged again only in a copy.
+            length = span.resized(len(clipped(span, self.chunk)))
+            merged = dense_like(view.layout, with_length(view.layout.shape, dim, length))
+            step = merged.stride[dim]
+            steps = (length // span.outer * step, step) if span.outer > 1 else (step,)
+            stride = with_length(merged.stride, dim, *steps)
+            self.gathered[view, dim] = View(
+                self.copy(part, part.layout._replace(stride=stride)), merged
+            )
+        return self.gathered[view, dim]
+
+    def give_out(self, value: Value) -> None:
+        total, part = self.totals[value], self.parts[value]
+        if rows := self.group.rows.get(value):
+            place = sliced(*stored(value, rows), self.chunk)
+            layout = dense_like(place.layout, place.layout.shape)
+            self.emit(aten.copy_.default, place, View(part, layout))
+        else:
+            is_same = total.layout.dtype == part.layout.dtype
+            self.emit(aten.add_.Tensor if is_same else add_wide, total.whole, part.whole)

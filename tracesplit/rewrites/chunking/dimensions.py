@@ -1,0 +1,172 @@
+"""How each op carries a dimension from its operands to its results, as einsum would write it.
+
+Dimensions with the same label move together, and their rows are independent. A result that lacks a
+label is a sum over it, and an operand that lacks it is read whole. None marks a dimension whose
+rows mix. An op that is not in the table is never chunked.
+"""
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from tracesplit import _torch
+from tracesplit.ir import Op, View, primitives
+from tracesplit.ir.nodes import leaves
+
+Labels = Sequence[Hashable]
+
+
+class Dimensions(NamedTuple):
+    operands: Sequence[Labels]
+    results: Sequence[Labels]
+
+
+def family(op: Op) -> str:
+    """The op's name, without its overload, and the same for its in-place twin."""
+    if isinstance(op.target, _torch.OpOverload):
+        return op.target.overloadpacket.__name__.removesuffix("_")
+    return op.name
+
+
+def argument(op: Op, name: str) -> Any:
+    for position, each in enumerate(_torch.schema(op.target).arguments):
+        if each.name == name:
+            default = each.default_value if each.has_default_value() else None
+            return op.args[position] if position < len(op.args) else op.kwargs.get(name, default)
+    return None
+
+
+def result_views(op: Op) -> list[View]:
+    """What the op fills, in the order of `op.defines`."""
+    if op.writes:
+        return [View(op.writes[0][1], op.args[0].layout, op.args[0].offset)]
+    return [value.whole for value in op.defines]
+
+
+def dimensions_of(op: Op) -> Dimensions | None:
+    if op.has_effect or "out" in op.kwargs:
+        return None
+    if op.writes and (len(op.defines) > 1 or op.writes[0][0] is not op.operands[0].value):
+        return None
+    views = (*op.operands, *result_views(op))
+    if any(v.layout.conj or v.layout.neg or v.layout.dtype != v.value.layout.dtype for v in views):
+        return None
+    if len({view.layout.device for view in views if view.layout.shape}) != 1:
+        return None
+    rule = _RULES.get(family(op))
+    if rule is None and torch.Tag.pointwise in getattr(op.target, "tags", ()):
+        rule = _pointwise
+    return rule(op) if rule else None
+
+
+def takes_any_strides(op: Op) -> bool:
+    """Some other kernels assume that what their forward saved is still without gaps."""
+    return family(op).endswith("mm") or _RULES.get(family(op), _pointwise) is _pointwise
+
+
+def _shapes(op: Op) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
+    return [v.layout.shape for v in op.operands], [v.layout.shape for v in result_views(op)]
+
+
+def _broadcast(shape: tuple[int, ...], full: tuple[int, ...], labels: Labels) -> Labels:
+    skipped = len(full) - len(shape)
+    return [labels[d] if n == full[d] else None for d, n in enumerate(shape, skipped)]
+
+
+def _pointwise(op: Op) -> Dimensions | None:
+    operands, results = _shapes(op)
+    full = results[0]
+    if any(len(shape) > len(full) for shape in operands) or len(set(results)) > 1:
+        return None
+    labels = range(len(full))
+    return Dimensions([_broadcast(s, full, labels) for s in operands], [labels] * len(results))
+
+
+def _product(first: Labels, second: Labels, result: Labels) -> Callable[[Op], Dimensions | None]:
+    def rule(op: Op) -> Dimensions | None:
+        operands, (full,) = _shapes(op)
+        if len(operands) == 2:
+            return Dimensions([first, second], [result])
+        # A sum over chunks would add the bias once for each.
+        factors = [[x if x in result else None for x in labels] for labels in (first, second)]
+        return Dimensions([_broadcast(operands[0], full, result), *factors], [result])
+
+    return rule
+
+
+def _named_dims(op: Op, rank: int) -> Collection[int]:
+    named = list(leaves(argument(op, "dim"), int))
+    return {dim % rank for dim in named} if named else range(rank)
+
+
+def _along(op: Op) -> Dimensions | None:
+    """Mixes or reduces the dimensions that `dim` names, and keeps the others apart."""
+    operands, results = _shapes(op)
+    rank = len(operands[0])
+    if not rank or any(len(shape) != rank for shape in operands):
+        return None
+    named = _named_dims(op, rank) if family(op) != "cat" else {(argument(op, "dim") or 0) % rank}
+    labels = [
+        d if d not in named and len({shape[d] for shape in operands}) == 1 else None
+        for d in range(rank)
+    ]
+    kept = [label for d, label in enumerate(labels) if d not in named]
+    return Dimensions(
+        [labels] * len(operands), [labels if len(s) == rank else kept for s in results]
+    )
+
+
+def _extremum(op: Op) -> Dimensions | None:
+    return _pointwise(op) if len(op.operands) == 2 else _along(op)
+
+
+def _sum(op: Op) -> Dimensions | None:
+    found = _along(op)
+    return found and Dimensions([range(len(found.operands[0]))], found.results)
+
+
+def _likelihood(op: Op) -> Dimensions | None:
+    """Per-row losses, and the backward of any reduction. Dimension 1 holds the classes."""
+    scores = [0, None, 2, 3][: len(argument(op, "self").layout.shape)]
+    rows = [label for label in scores if label is not None]
+    is_per_row = argument(op, "reduction") == 0
+    operands: list[Labels] = [scores, rows, *[[None]] * (argument(op, "weight") is not None)]
+    if len(scores) < 2:
+        return None
+    if "backward" in op.name:
+        return Dimensions([rows if is_per_row else [], *operands, []], [scores])
+    return Dimensions(operands, [rows, []]) if is_per_row else None  # The second result is zero.
+
+
+def _layer_norm(op: Op) -> Dimensions | None:
+    operands, results = _shapes(op)
+    rank, mixed = len(operands[0]), len(argument(op, "normalized_shape"))
+    labels = [*range(rank - mixed), *[None] * mixed]
+    return Dimensions(*([labels[-len(s) :] for s in shapes] for shapes in (operands, results)))
+
+
+_RULES: dict[str, Callable[[Op], Dimensions | None]] = {
+    "mm": _product("ik", "kj", "ij"),
+    "addmm": _product("ik", "kj", "ij"),
+    "bmm": _product("bik", "bkj", "bij"),
+    "baddbmm": _product("bik", "bkj", "bij"),
+    "sum": _sum,
+    **dict.fromkeys(("max", "min"), _extremum),
+    **dict.fromkeys(("_softmax", "_log_softmax", "_safe_softmax", "logsumexp", "cumsum"), _along),
+    **dict.fromkeys(("_softmax_backward_data", "_log_softmax_backward_data"), _along),
+    **dict.fromkeys(("amax", "amin", "argmax", "argmin", "any", "all", "topk"), _along),
+    **dict.fromkeys(("mean", "var", "std", "linalg_vector_norm", "glu", "glu_backward"), _along),
+    **dict.fromkeys(("gather", "scatter", "scatter_add", "cat"), _along),
+    **dict.fromkeys(("nll_loss_forward", "nll_loss_backward"), _likelihood),
+    **dict.fromkeys(("nll_loss2d_forward", "nll_loss2d_backward"), _likelihood),
+    **dict.fromkeys(("native_layer_norm", "native_layer_norm_backward"), _layer_norm),
+    # Pointwise ops that torch does not tag as such.
+    **dict.fromkeys(("_to_copy", "copy", "fill", "zero", "masked_fill"), _pointwise),
+    **dict.fromkeys(("elu", "hardswish", "hardsigmoid", "log_sigmoid_forward"), _pointwise),
+    **{
+        f"{name}_backward": _pointwise
+        for name in ("elu", "softplus", "hardtanh", "hardswish", "leaky_relu", "mish")
+    },
+    primitives.filled.__name__: _pointwise,
+}

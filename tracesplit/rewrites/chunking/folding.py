@@ -1,0 +1,93 @@
+"""Replaces a region's ops in a joint trace with one op for each of its loops."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tracesplit.ir import Joint, Op, Value
+from tracesplit.rewrites.chunking.grouping import Group, grouped
+from tracesplit.rewrites.chunking.one_sweep import hoisted, scaled
+from tracesplit.rewrites.chunking.regions import Graph, Region
+
+_MOST_WORK = 3
+"""A region is left alone if its loops would run its ops more than this many times over."""
+_FARTHEST = 256
+"""Ops between a region's forward and its backward, past which they are not run in one sweep."""
+
+
+@dataclass(frozen=True, eq=False)
+class Draft:
+    """The target of a loop's op, until its chunk size is chosen."""
+
+    group: Group
+    results: tuple[Value, ...]
+
+    __name__ = "loop"
+
+    def __call__(self, *args: Any) -> Any:
+        raise NotImplementedError
+
+
+def in_each_pass(joint: Joint, region: Region, graph: Graph) -> Joint | None:
+    """Backward's loops recompute the hidden values, and outputs that the caller may change."""
+    forward = grouped(joint.forward, region, graph)
+    backward = grouped(joint.backward, region, graph, set(joint.outputs) - joint.protected)
+    groups = [item for item in (*forward, *backward) if isinstance(item, Group)]
+    if not 0 < sum(len(group.members) for group in groups) <= _MOST_WORK * len(region.members):
+        return None
+    read = _read_by((*forward, *backward), graph)
+    forward_ops, backward_ops = (
+        tuple(_op(item, read) if isinstance(item, Group) else item for item in items)
+        for items in (forward, backward)
+    )
+    return joint.replace(forward=forward_ops, backward=backward_ops)
+
+
+def in_one_sweep(joint: Joint, region: Region, graph: Graph) -> Joint | None:
+    """One loop in forward that also makes the gradients, if the step starts from a scalar."""
+    if [value.layout.shape for value in joint.cotangents] != [()]:
+        return None
+    boundary = len(joint.forward)
+    places = [graph.position[op] for op in region.members]
+    early, late = [p for p in places if p < boundary], [p for p in places if p >= boundary]
+    if not early or not late or min(late) - max(early) > _FARTHEST:
+        return None
+    items = grouped(joint.ops, region, graph)
+    loops = [(i, item) for i, item in enumerate(items) if isinstance(item, Group)]
+    if len(loops) != 1:
+        return None
+    ((place, group),) = loops
+
+    def of_pass(part: Sequence[Any], is_forward: bool) -> list[Op]:
+        return [op for op in part if (graph.position[op] < boundary) == is_forward]
+
+    before, after = items[:place], items[place + 1 :]
+    if (moved := hoisted(joint, of_pass(before, False), group)) is None:
+        return None
+    loop = _op(group, _read_by(items, graph)).reading(moved.renamed)
+    units = {
+        value: Value(f"{value.name}__unscaled", value.layout, value.nbytes)
+        for value in loop.defines
+        if value in moved.linear
+    }
+    scalings = [
+        Op(scaled, (unit.whole, joint.cotangents[0].whole), results=value, origin=loop.origin)
+        for value, unit in units.items()
+    ]
+    loop = loop.replace(results=tuple(units.get(value, value) for value in loop.defines))
+    return joint.replace(
+        forward=(*of_pass(before, True), *moved.ops, loop, *of_pass(after, True)),
+        backward=(*of_pass(before, False), *scalings, *of_pass(after, False)),
+    )
+
+
+def _read_by(items: Sequence[Op | Group], graph: Graph) -> set[Value]:
+    return graph.kept.union(*(item.reads for item in items))
+
+
+def _op(group: Group, read: Collection[Value]) -> Op:
+    results = tuple(value for value in group.own if value in read)
+    maker = next(member.op for member in group.members if group.largest in member.rows)
+    args = tuple(value.whole for value in group.reads)
+    draft = Draft(group, results)
+    return Op(draft, args, results=results, origin=maker.origin)

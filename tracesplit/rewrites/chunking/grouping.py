@@ -1,0 +1,146 @@
+"""Sorts a region's ops into as few loops as their dependencies allow.
+
+A *root* is a member with a result that is not hidden. A loop is some roots, with the ops that make
+the hidden values which they read. So a hidden value that two loops need is computed in both. A loop
+ends where a root needs one of its results whole.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from tracesplit.ir import Op, Value
+from tracesplit.rewrites.chunking.regions import Graph, Member, Region
+from tracesplit.rewrites.chunking.rows import Rows
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """A loop before its chunk size is chosen."""
+
+    members: tuple[Member, ...]
+    own: tuple[Value, ...]
+    """The values that no other loop makes, and that this one must give out if they are read."""
+    largest: Value
+    """Of those that it hides."""
+
+    @cached_property
+    def rows(self) -> dict[Value, Rows]:
+        return {value: rows for member in self.members for value, rows in member.rows.items()}
+
+    def is_streamed(self, member: Member, value: Value) -> bool:
+        return value in self.rows and member.can_stream(value, self.rows[value])
+
+    @cached_property
+    def reads(self) -> tuple[Value, ...]:
+        found = (v for m in self.members for v in m.op.reads if not self.is_streamed(m, v))
+        return tuple(dict.fromkeys(found))
+
+
+def grouped(
+    ops: Sequence[Op], region: Region, graph: Graph, again: Collection[Value] = ()
+) -> list[Op | Group]:
+    """The ops, with the region's in loops. `again` are also recomputed where they are needed."""
+    places = [position for position, op in enumerate(ops) if op in region.members]
+    if not places:
+        return list(ops)
+    scan = _Scan(region, graph, region.hidden.union(again))
+    for op in ops[places[0] : places[-1] + 1]:
+        scan.visit(op)
+    scan.close()
+    return [*ops[: places[0]], *scan.done, *ops[places[-1] + 1 :]]
+
+
+class _Scan:
+    def __init__(self, region: Region, graph: Graph, rebuilt: frozenset[Value]) -> None:
+        self.region, self.graph, self.rebuilt = region, graph, rebuilt
+        self.done: list[Any] = []
+        self.open()
+
+    def open(self) -> None:
+        self.roots: list[Op] = []
+        self.passed: list[Op] = []
+        """The ops since the first root, but for those that make only hidden values."""
+        self.riders: dict[Op, Member] = {}
+        """Small ops that can run inside the loop, if a root needs them."""
+        self.streamed: dict[Value, Rows] = {}
+        self.late: set[Value] = set()
+        """The values that exist only once the loop has ended."""
+
+    def visit(self, op: Op) -> None:
+        member = self.region.members.get(op)
+        if member is None:
+            self.visit_outsider(op)
+        elif self.region.hidden.issuperset(op.defines):
+            if self.is_blocked(member):
+                self.late.update(op.defines)
+        else:
+            if self.is_blocked(member):
+                self.close()
+            self.roots.append(op)
+            self.enter(member)
+
+    def visit_outsider(self, op: Op) -> None:
+        streamed = [value for value in op.reads if value in self.streamed]
+        if streamed and all(v.layout.numel <= self.region.threshold for v in op.defines):
+            rider = self.graph.member(op, streamed[0], self.streamed[streamed[0]])
+            if rider and not self.is_blocked(rider):
+                self.riders[op] = rider
+                return self.enter(rider)
+        (self.passed if self.roots else self.done).append(op)
+        if streamed or not self.late.isdisjoint(op.reads):
+            self.late.update(op.defines)
+            if op.has_effect:  # It must not be moved past another.
+                self.close()
+
+    def is_blocked(self, member: Member) -> bool:
+        return any(
+            value in self.late
+            or (value in self.streamed and not member.can_stream(value, self.streamed[value]))
+            for value in member.op.reads
+        )
+
+    def enter(self, member: Member) -> None:
+        self.passed.append(member.op)
+        self.streamed.update(member.rows)
+        self.late.update(value for value in member.op.defines if value not in member.rows)
+
+    def close(self) -> None:
+        if self.roots:
+            members = self.needed()
+            inside = {member.op for member in members}
+            hidden = [v for op in inside for v in op.defines if v in self.region.hidden]
+            if hidden:
+                own = [v for op in self.passed if op in inside for v in op.defines]
+                largest = max(hidden, key=lambda value: (value.nbytes, value.name))
+                self.place(Group(tuple(members), tuple(own), largest), inside)
+            else:
+                self.done += self.passed
+        self.open()
+
+    def needed(self) -> list[Member]:
+        """The roots and what they are computed from, each after its operands."""
+        members = self.region.members | self.riders
+        found = {root: members[root] for root in self.roots}
+        pending = list(found.values())
+        while pending:
+            member = pending.pop()
+            for value in member.op.reads:
+                source = self.graph.producer.get(value)
+                if source is None or source in found or source not in members:
+                    continue
+                rows = members[source].rows.get(value)
+                is_inside = value in self.rebuilt or source in self.riders
+                if is_inside and rows and member.can_stream(value, rows):
+                    found[source] = members[source]
+                    pending.append(members[source])
+        return sorted(found.values(), key=lambda member: self.graph.position[member.op])
+
+    def place(self, group: Group, inside: set[Op]) -> None:
+        """The loop stands where its last root stood. Ops that need it move after it."""
+        end = self.passed.index(self.roots[-1])
+        others = [op for op in self.passed[:end] if op not in inside]
+        waiting = {op for op in others if op in self.riders or self.late.intersection(op.defines)}
+        self.done += [op for op in others if op not in waiting]
+        self.done += [group, *(op for op in others if op in waiting), *self.passed[end + 1 :]]

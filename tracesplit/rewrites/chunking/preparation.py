@@ -1,0 +1,146 @@
+"""Rewrites ops that would keep a large value whole into ones that can be chunked."""
+
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import torch
+
+from tracesplit.ir import Joint, Layout, Op, Value, View, primitives
+from tracesplit.rewrites.chunking.dimensions import argument
+from tracesplit.rewrites.cleanup import covers
+
+aten = torch.ops.aten
+
+_NONE, _MEAN, _SUM = range(3)
+
+
+def prepared(joint: Joint, smallest: int, fixed: Collection[Op]) -> Joint:
+    """Rewrites the ops that touch a value of at least `smallest` bytes."""
+    renamed: dict[Value, Value] = {}
+    blank = {op.results for op in joint.forward if op.target is primitives.filled}
+
+    def rewritten(ops: tuple[Op, ...]) -> Iterator[Op]:
+        for op in ops:
+            is_open = op not in fixed and not op.pinned
+            if not renamed.keys().isdisjoint(op.reads):
+                op = op.reading(renamed)
+            if not is_open or all(value.nbytes < smallest for value in (*op.reads, *op.defines)):
+                yield op
+            elif _is_mask_draw(op, blank) and op.defines[0] not in (*joint.outputs, *joint.reserve):
+                *draw, widen = _narrow_draw(op)
+                renamed[op.defines[0]] = widen.results
+                yield from (*draw, widen)
+            else:
+                yield from _RULES[op.target](_Ops(op)) if op.target in _RULES else [op]
+
+    return joint.replace(
+        forward=tuple(rewritten(joint.forward)), backward=tuple(rewritten(joint.backward))
+    )
+
+
+class _Ops(list[Op]):
+    """The ops that stand in for one."""
+
+    def __init__(self, op: Op) -> None:
+        self.op = op
+
+    def add(self, like: Layout | Value, target: Any, *args: Any, **kwargs: Any) -> View:
+        value = like if isinstance(like, Value) else self.value(like)
+        self.append(Op(target, args, kwargs, value, origin=self.op.origin))
+        return value.whole
+
+    def value(self, layout: Layout, suffix: str = "") -> Value:
+        return Value(f"{self.op.defines[0].name}__step_{len(self)}{suffix}", layout, layout.span)
+
+    def filled(self, layout: Layout, fill: Any) -> View:
+        return self.add(layout, primitives.filled, *layout[:2], fill, *layout[2:4])
+
+
+def _is_mask_draw(op: Op, blank: Collection[Value]) -> bool:
+    """The CPU draws the same numbers whatever the mask's dtype, so a byte for each is enough."""
+    if op.target is not aten.bernoulli_.float or op.reads[0] not in blank:
+        return False
+    view = op.args[0]
+    is_whole = view == view.value.whole and covers(view)
+    return is_whole and view.layout.device.type == "cpu" and view.layout.dtype.itemsize > 1
+
+
+def _narrow_draw(op: Op) -> list[Op]:
+    ops, (wide,) = _Ops(op), op.defines
+    blank = ops.filled(wide.layout._replace(dtype=torch.bool), None)
+    drawn = Value(wide.name, blank.layout, blank.layout.span)  # A redraw finds its state by name.
+    ops.append(op.replace(args=(blank, *op.args[1:]), writes=((blank.value, drawn),)))
+    ops.add(wide.layout, aten._to_copy.default, drawn.whole, dtype=wide.layout.dtype)
+    return ops
+
+
+def _likelihood(ops: _Ops) -> list[Op]:
+    """A loss for each row, and a total weight that needs only the labels."""
+    op = ops.op
+    scores, labels, weight, reduction, ignored = op.args
+    if reduction == _NONE or len(scores.layout.shape) < 2 or labels.layout.dtype != torch.int64:
+        return [op]
+    (loss, total), (shape, _, _, device, *_) = op.results, labels.layout
+    real = Layout.contiguous(shape, loss.layout.dtype, device)
+    counted = ops.add(real._replace(dtype=torch.bool), aten.ne.Scalar, labels, ignored)
+    if weight is not None:
+        valid = ops.add(real._replace(dtype=torch.int64), aten.mul.Tensor, labels, counted)
+        weights = ops.add(real, aten.take.default, weight, valid)
+        counted = ops.add(real, aten.mul.Tensor, weights, counted)
+    wide = total.layout._replace(dtype=torch.promote_types(real.dtype, torch.float32))
+    count = ops.add(wide, aten.sum.default, counted, dtype=wide.dtype)
+    ops.add(total, aten._to_copy.default, count, dtype=real.dtype)
+    each = ops.value(real), ops.value(total.layout, "_zero")
+    ops.append(op.replace(args=(scores, labels, weight, _NONE, ignored), results=each))
+    summed = ops.add(wide, aten.sum.default, each[0].whole, dtype=wide.dtype)
+    if reduction == _MEAN:
+        summed = ops.add(wide, aten.div.Tensor, summed, count)
+    ops.add(loss, aten._to_copy.default, summed, dtype=real.dtype)
+    return ops
+
+
+def _mean(ops: _Ops) -> list[Op]:
+    """A sum can run over the rows of a loop, and a mean cannot."""
+    op = ops.op
+    result, count = op.results.layout, op.args[0].layout.numel // max(op.results.layout.numel, 1)
+    wide = result._replace(dtype=torch.promote_types(result.dtype, torch.float32))
+    if op.target is aten.mean.dim and argument(op, "dim") == [-1]:
+        return [op]
+    target = aten.sum.dim_IntList if op.target is aten.mean.dim else aten.sum.default
+    summed = ops.add(wide, target, *op.args, **{**op.kwargs, "dtype": wide.dtype})
+    ops.add(
+        op.results,
+        aten._to_copy.default,
+        ops.add(wide, aten.div.Scalar, summed, count),
+        dtype=result.dtype,
+    )
+    return ops
+
+
+def _padded(ops: _Ops) -> list[Op]:
+    """The backward of a slice is zeros with the gradient copied into a view."""
+    op = ops.op
+    gradient, sizes, dim, start, *rest = op.args
+    whole = op.results.layout
+    first = (start + sizes[dim] if start < 0 else start) if gradient.layout.numel else 0
+    stride = list(whole.stride)
+    offset = max(first, 0) * stride[dim] * whole.dtype.itemsize
+    if rest:
+        stride[dim] *= rest[1]
+    else:
+        del stride[dim]
+    zeros = ops.filled(whole, 0).value
+    place = View(zeros, whole._replace(shape=gradient.layout.shape, stride=tuple(stride)), offset)
+    writes = ((zeros, op.results),)
+    ops.append(Op(aten.copy_.default, (place, gradient), writes=writes, origin=op.origin))
+    return ops
+
+
+_RULES: dict[Any, Callable[[_Ops], list[Op]]] = {
+    aten.nll_loss_forward.default: _likelihood,
+    aten.nll_loss2d_forward.default: _likelihood,
+    aten.mean.default: _mean,
+    aten.mean.dim: _mean,
+    aten.slice_backward.default: _padded,
+    aten.select_backward.default: _padded,
+}

@@ -1,0 +1,160 @@
+"""Finds the ops around a large value that all treat the same rows independently."""
+
+from collections import defaultdict, deque
+from collections.abc import Collection, Hashable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tracesplit.ir import Joint, Op, Value, View
+from tracesplit.rewrites.chunking.dimensions import Dimensions, dimensions_of, result_views
+from tracesplit.rewrites.chunking.rows import Rows, Span, carried, rows_of
+
+_LARGEST = 400
+"""Ops in a region. Past this the values are not peaks, but the level of the whole network."""
+_FINE_ENOUGH = 64
+
+
+class Member(NamedTuple):
+    """An op, with where its operands and results carry the rows."""
+
+    op: Op
+    span: Span
+    dims: tuple[int | None, ...]
+    """For each operand; None if it is read whole."""
+    rows: dict[Value, Rows]
+    """For each result that has rows. The others are sums over the rows."""
+
+    def reads_chunk(self, position: int, rows: Rows) -> bool:
+        """Whether one chunk of a value with these rows is all that the operand needs."""
+        view, dim = self.op.operands[position], self.dims[position]
+        is_misfit = any(old is view.value and self.rows[new] != rows for old, new in self.op.writes)
+        return not is_misfit and carried(view, rows) == (dim, self.span)
+
+    def can_stream(self, value: Value, rows: Rows) -> bool:
+        places = (i for i, view in enumerate(self.op.operands) if view.value is value)
+        return all(self.reads_chunk(position, rows) for position in places)
+
+
+@dataclass(frozen=True)
+class Region:
+    members: dict[Op, Member]
+    hidden: frozenset[Value]
+    """The large values that need never exist whole."""
+    threshold: float
+    """Values with more elements than this are large."""
+
+
+class Graph:
+    """A joint trace's edges."""
+
+    def __init__(self, joint: Joint, dimensions: dict[Op, Dimensions | None]) -> None:
+        self.producer = {value: op for op in joint.ops for value in op.defines}
+        self.position = {op: i for i, op in enumerate(joint.ops)}
+        self.readers: dict[Value, list[Op]] = defaultdict(list)
+        for op in joint.ops:
+            for value in op.reads:
+                self.readers[value].append(op)
+        self.kept = {*joint.outputs, *joint.gradient_values, *joint.reserve}
+        self._dimensions = dimensions
+
+    def dimensions(self, op: Op) -> Dimensions | None:
+        if op not in self._dimensions:
+            self._dimensions[op] = dimensions_of(op)
+        return self._dimensions[op]
+
+    def member(self, op: Op, value: Value, rows: Rows) -> Member | None:
+        """The op as a part of the loop in which `value`, which it reads or makes, has `rows`."""
+        if (table := self.dimensions(op)) is None:
+            return None
+        results = result_views(op)
+        views = zip((*op.operands, *results), (*table.operands, *table.results), strict=True)
+        view, labels = next(pair for pair in views if pair[0].value is value)
+        found = carried(view, rows)
+        if found is None or (label := labels[found[0]]) is None:
+            return None
+        span, made = found[1], {}
+        for result, dim in zip(results, _places(table.results, label), strict=True):
+            if dim is None and op.writes:
+                return None
+            if dim is not None:
+                is_known = value is result.value or (op.writes and value is op.writes[0][0])
+                if not (own := rows if is_known else rows_of(result, dim, span)):
+                    return None
+                made[result.value] = own
+        return Member(op, span, _places(table.operands, label), made)
+
+    def around(self, seed: Value, threshold: float) -> list[Value]:
+        """The large values that ops of the table connect to the seed."""
+        found, seen = [seed], {seed}
+        for value in found:
+            for op in (self.producer[value], *self.readers[value]):
+                for other in (*op.reads, *op.defines) if self.dimensions(op) else ():
+                    if other not in seen and self.is_large(other, threshold):
+                        seen.add(other)
+                        found.append(other)
+        return found
+
+    def is_large(self, value: Value, threshold: float) -> bool:
+        return value.layout.numel > threshold and value in self.producer
+
+
+def _places(tensors: Collection[Collection[Hashable]], label: Hashable) -> tuple[int | None, ...]:
+    return tuple(list(labels).index(label) if label in list(labels) else None for labels in tensors)
+
+
+def best_region(graph: Graph, values: list[Value], threshold: float) -> Region | None:
+    """Of the ways to cut these values into rows, the one that hides the most bytes."""
+    if len(values) > _LARGEST:
+        return None
+
+    def merit(region: Region) -> tuple[int, int, int]:
+        members = region.members.values()
+        sums = [v.nbytes for m in members for v in m.op.defines if v not in m.rows]
+        rows = min(min(member.span.size for member in members), _FINE_ENOUGH)
+        return sum(value.nbytes for value in region.hidden), rows, -sum(sums)
+
+    regions = (_grown(graph, *start, threshold) for start in _starts(graph, values))
+    return max((region for region in regions if region.hidden), key=merit, default=None)
+
+
+def _starts(graph: Graph, values: list[Value]) -> Iterator[tuple[Value, Rows]]:
+    """Each dimension of each distinct shape in which the values are seen."""
+    shapes = set()
+    for value in values:
+        seen: list[View] = [v for op in graph.readers[value] for v in op.operands]
+        for view in (value.whole, *(view for view in seen if view.value is value)):
+            shape = tuple(sorted(view.layout.shape))
+            if shape not in shapes:
+                shapes.add(shape)
+                for dim, length in enumerate(view.layout.shape):
+                    if length > 1 and (rows := rows_of(view, dim, Span(1, length, 1, 0))):
+                        yield value, rows
+
+
+def _grown(graph: Graph, seed: Value, rows: Rows, threshold: float) -> Region:
+    members: dict[Op, Member] = {}
+    queue, seen = deque([(seed, rows)]), {seed}
+    while queue:
+        value, rows = queue.popleft()
+        for op in (graph.producer[value], *graph.readers[value]):
+            if op in members or (member := graph.member(op, value, rows)) is None:
+                continue
+            members[op] = member
+            read = [
+                (view.value, rows_of(view, dim, member.span))
+                for view, dim in zip(op.operands, member.dims, strict=True)
+                if dim is not None and graph.is_large(view.value, threshold)
+            ]
+            for other, own in (*member.rows.items(), *read):
+                if own and other not in seen and graph.is_large(other, threshold):
+                    seen.add(other)
+                    queue.append((other, own))
+    hidden = frozenset(
+        value
+        for member in members.values()
+        for value, own in member.rows.items()
+        if graph.is_large(value, threshold)
+        and value not in graph.kept
+        and all(op in members and members[op].can_stream(value, own) for op in graph.readers[value])
+    )
+    return Region(members, hidden, threshold)

@@ -1,0 +1,127 @@
+"""Where a loop's rows lie in a storage, and in a view of it. This is arithmetic on strides only.
+
+Views merge and split dimensions, so the rows may be one factor of a dimension: the positions in a
+`[batch * positions, width]` matrix, say. A slice sees only a window of them.
+"""
+
+from typing import NamedTuple
+
+from tracesplit.ir import Layout, Value, View
+from tracesplit.rewrites.cleanup import covers
+
+
+class Rows(NamedTuple):
+    """Element `e` of a dense storage is in the loop's row `first + e // stride % size`."""
+
+    stride: int
+    size: int
+    first: int
+
+
+class Span(NamedTuple):
+    """A dimension of length `outer * size * inner`, whose middle factor starts at row `first`."""
+
+    outer: int
+    size: int
+    inner: int
+    first: int
+
+    def resized(self, size: int) -> int:
+        return self.outer * size * self.inner
+
+
+def clipped(window: Rows | Span, chunk: range) -> range:
+    """The chunk's part of the window, counted from the window's start."""
+    start = min(max(chunk.start - window.first, 0), window.size)
+    return range(start, min(max(chunk.stop - window.first, 0), window.size))
+
+
+def carried(view: View, rows: Rows) -> tuple[int, Span] | None:
+    """The one dimension along which the view passes through the rows, if there is one."""
+    layout = view.layout
+    period, offset = rows.stride * rows.size, view.offset // layout.dtype.itemsize
+    row, reach = divmod(offset % period, rows.stride)
+    found = None
+    for dim, (length, step) in enumerate(zip(layout.shape, layout.stride, strict=True)):
+        if length == 1 or step % period == 0:
+            continue
+        inner, misfit = divmod(rows.stride, step)
+        if (length - 1) * step < rows.stride:
+            reach += (length - 1) * step
+        elif found or misfit or length % inner:
+            return None
+        elif row + length // inner <= rows.size:
+            found = dim, Span(1, length // inner, inner, rows.first + row)
+            reach += rows.stride - step
+        elif row == 0 and length * step % period == 0:
+            found = dim, Span(length * step // period, rows.size, inner, rows.first)
+            reach += rows.stride - step
+        else:
+            return None
+    return found if reach < rows.stride else None
+
+
+def rows_of(view: View, dim: int, span: Span) -> Rows | None:
+    """The rows of a storage, given where one view of it carries them."""
+    value, layout = view.value, view.layout
+    stride, total = layout.stride[dim] * span.inner, value.layout.numel
+    if not stride or not covers(value.whole):
+        return None
+    periods = {total, stride * span.size, *layout.stride, *value.layout.stride}
+    for period in sorted(periods, reverse=True):
+        if period > stride and period % stride == 0 and total % period == 0:
+            row = view.offset // layout.dtype.itemsize % period // stride
+            rows = Rows(stride, period // stride, span.first - row)
+            if carried(view, rows) == (dim, span):
+                return rows
+    return None
+
+
+def dense_like(layout: Layout, shape: tuple[int, ...]) -> Layout:
+    """A layout without gaps, with the dimensions in the same order, and broadcast as before."""
+    stride, step = [0] * len(shape), 1
+    for dim in sorted(range(len(shape)), key=lambda d: (layout.stride[d], -d)):
+        if layout.stride[dim]:
+            stride[dim], step = step, step * max(shape[dim], 1)
+    return layout._replace(shape=shape, stride=tuple(stride))
+
+
+def with_length(shape: tuple[int, ...], dim: int, *lengths: int) -> tuple[int, ...]:
+    return (*shape[:dim], *lengths, *shape[dim + 1 :])
+
+
+def in_chunk(view: View, dim: int, span: Span, rows: Rows, part: Value, chunk: range) -> View:
+    """The view, on the storage `part` that holds only the chunk's rows."""
+    layout, held, seen = view.layout, clipped(rows, chunk), clipped(span, chunk)
+    period, smaller = rows.stride * rows.size, rows.stride * max(len(held), 1)
+    stride = tuple(
+        step // period * smaller if step % period == 0 else step for step in layout.stride
+    )
+    above, below = divmod(view.offset // layout.dtype.itemsize, period)
+    row = span.first + seen.start - rows.first - held.start
+    offset = above * smaller + row * rows.stride + below % rows.stride if seen else 0
+    shape = with_length(layout.shape, dim, span.resized(len(seen)))
+    return View(part, layout._replace(shape=shape, stride=stride), offset * layout.dtype.itemsize)
+
+
+def sliced(view: View, dim: int, span: Span, chunk: range) -> View:
+    """The chunk's rows of a whole tensor. A merged dimension comes back split in two."""
+    layout, seen = view.layout, clipped(span, chunk)
+    step = layout.stride[dim]
+    lengths, steps = [len(seen) * span.inner], [step]
+    if span.outer > 1:
+        lengths, steps = [span.outer, *lengths], [span.size * span.inner * step, step]
+    part = layout._replace(
+        shape=with_length(layout.shape, dim, *lengths),
+        stride=with_length(layout.stride, dim, *steps),
+    )
+    row_bytes = span.inner * step * layout.dtype.itemsize if seen else 0
+    return View(view.value, part, view.offset + seen.start * row_bytes, len(chunk) * row_bytes)
+
+
+def stored(value: Value, rows: Rows) -> tuple[View, int, Span]:
+    """A whole storage as a view with the rows in the middle."""
+    period = rows.stride * rows.size
+    shape = (value.layout.numel // period, rows.size, rows.stride)
+    layout = value.layout._replace(shape=shape, stride=(period, rows.stride, 1))
+    return View(value, layout), 1, Span(1, rows.size, 1, rows.first)

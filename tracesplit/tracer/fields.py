@@ -1,0 +1,61 @@
+"""The option `outputs`: a call's result with only the named fields."""
+
+import copy
+import dataclasses
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from tracesplit.tracer import objects
+
+
+def fields_of(result: Any) -> dict[Any, Any]:
+    if isinstance(result, Mapping):
+        return dict(result)
+    if isinstance(result, tuple) and hasattr(result, "_fields"):
+        return dict(zip(result._fields, result, strict=True))
+    if dataclasses.is_dataclass(result):
+        return {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+    return {} if isinstance(result, Tensor) else dict(objects.attributes(result) or {})
+
+
+def scalars_among_others(result: Any) -> tuple[str, ...]:
+    """The fields with a scalar that needs gradients, if the result has further fields."""
+    fields = {name: item for name, item in fields_of(result).items() if item is not None}
+    losses = [
+        n for n, t in fields.items() if isinstance(t, Tensor) and t.requires_grad and not t.dim()
+    ]
+    is_choice = len(losses) < len(fields) and all(isinstance(name, str) for name in losses)
+    return tuple(losses) if is_choice else ()
+
+
+def selected(result: Any, names: Collection[str] | None) -> Any:
+    """A copy of the result, with None in every field that is not named."""
+    if names is None:
+        return result
+    fields = fields_of(result)
+    if not fields:
+        raise TypeError(
+            f"outputs names fields, but the call returned a {type(result).__name__}. "
+            "Return a dict, a named tuple or a dataclass, or only what you need."
+        )
+    # An optional field that is None, such as a ModelOutput's, is an attribute and no key.
+    unknown = [name for name in names if name not in fields and not hasattr(result, name)]
+    if unknown or all(fields.get(name) is None for name in names):
+        present = [name for name, item in fields.items() if item is not None]
+        raise ValueError(
+            f"outputs: the call returned no {(unknown or list(names))[0]!r}. It returned {present}."
+        )
+    dropped = dict.fromkeys(name for name in fields if name not in names)
+    if isinstance(result, tuple):
+        return result._replace(**dropped)  # type: ignore[attr-defined]
+    if isinstance(result, Mapping) and not isinstance(result, dict):
+        return type(result)(fields | dropped)  # type: ignore[call-arg]
+    made = copy.copy(result)
+    for name in dropped:
+        if isinstance(made, dict):
+            made[name] = None
+        else:
+            object.__setattr__(made, name, None)
+    return made
