@@ -29,7 +29,8 @@ def table(name: str, rows: Rows) -> str:
         agreement = f"off by {error:.0e}" if error else "identical"
         is_over = isinstance(row["budget"], int) and row["peak_bytes"] > row["budget"]
         lines.append(
-            f"| {row['runner']} | {row['peak']:.3f}{' (OVER BUDGET)' * is_over} | {row['time']:.2f} "
+            f"| {row['runner']} | {row['peak']:.3f}{' (OVER BUDGET)' * is_over} "
+            f"| {row['time']:.2f} "
             f"| {row['first_call_seconds']:.1f} s | {agreement} "
             f"| {'' if gap is None else f'{gap:.1%}'} |"
         )

@@ -134,8 +134,12 @@ def check_chunked(seed):
         fast = tracesplit.compile(function, budget=rng.choice(("min", "1GiB")), exact=False)
         actual, peak = _step(fast, inputs)
     scale = max(float(t.detach().nan_to_num(0, 0, 0).abs().max()) for t in tensors(expected[:2]))
-    torch.testing.assert_close(actual, expected, equal_nan=True, rtol=1e-9, atol=1e-9 * scale)
     split = tracesplit.last_split(fast)
+    # A gradient that is scaled after a cast to bfloat16, and not before, rounds differently.
+    error = (
+        2e-2 if "__unscaled" in (code := str(split.forward_trace)) and "bfloat16" in code else 1e-9
+    )
+    torch.testing.assert_close(actual, expected, equal_nan=True, rtol=error, atol=error * scale)
     assert peak <= split.peak_bytes or _has_outside_sums(expected)
     return "for chunk" in f"{split.forward_trace}{split.backward_trace}"
 

@@ -1,4 +1,4 @@
-"""`torch.compile(model, backend="tracesplit")`. Dynamo finds it through the package's entry point."""
+"""`torch.compile(model, backend="tracesplit")`. Dynamo finds it through an entry point."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

@@ -55,14 +55,15 @@ class Planner:
         if len(self.versions) == 1:
             return max(budget, _ALWAYS_MEASURED) if isinstance(budget, int) else sys.maxsize
         needs = (costs.largest_footprint(costs.all_ops(j), self.inputs) for j in self.versions)
-        return max(min(needs), budget if isinstance(budget, int) else 0)
+        # Half of the budget is left for workspace, which is not known yet.
+        return max(min(needs), budget // 2 if isinstance(budget, int) else 0)
 
     def eager(self) -> Candidate:
         model = costs.eager_model(rewrites.as_eager_sums(self.recorded))
         return Candidate(partitioner.eager_plan(model.problem), model)
 
     def choose(self) -> Choice:
-        """A chosen version's ops fit, so any that were estimated are measured, and it is judged again."""
+        """The chosen plan's ops fit, so those that were estimated can now be measured."""
         save, recompute = self.options.save, self.options.recompute
         while True:
             models = (

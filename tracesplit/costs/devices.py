@@ -1,4 +1,4 @@
-"""A device's clock and allocator. Nothing here resets a statistic that the caller may be reading."""
+"""A device's clock and allocator. Nothing here resets the caller's statistics."""
 
 import contextlib
 import itertools

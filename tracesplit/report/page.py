@@ -41,13 +41,14 @@ def as_page(facts: dict[str, Any]) -> str:
 <h2>Alive at the peak</h2><p>The peak is in {peak["pass"]}, at {escape(place(peak))}.</p>
 {_kinds(peak["bytes_by_kind"])}{_table("alive", alive, "Kind") if alive else ""}
 <h2>Saved for backward</h2>
-{_SORTING + _table("saved", saved, "Reason") if saved else "<p>Nothing that the call allocates.</p>"}
+{_SORTING + _table("saved", saved, "Reason") if saved else _NOTHING}
 <h2>The code that runs</h2>{_trace("Forward", facts["forward_trace"])}
 {_trace("Backward", facts["backward_trace"])}
 <script>{script}</script></body></html>
 """
 
 
+_NOTHING = "<p>Nothing that the call allocates.</p>"
 _SORTING = "<p>Equal layers share a row, with * for their numbers. Click a heading to sort.</p>"
 
 

@@ -1,6 +1,5 @@
 """The option `outputs`: a call's result with only the named fields."""
 
-import copy
 import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -52,7 +51,7 @@ def selected(result: Any, names: Collection[str] | None) -> Any:
         return result._replace(**dropped)  # type: ignore[attr-defined]
     if isinstance(result, Mapping) and not isinstance(result, dict):
         return type(result)(fields | dropped)  # type: ignore[call-arg]
-    made = copy.copy(result)
+    made = objects.shallow_copy(result)
     for name in dropped:
         if isinstance(made, dict):
             made[name] = None

@@ -179,6 +179,31 @@ def attributes(thing: Any) -> dict[str, Any] | None:
     return found if isinstance(found, dict) else None
 
 
+def blank(thing: Any) -> Callable[[], Any]:
+    """A maker of empty objects of the same type."""
+    kind = type(thing)
+    if isinstance(thing, types.FunctionType):
+        code, space, count = thing.__code__, thing.__globals__, len(thing.__closure__ or ())
+        return lambda: kind(code, space, closure=tuple(types.CellType() for _ in range(count)))
+    if isinstance(thing, deque):
+        maxlen = thing.maxlen
+        return lambda: kind(maxlen=maxlen)
+    new: Any = next(filter(is_native, kind.__mro__)).__new__
+    return lambda: new(kind)
+
+
+def shallow_copy(thing: Any) -> Any:
+    made = blank(thing)()
+    if container_type(thing):
+        set_items(made, items(thing).items())
+    for name in field_names(type(thing)):
+        if (value := field(thing, name)) is not MISSING:
+            set_field(made, name, value)
+    if own := attributes(thing):
+        field(made, "__dict__").update(own)
+    return made
+
+
 def children(thing: Any) -> dict[Any, Any]:
     """A container's items, or any other object's attributes."""
     if container_type(thing):

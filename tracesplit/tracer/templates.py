@@ -3,7 +3,6 @@
 import functools
 import gc
 import types
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -87,7 +86,7 @@ class Encoder:
 
     def _mutable(self, thing: Any) -> Template:
         """The object is made empty first and filled afterwards, which allows for cycles."""
-        key, new = len(self._known), _blank(thing)
+        key, new = len(self._known), objects.blank(thing)
         fills: list[tuple[Callable[..., None], Template, Template]] = []
 
         def build(found: list[Any], tensors: list[Any], built: dict[int, Any]) -> Any:
@@ -136,18 +135,6 @@ def _maker(kind: Any) -> Callable[..., Any]:
     if hasattr(kind, "n_sequence_fields") or not issubclass(kind, tuple):
         return lambda *items: kind(items)
     return lambda *items: tuple.__new__(kind, items)
-
-
-def _blank(thing: Any) -> Callable[[], Any]:
-    kind = type(thing)
-    if isinstance(thing, types.FunctionType):
-        code, space, count = thing.__code__, thing.__globals__, len(thing.__closure__ or ())
-        return lambda: kind(code, space, closure=tuple(types.CellType() for _ in range(count)))
-    if isinstance(thing, deque):
-        maxlen = thing.maxlen
-        return lambda: kind(maxlen=maxlen)
-    new: Any = next(filter(objects.is_native, kind.__mro__)).__new__
-    return lambda: new(kind)
 
 
 def _set_attribute(thing: Any, name: str, value: Any) -> None:

@@ -49,7 +49,8 @@ def hoisted(joint: Joint, before: Sequence[Op], group: Group) -> Hoisted | None:
             needed.append(op)
             wanted.update(op.reads)
     needed.reverse()
-    linear, zeros = {cotangent}, set()
+    linear = {cotangent}
+    zeros: set[Value] = set()
     for op in (*needed, *(member.op for member in group.members)):
         if op.has_effect:
             return None
@@ -57,7 +58,7 @@ def hoisted(joint: Joint, before: Sequence[Op], group: Group) -> Hoisted | None:
             if not _is_linear(op, linear, zeros):
                 return None
             linear.update(op.defines)
-        elif _is_zero(op):
+        elif _is_zero(op, zeros):
             zeros.update(op.defines)
     # float16 gradients underflow unless the loss is scaled first.
     dtypes = {value.layout.dtype for value in linear}
@@ -77,14 +78,11 @@ def hoisted(joint: Joint, before: Sequence[Op], group: Group) -> Hoisted | None:
     return Hoisted(ops, renamed, linear)
 
 
-def _is_zero(op: Op) -> bool:
-    if op.target is primitives.filled:
-        return op.args[2] == 0
-    return (
-        (family(op) in ("zeros", "zero")
-        and not op.writes)
-        or (family(op) == "scalar_tensor" and op.args[0] == 0)
-    )
+def _is_zero(op: Op, zeros: Collection[Value]) -> bool:
+    name = family(op)
+    if op.target is primitives.filled or name == "scalar_tensor":
+        return op.args[0 if name == "scalar_tensor" else 2] == 0
+    return name == "zeros" or (name == "_to_copy" and op.reads[0] in zeros)
 
 
 def _is_linear(op: Op, linear: Collection[Value], zeros: Collection[Value]) -> bool:
@@ -98,7 +96,9 @@ def _is_linear(op: Op, linear: Collection[Value], zeros: Collection[Value]) -> b
         return all(_is_term(term, linear, zeros) for term in op.operands)
     if name in _PRODUCTS:
         return sum(flags) == 1
-    if (name == "div" and argument(op, "rounding_mode")) or (name == "masked_fill" and op.args[2] != 0):
+    if name == "div" and argument(op, "rounding_mode"):
+        return False
+    if name == "masked_fill" and op.args[2] != 0:
         return False
     is_derivative = op.name.startswith("aten.") and "_backward" in name
     return (name in _LINEAR_IN_FIRST or is_derivative) and flags[0] and not any(flags[1:])

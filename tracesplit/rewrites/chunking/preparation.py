@@ -78,10 +78,13 @@ def _likelihood(ops: _Ops) -> list[Op]:
     """A loss for each row, and a total weight that needs only the labels."""
     op = ops.op
     scores, labels, weight, reduction, ignored = op.args
-    if reduction == _NONE or len(scores.layout.shape) < 2 or labels.layout.dtype != torch.int64:
+    if len(scores.layout.shape) < 2 or labels.layout.dtype != torch.int64:
         return [op]
     (loss, total), (shape, _, _, device, *_) = op.results, labels.layout
     real = Layout.contiguous(shape, loss.layout.dtype, device)
+    if reduction == _NONE:  # Its total weight is zero, and backward should not wait for that.
+        ops.add(total, primitives.filled, (), (), 0, real.dtype, device)
+        return [*ops, op.replace(results=(loss, ops.value(total.layout)))]
     counted = ops.add(real._replace(dtype=torch.bool), aten.ne.Scalar, labels, ignored)
     if weight is not None:
         valid = ops.add(real._replace(dtype=torch.int64), aten.mul.Tensor, labels, counted)
