@@ -121,18 +121,24 @@ def check(seed):
     return True
 
 
-@brief_search()
 def check_chunked(seed):
-    """In float64, where rounding is far smaller than any fault. Returns whether a loop ran."""
+    """Returns whether a loop ran."""
+    with forced_chunking(seed):
+        return "for chunk" in check_inexact(seed)
+
+
+@brief_search()
+def check_inexact(seed, **options):
+    """In float64, where rounding is far smaller than any fault. Returns the code that ran."""
     function, inputs, rng = program(seed, torch.float64)
     try:
         expected, _ = _step(function, inputs)
     except RuntimeError:
-        return False
-    with forced_chunking(rng.randrange(100)):
-        tracesplit.split(function, inputs()[1], exact=False)
-        fast = tracesplit.compile(function, budget=rng.choice(("min", "1GiB")), exact=False)
-        actual, peak = _step(fast, inputs)
+        return ""
+    options |= {"budget": rng.choice(("min", "1GiB")), "exact": False}
+    tracesplit.split(function, inputs()[1], **options)
+    fast = tracesplit.compile(function, **options)
+    actual, peak = _step(fast, inputs)
     scale = max(float(t.detach().nan_to_num(0, 0, 0).abs().max()) for t in tensors(expected[:2]))
     split = tracesplit.last_split(fast)
     # A gradient that is scaled after a cast to bfloat16, and not before, rounds differently.
@@ -141,7 +147,7 @@ def check_chunked(seed):
     )
     torch.testing.assert_close(actual, expected, equal_nan=True, rtol=error, atol=error * scale)
     assert peak <= split.peak_bytes or _has_outside_sums(expected)
-    return "for chunk" in f"{split.forward_trace}{split.backward_trace}"
+    return f"{split.forward_trace}{split.backward_trace}"
 
 
 def _has_outside_sums(step):

@@ -1,6 +1,7 @@
 """What each of two ranks checks. `test_distributed.py` starts it through torchrun."""
 
 import contextlib
+import re
 import sys
 
 import torch
@@ -56,10 +57,12 @@ def ddp():
     peak = step_peak(model)  # DDP's buckets exist before the step.
     assert peak <= 0.6 * tracesplit.last_split(model.module).eager_peak_bytes
 
+    def hook(state, bucket):
+        log.names.append("reduce")
+        return allreduce_hook(state, bucket)
+
     log = Log()
-    model.register_comm_hook(
-        None, lambda *args: (log.names.append("reduce"), allreduce_hook(*args))[1]
-    )
+    model.register_comm_hook(None, hook)
     loss = model(**batch()).loss
     with log:
         loss.backward()
@@ -109,11 +112,7 @@ def tensor():
     peak, split = step_peak(model), tracesplit.last_split(model)
     assert peak <= split.report().to_dict()["budget_bytes"]
     code = f"{split.forward_trace}{split.backward_trace}"
-    own = [
-        line.split("ts.awaited(")[1].split(",")[0]
-        for line in code.splitlines()
-        if "ts.awaited(" in line
-    ]
+    own = re.findall(r"_c10d_functional\.\w+", code)
     both = [None, None]
     dist.all_gather_object(both, (own, code))
     assert own and both[0][0] == both[1][0] and both[0][1] != both[1][1]

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import tracesplit
 from benchmarks import workloads
 from benchmarks.memory import peak_of
+from tests import random_programs
 from tests.oracles import assert_identical, mlp, rand, step_peak
 
 
@@ -69,11 +70,28 @@ def fused(target, **options):
     return tracesplit.compile(target, exact=False, executor="inductor", **options)
 
 
+@pytest.fixture
+def always_fusing(monkeypatch):
+    """Timing must not decide whether a test fuses anything."""
+    monkeypatch.setattr("tracesplit.fusion._BENEFIT_OF_DOUBT", 1e6)
+    monkeypatch.setattr("tracesplit.rewrites.chunking._SMALLEST", 2**60)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.usefixtures("always_fusing")
+def test_segments_of_random_programs_compute_what_their_ops_do(monkeypatch):
+    monkeypatch.setattr("tracesplit._torch.inductor", lambda function, layouts: function)
+    monkeypatch.setattr("tracesplit.fusion.kernels._kernels", {})
+    codes = [random_programs.check_inexact(seed, executor="inductor") for seed in range(150)]
+    assert sum("fused_" in code for code in codes) > 30
+
+
+@pytest.mark.usefixtures("always_fusing")
 def test_equal_layers_share_their_kernels_and_keep_eagers_random_numbers():
     def function(x, scale):
         for _ in range(4):
-            left, right = (x * scale).sigmoid().mul_(2).chunk(2, -1)
-            x = F.dropout(torch.cat([right * left, left - right], -1).t().abs().t() * 2, 0.1)
+            left, right = (x * scale).sin().mul_(2).chunk(2, -1)
+            x = F.dropout(torch.cat([right * left, left - right], -1).t().tanh().t() / 2, 0.1)
         return x.square().mean()
 
     args, fast = (rand(1024, 512), rand(512)), fused(function, budget="70%")
@@ -88,9 +106,10 @@ def test_equal_layers_share_their_kernels_and_keep_eagers_random_numbers():
     assert len(calls) > len(set(calls)) > 0
 
 
+@pytest.mark.usefixtures("always_fusing")
 @pytest.mark.parametrize("name", ["llama", "resnet50"])
 def test_fused_models_keep_their_budgets(name, monkeypatch):
-    monkeypatch.setattr("tracesplit.fusion._LEAST_SHARE", 0.02)
+    monkeypatch.setattr("tracesplit.fusion._MOST_KERNELS", 5)
     workload = workloads.build(name, small=True)
     budget = peak_of(lambda: workload.loss(**workload.batch).backward()) // 2
     workload.model.zero_grad()
@@ -98,6 +117,9 @@ def test_fused_models_keep_their_budgets(name, monkeypatch):
     assert peak_of(lambda: fast(**workload.batch).backward()) <= budget
     result = tracesplit.verify(fast, **workload.batch)
     assert result, str(result)
+    assert "fused_" in str(tracesplit.last_split(fast).backward_trace) + str(
+        tracesplit.last_split(fast).forward_trace
+    )
 
 
 def test_inductor_needs_exact_false():

@@ -95,7 +95,7 @@ def test_the_table_sorts_and_names_stay_text(page, in_notebook):
 
     sizes = [int(cell.get_attribute("data-value")) for cell in sorted_by("Size", 2)]
     assert sizes == sorted(sizes) != sorted(sizes, reverse=True)
-    modules = [cell.inner_text() for cell in sorted_by("Module", 1)]
+    modules = [cell.inner_text().splitlines()[0].strip() for cell in sorted_by("Module", 1)]
     assert modules[0] == f"{HOSTILE}.1" and modules[1:] == sorted(modules[1:])
     assert view.locator("img").count() == 0
 

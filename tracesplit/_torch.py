@@ -101,6 +101,10 @@ def in_fake_mode() -> bool:
     return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
 
 
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
 def is_dynamic_shape_error(error: BaseException) -> bool:
     return type(error).__name__ in ("DynamicOutputShapeException", "DataDependentOutputException")
 

@@ -25,6 +25,7 @@ class Planner:
         self.recorded = program.joint(program.lineage.graph.backward(cotangents))
         self.device = costs.device_of(self.recorded)
         self.versions = self.rewritten()
+        self.ops = [op for joint in self.versions for op in costs.all_ops(joint)]
 
     def rewritten(self) -> list[Joint]:
         program, save, recompute = self.program, self.options.save, self.options.recompute
@@ -42,10 +43,9 @@ class Planner:
         """Measures the ops, and returns those whose fake kernels got a layout wrong."""
         if not self.has_data:
             return []
-        ops = [op for joint in self.versions for op in costs.all_ops(joint)]
-        costs.measure(ops, self.inputs, self.device, self.ceiling())
+        costs.measure(self.ops, self.inputs, self.device, self.ceiling())
         if len(self.versions) > 1:
-            costs.extrapolate(ops, self.device)
+            costs.extrapolate(self.ops, self.device)
         recorded = self.versions[0].ops
         return [op for op in recorded if costs.cost_of(op, self.device).layouts is False]
 
@@ -55,6 +55,7 @@ class Planner:
         if len(self.versions) == 1:
             return max(budget, _ALWAYS_MEASURED) if isinstance(budget, int) else sys.maxsize
         needs = (costs.largest_footprint(costs.all_ops(j), self.inputs) for j in self.versions)
+        budget = self.in_bytes().budget
         # Half of the budget is left for workspace, which is not known yet.
         return max(min(needs), budget // 2 if isinstance(budget, int) else 0)
 
@@ -73,7 +74,8 @@ class Planner:
             plan, model = choice.chosen
             if len(self.versions) == 1 or not self.has_data:
                 return choice
-            if not costs.measure(model.ops, self.inputs, self.device, plan.peak):
+            wanted = (model.ops, plan.peak), (self.ops, plan.peak // 2)
+            if not sum(costs.measure(ops, self.inputs, self.device, most) for ops, most in wanted):
                 return choice
 
     def in_bytes(self) -> Options:

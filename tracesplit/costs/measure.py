@@ -24,6 +24,8 @@ from tracesplit.rewrites import in_place
 _MOST_REMEMBERED = 100_000
 _REPEAT_FOR = 0.03
 """A first run pays for cold caches, so quick ops run again until this many seconds have passed."""
+_SUSPECT = 4
+"""A time this far above the estimate may be page faults, and gets longer to come down."""
 _LARGE = 2**20
 
 _known: dict[Any, Cost] = {}
@@ -159,6 +161,7 @@ def _run(op: Op, inputs: Mapping[Value, Tensor], device: torch.device, integer: 
     target = op.target
     if target is primitives.expect:
         target, args = args[2], args[3:]
+    is_compiled = getattr(target, "is_compiled", False)
     generators = []
     if op.generator is not None and takes_generator(target):
         kwargs["generator"] = torch.Generator(op.defines[0].layout.device)
@@ -171,15 +174,16 @@ def _run(op: Op, inputs: Mapping[Value, Tensor], device: torch.device, integer: 
         return devices.now(device) - start, returned
 
     with preserved(generators):
-        if device.type != "cpu":
-            timed()  # Libraries keep what they allocate in a first run, which is no workspace.
+        if device.type != "cpu" or is_compiled:
+            timed()  # What a first run loads, or allocates and keeps, is no cost of the op.
         with devices.most_allocated(device) as peak:
             seconds, returned = timed()
             layouts = _matches(op.results, returned, operands.values())
             del returned
         spent = seconds
         for _ in range(3):
-            if spent > _REPEAT_FOR:
+            is_odd = is_compiled or seconds > _SUSPECT * estimate(op, device).time
+            if spent > _REPEAT_FOR * (10 if is_odd else 1):
                 break
             again = timed()[0]
             seconds, spent = min(seconds, again), spent + again

@@ -1,7 +1,7 @@
 """`executor="inductor"`: short runs of a finished schedule become single kernels.
 
 Given a whole pass, Inductor orders and frees as it likes, and the plan's peak is lost. So it gets
-only segments, and a segment is used only if, as measured, it is faster and fits under that peak.
+only segments, and a segment is used only if, as measured, it is no slower and fits under that peak.
 """
 
 import dataclasses
@@ -21,7 +21,10 @@ from tracesplit.reconstructor import Passes
 __all__ = ["fused", "require_compiler"]
 
 _LONGEST = 48
-_LEAST_SHARE = 0.004
+_BENEFIT_OF_DOUBT = 2.0
+"""Single ops are timed on operands in the cache. In a run they take about twice as long."""
+_MOST_KERNELS = 20
+_LEAST_SHARE = 0.002
 """Of the step's time, that equal segments must take together to be worth a compilation."""
 
 
@@ -35,25 +38,24 @@ def fused(
     def seconds(ops: Iterable[Op]) -> float:
         return sum(passes.ledger[op].seconds for op in ops if op in passes.ledger)
 
+    def worth(segments: list[Segment]) -> float:
+        return seconds(segments[0].ops) * len(segments)
+
     equal: dict[Any, list[Segment]] = defaultdict(list)
     for trace in (passes.forward, passes.backward):
         for segment in _segments(trace, passes, room):
             equal[segment.key].append(segment)
     least = _LEAST_SHARE * seconds(passes.ledger)
     replaced: dict[Op, Op | None] = {}
-    for segments in equal.values():
-        if seconds(segments[0].ops) * len(segments) < least:
-            continue
+    worthy = [same for same in equal.values() if worth(same) >= least]
+    for segments in sorted(worthy, key=worth, reverse=True)[:_MOST_KERNELS]:
         for segment in segments:
             if (op := kernel_op(segment)) is None:
                 break
             costs.measure([op], inputs, device, peak)
             cost = costs.cost_of(op, device)
-            if (
-                cost.layouts
-                and cost.workspace <= room(segment)
-                and cost.time < seconds(segment.ops)
-            ):
+            is_quick = cost.time < _BENEFIT_OF_DOUBT * seconds(segment.ops)
+            if cost.layouts and cost.workspace <= room(segment) and is_quick:
                 replaced |= {**dict.fromkeys(segment.ops), segment.ops[0]: op}
 
     def rewritten(trace: Trace) -> Trace:

@@ -22,7 +22,7 @@ aten = torch.ops.aten
 logger = logging.getLogger("tracesplit")
 
 _FUSABLE = frozenset(
-    {"_to_copy", "copy", "masked_fill", "cat", "slice_backward", "sum", "mean"}
+    {"_to_copy", "copy", "masked_fill", "cat", "sum", "mean"}
     | {"_softmax", "_safe_softmax", "_softmax_backward_data"}
     | {"_log_softmax", "_log_softmax_backward_data", "nll_loss_backward"}
     | {f"native_{n}_norm{part}" for n in ("layer", "group", "batch") for part in ("", "_backward")}
@@ -164,4 +164,5 @@ def _compiled(segment: Segment) -> Callable[..., Any] | None:
         ]
 
     kernel.__name__ = f"fused_{len(_kernels)}_{'_'.join(names[:4])}"
+    kernel.is_compiled = True  # type: ignore[attr-defined]
     return kernel

@@ -1,5 +1,6 @@
 """The report as one HTML page. Every piece of users' text passes through `escape` here."""
 
+import re
 from html import escape
 from importlib import resources
 from typing import Any
@@ -18,7 +19,7 @@ def as_page(facts: dict[str, Any]) -> str:
         for name in ("page.css", "page.js")
     )
     cards = "".join(
-        f"<div><dt>{label}</dt><dd><b>{figure}</b>{escape(remark)}</dd></div>"
+        f"<div><dt>{label}</dt><dd><b>{figure}</b>{_breakable(remark)}</dd></div>"
         for label, figure, remark in headlines(facts)
     )
     budget = "" if facts["budget_bytes"] is None else '<span class="key budget">budget</span>'
@@ -52,6 +53,10 @@ _NOTHING = "<p>Nothing that the call allocates.</p>"
 _SORTING = "<p>Equal layers share a row, with * for their numbers. Click a heading to sort.</p>"
 
 
+def _breakable(text: str) -> str:
+    return re.sub(r"\.(?=\D)", ".<wbr>", escape(text))
+
+
 def _kinds(kinds: dict[str, int]) -> str:
     most = max(kinds.values(), default=1)
     items = (
@@ -63,15 +68,15 @@ def _kinds(kinds: dict[str, int]) -> str:
 
 
 def _table(name: str, rows: list[Row], note: str) -> str:
-    columns = ("Module", "Size", "Copies", "Value", "Made by", "Source", note)
+    columns = ("Module", "Size", "Copies", "Value", note)
     order = {"Size": ' class="number" aria-sort="descending"', "Copies": ' class="number"'}
     head = "".join(f"<th{order.get(c, '')}><button>{c}</button></th>" for c in columns)
     body = "".join(
-        f'<tr><td class="path">{escape(row.module).replace(".", ".<wbr>") or "(top level)"}</td>'
+        f'<tr><td class="path">{_breakable(row.module) or "(top level)"} '
+        f'<small title="{escape(row.source)}">{escape(short_source(row.source))}</small></td>'
         f'<td class="number" data-value="{row.nbytes}">{format_bytes(row.nbytes)}</td>'
         f'<td class="number" data-value="{row.copies}">{row.copies}</td>'
-        f'<td class="code">{row.layout}</td><td class="code">{escape(row.op)}</td>'
-        f'<td class="code" title="{escape(row.source)}">{escape(short_source(row.source))}</td>'
+        f'<td class="code">{row.layout} <small>from {escape(row.op)}</small></td>'
         f'<td class="note">{escape(row.note)}</td></tr>'
         for row in rows
     )

@@ -55,7 +55,7 @@ def saved_values(choice: Choice, spec: Saved) -> tuple[SavedValue, ...]:
             return f"{use}; named by save="
         if value in joint.outputs:
             return f"{use}; free, as it is an output"
-        return f"{use}; rerunning {short_op(op.name)} does not pay"
+        return f"{use}; cheaper kept than recomputed"
 
     found = []
     for name, value in spec.activations.items():

@@ -39,7 +39,8 @@ def _pattern(values: list[dict[str, Any]]) -> str:
 
 def short_op(name: str) -> str:
     parts = name.split(".")
-    return parts[1] if len(parts) == 3 else name
+    short = parts[1].strip("_") if len(parts) == 3 else name
+    return short.replace("scaled_dot_product_", "").replace("_for_cpu", "")
 
 
 def short_source(source: str) -> str:
@@ -64,7 +65,7 @@ def headlines(facts: dict[str, Any]) -> list[tuple[str, str, str]]:
         return format_bytes(own), remark
 
     seconds, smallest = facts["seconds"], facts["min_peak"]
-    duration = f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
+    duration = f"{seconds:,.1f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
     return [
         ("Peak", *against_eager("peak_bytes", "budget_bytes")),
         ("Saved", *against_eager("saved_bytes", "saved_budget_bytes")),

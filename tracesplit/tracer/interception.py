@@ -63,7 +63,8 @@ class _Swapping(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recorder = self.recorder
-        if _torch.in_fake_mode():
+        # A subclass works out shapes on fake tensors of its own, and then reads them.
+        if _torch.in_fake_mode() or (args and _torch.is_fake(args[0])):
             return func(*args, **(kwargs or {}))
         if problem := _REFUSED.get(func):
             recorder.refuse(problem)

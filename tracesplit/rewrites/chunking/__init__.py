@@ -4,6 +4,7 @@ This changes rounding only. It offers several versions of a trace, and the limit
 """
 
 from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 from tracesplit.ir import Joint, Op, Value
 from tracesplit.rewrites.chunking.bodies import chunk_rows, loop_of
@@ -32,11 +33,11 @@ def chunked(joint: Joint, fixed: Collection[Op]) -> list[Joint]:
     """
     start = without_dead_ops(prepared(joint, _SMALLEST, fixed))
     tiers = list(_Tiers(start, fixed, allow_one_sweep=True))
-    found = [_with_loops(tier, nbytes) for tier, sizes in tiers for nbytes in sizes]
-    if tiers and any(op.target is scaled for op in tiers[-1][0].backward):
+    found = [_with_loops(tier, nbytes) for tier in tiers for nbytes in tier.chunk_sizes]
+    if tiers and any(op.target is scaled for op in tiers[-1].joint.backward):
         # Gradients that are made early are held for longer, so the smallest plan may not want them.
         apart = list(_Tiers(start, fixed, allow_one_sweep=False))
-        found += [_with_loops(tier, sizes[-1]) for tier, sizes in apart[:1] + apart[1:][-1:]]
+        found += [_with_loops(tier, tier.chunk_sizes[-1]) for tier in apart[:1] + apart[1:][-1:]]
     # A backward that was not planned, such as one with `create_graph`, starts from the whole ops.
     reserves = (
         with_reserve(joint.replace(backward=f.backward), joint.backward, False) for f in found
@@ -45,6 +46,13 @@ def chunked(joint: Joint, fixed: Collection[Op]) -> list[Joint]:
         each.replace(reserve=tuple(dict.fromkeys((*joint.reserve, *extra.reserve))))
         for each, extra in zip(found, reserves, strict=True)
     ]
+
+
+class _Tier(NamedTuple):
+    joint: Joint
+    size: int
+    """Bytes of the largest value in the regions that this tier adds."""
+    chunk_sizes: list[int]
 
 
 class _Tiers:
@@ -59,7 +67,7 @@ class _Tiers:
         self.seeds = sorted(made, key=lambda value: -value.nbytes)
         self.tried: set[Value] = set()
 
-    def __iter__(self) -> Iterator[tuple[Joint, list[int]]]:
+    def __iter__(self) -> Iterator[_Tier]:
         for _ in range(_TIERS):
             size = 0
             while (seed := self.next_seed()) and seed.nbytes > size * _SAME_TIER:
@@ -72,7 +80,7 @@ class _Tiers:
             sizes = [size // _FINER]
             while sizes[-1] > finest:
                 sizes.append(sizes[-1] // _FINER)
-            yield self.joint, [max(nbytes, 1) for nbytes in sizes]
+            yield _Tier(self.joint, size, sizes)
 
     def next_seed(self) -> Value | None:
         for value in self.seeds:
@@ -97,14 +105,16 @@ class _Tiers:
         return False
 
 
-def _with_loops(joint: Joint, nbytes: int) -> Joint:
+def _with_loops(tier: _Tier, nbytes: int) -> Joint:
     def finished(op: Op) -> Op:
         if not isinstance(draft := op.target, Draft):
             return op
-        return op.replace(
-            target=loop_of(draft.group, draft.results, chunk_rows(draft.group, nbytes))
-        )
+        # Little else is live beside an earlier tier's loop, and thin matmuls are slow.
+        whole = draft.group.largest.nbytes
+        own = max(nbytes * _FINER, whole // _MOST_CHUNKS) if whole > tier.size else nbytes
+        return op.replace(target=loop_of(draft.group, draft.results, chunk_rows(draft.group, own)))
 
+    joint = tier.joint
     forward, backward = (  # A loop without results would count as an effect, and stay.
         tuple(finished(op) for op in ops if op.defines or not isinstance(op.target, Draft))
         for ops in (joint.forward, joint.backward)

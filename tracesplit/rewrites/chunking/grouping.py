@@ -110,10 +110,10 @@ class _Scan:
         if self.roots:
             members = self.needed()
             inside = {member.op for member in members}
-            hidden = [v for op in inside for v in op.defines if v in self.region.hidden]
+            hidden = [v for m in members for v in m.op.defines if v in self.region.hidden]
             if hidden:
                 own = [v for op in self.passed if op in inside for v in op.defines]
-                largest = max(hidden, key=lambda value: (value.nbytes, value.name))
+                largest = max(hidden, key=lambda value: value.nbytes)
                 self.place(Group(tuple(members), tuple(own), largest), inside)
             else:
                 self.done += self.passed
