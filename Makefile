@@ -32,8 +32,7 @@ test-torch:
 	OMP_NUM_THREADS=1 $(OTHER)/bin/pytest -n 2 $(CORE:%=tests/test_%.py)
 
 notebooks: $(READY)
-	$(BIN)/jupyter execute --inplace notebooks/*.ipynb
-	sed -i.bak -E 's#/[^ ";]*/(site-packages|ipykernel_[0-9]+)/##g' notebooks/*.ipynb && rm notebooks/*.bak
+	$(BIN)/python notebooks/refresh.py
 
 bench: $(READY)
 	$(STEADY) $(BIN)/python -m benchmarks $(WORKLOAD) $(ARGS)

@@ -6,9 +6,10 @@ import shutil
 import subprocess
 import sys
 
-import nbclient
 import nbformat
 import pytest
+
+from notebooks.refresh import NOTEBOOKS, executed
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -51,12 +52,13 @@ def test_the_demo_agrees_with_eager():
     assert last_line.startswith("tracesplit") and "identical" in last_line
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.name)
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
 def test_a_notebook_is_stored_with_its_outputs_and_runs(path):
-    notebook = nbformat.read(path, as_version=4)
-    stored = [bool(cell.get("outputs")) for cell in notebook.cells]
-    nbclient.execute(notebook, timeout=600)
-    assert any(stored) and stored == [bool(cell.get("outputs")) for cell in notebook.cells]
+    stored, fresh = (
+        [bool(cell.get("outputs")) for cell in notebook.cells]
+        for notebook in (nbformat.read(path, 4), executed(path))
+    )
+    assert any(stored) and stored == fresh
 
 
 def test_the_benchmark_runs(tmp_path):

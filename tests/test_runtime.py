@@ -133,7 +133,9 @@ def test_independent_outputs_run_backward_one_after_the_other(budget):
 
 @BUDGETS
 def test_higher_orders_and_batched_cotangents(budget):
-    model = nn.Sequential(mlp(2, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 2)).double()
+    # Later versions refuse a third derivative of batch norm, in eager too.
+    norm = nn.BatchNorm1d(8) if torch.__version__ < "2.14" else nn.Identity()
+    model = nn.Sequential(mlp(2, 8), norm, nn.ReLU(), nn.Linear(8, 2)).double()
     fast, x = tracesplit.compile(model, budget=budget), rand(32, 8, dtype=torch.double)
 
     def derivatives(run):

@@ -275,8 +275,14 @@ def no_saved_tensor_hooks() -> Iterator[None]:
 
 # Places that the tracer patches while it runs, as (owner, attribute)
 
-FUNCTION_APPLY = (torch.autograd.function._SingleLevelFunction, "apply")
-CHECKPOINT_STEPS = (torch.utils.checkpoint, "_checkpoint_without_reentrant_generator")
+# Up to 2.13 `Function.apply` is Python that calls its base's. From 2.14 it is the C function.
+_IS_WRAPPED = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+FUNCTION_APPLY = (torch.autograd.Function.__mro__[_IS_WRAPPED], "apply")
+_STEPS = "_checkpoint_without_reentrant_generator"
+CHECKPOINT_STEPS = (
+    torch.utils.checkpoint,
+    f"{_STEPS}_impl" if hasattr(torch.utils.checkpoint, f"{_STEPS}_impl") else _STEPS,
+)
 TRANSFORM_ENTRIES = (
     (sys.modules["torch._functorch.vmap"], "_add_batch_dim"),
     (sys.modules["torch._functorch.eager_transforms"], "_wrap_for_grad"),
