@@ -9,7 +9,14 @@ from torch.nn import functional as F
 
 import tracesplit
 from benchmarks.memory import peak_of
-from tests.oracles import assert_identical, backward, brief_search, forced_chunking, tensors
+from tests.oracles import (
+    assert_identical,
+    backward,
+    brief_search,
+    distance,
+    forced_chunking,
+    tensors,
+)
 
 SIDE = 24
 
@@ -49,6 +56,8 @@ STEPS = (
         0, 1
     ),
     lambda a, b: b * F.cross_entropy(a, torch.arange(SIDE) % 5, ignore_index=1),
+    lambda a, b: torch.stack([a[0] * row for row in b[:3]], 1).sum(1) * a,
+    lambda a, b: b * a[torch.arange(SIDE), torch.arange(SIDE) % 7 - 3] + F.mse_loss(a, b),
     lambda a, b: a - a.logsumexp(1, True) + b.amax(0),
 )
 
@@ -135,6 +144,8 @@ def check_inexact(seed, **options):
         expected, _ = _step(function, inputs)
     except RuntimeError:
         return ""
+    if _amplifies_rounding(function, inputs, expected):
+        return ""
     options |= {"budget": rng.choice(("min", "1GiB")), "exact": False}
     tracesplit.split(function, inputs()[1], **options)
     fast = tracesplit.compile(function, **options)
@@ -148,6 +159,19 @@ def check_inexact(seed, **options):
     torch.testing.assert_close(actual, expected, equal_nan=True, rtol=error, atol=error * scale)
     assert peak <= split.peak_bytes or _has_outside_sums(expected)
     return f"{split.forward_trace}{split.backward_trace}"
+
+
+def _amplifies_rounding(function, inputs, expected):
+    """Whether eager's own results move far when the last bits of its inputs change."""
+
+    def nudged():
+        leaves, args = inputs()
+        for x in dict.fromkeys(args):
+            x.data.mul_(1 + 2**-51)
+        return leaves, args
+
+    pairs = zip(tensors(_step(function, nudged)[0][:2]), tensors(expected[:2]), strict=True)
+    return not all(distance(*pair) < 1e-11 for pair in pairs)
 
 
 def _has_outside_sums(step):

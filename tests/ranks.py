@@ -4,10 +4,13 @@ import contextlib
 import re
 import sys
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, loss_parallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -54,6 +57,8 @@ class Log(TorchDispatchMode):
 
 def ddp():
     model = same_losses(distributed.ddp)
+    with pytest.raises(TypeError, match="Compile first"):
+        tracesplit.compile(model)
     peak = step_peak(model)  # DDP's buckets exist before the step.
     assert peak <= 0.6 * tracesplit.last_split(model.module).eager_peak_bytes
 
@@ -116,6 +121,20 @@ def tensor():
     both = [None, None]
     dist.all_gather_object(both, (own, code))
     assert own and both[0][0] == both[1][0] and both[0][1] != both[1][1]
+
+    sharded_loss()
+
+
+def sharded_loss():
+    mesh, seen = init_device_mesh("cpu", (2,)), []
+    for compile in (eager, tracesplit.compile):
+        torch.manual_seed(0)
+        head = parallelize_module(nn.Linear(8, 64), mesh, ColwiseParallel(use_local_output=False))
+        function = compile(lambda x, y, head=head: nn.functional.cross_entropy(head(x), y))
+        with loss_parallel():
+            function(torch.randn(32, 8), torch.randint(64, (32,))).backward()
+        seen.append(head.weight.grad.to_local())
+    assert_identical(*seen)
 
 
 if __name__ == "__main__":

@@ -71,6 +71,20 @@ HEADS = {
     "preference": on_logits(gathered),
     "distillation": distilled,
 }
+OTHER_SPELLINGS = {
+    "indexed": lambda z, y: (
+        z.flatten(0, 1).log_softmax(-1)[torch.arange(y.numel()), y.flatten()].mean()
+    ),
+    "stacked": lambda z, y: (
+        z.gather(-1, y.abs()[..., None])[..., 0] - torch.stack([row.logsumexp(-1) for row in z])
+    ).mean(),
+    "one of the sequences again": lambda z, y: gathered(z, y) + flat(z[:1, :-1], y[:1, 1:]),
+    "with a logged maximum": lambda z, y: flat(z, y) + z.detach().max(),
+    "padded": lambda z, y: flat(F.pad(z, (0, 5)), y),
+    "binary": lambda z, y: F.binary_cross_entropy_with_logits(z, z.detach().cos().abs()),
+    "squared": lambda z, y: F.mse_loss(z, z.detach().cos()) + F.huber_loss(z, z.detach() * 3),
+    "maximum": lambda z, y: z.amax(-1).mean(),
+}
 
 
 def head_inputs(dtype=torch.float32):
@@ -114,6 +128,37 @@ def check(function, *args, share):
 def test_a_head_runs_in_less_than_its_logits(name):
     split = check(HEADS[name], *head_inputs(), share=0.2)
     assert split.peak_bytes < BATCH * LENGTH * WORDS * 4 * 1.3
+
+
+@pytest.mark.parametrize("name", OTHER_SPELLINGS)
+def test_other_spellings_of_a_loss(name):
+    split = check(on_logits(OTHER_SPELLINGS[name]), *head_inputs(), share=0.25)
+    assert split.peak_bytes < BATCH * LENGTH * WORDS * 4
+
+
+@pytest.mark.filterwarnings("ignore:tracesplit")
+@pytest.mark.parametrize(
+    "pick", [lambda z: z.amax(-1), lambda z: (z * (z == z.amax(-1, True))).sum(-1)]
+)
+def test_a_maximum_is_still_found_when_backward_rounds_differently(pick):
+    def function(x, weight):
+        return pick(x @ weight.t())
+
+    args = rand(1, 257, 64), rand(2000, 64)
+    actual, expected = (
+        torch.autograd.grad(run(*args).sum(), args, create_graph=True)
+        for run in (tracesplit.compile(function, budget="min", exact=False), function)
+    )
+    assert max(map(distance, actual, expected)) < 1e-5
+
+
+def test_a_loss_that_is_summed_outside_keeps_the_budget_on_the_first_step():
+    args, budget = head_inputs(), BATCH * LENGTH * WORDS * 4
+    per_token = on_logits(lambda z, y: flat(z, y, reduction="none"))
+    fast = tracesplit.compile(per_token, budget=budget, exact=False)
+    actual, peak = step(lambda *args: fast(*args).sum(), *args)
+    expected, _ = step(lambda *args: per_token(*args).sum(), *args)
+    assert peak <= budget and max(map(distance, actual, expected)) < 1e-5
 
 
 @pytest.mark.parametrize("name", [name for name in HEADS if name != "preference"])

@@ -122,6 +122,16 @@ def test_fused_models_keep_their_budgets(name, monkeypatch):
     )
 
 
+@pytest.mark.usefixtures("always_fusing")
+def test_a_fused_cast_still_rounds():
+    def function(x):
+        return (x * 3 - (x * 3).bfloat16().float().detach()).square().sum()
+
+    fast = fused(function, budget="1GiB")
+    assert tracesplit.verify(fast, rand(256, 256))
+    assert "fused_" in str(tracesplit.last_split(fast).forward_trace)
+
+
 def test_inductor_needs_exact_false():
     with pytest.raises(ValueError, match="exact=False"):
         tracesplit.compile(executor="inductor")

@@ -26,7 +26,8 @@ def test_accumulating_takes_no_more_memory_than_eager():
     for run in (model, tracesplit.compile(model)):
         run(x).square().sum().backward()
         peaks.append(peak_of(lambda run=run: run(x).square().sum().backward()))
-    assert peaks[1] <= peaks[0]
+    # Before 2.13 autograd holds the cotangent of a Function until its backward returns.
+    assert peaks[1] <= peaks[0] + x.nbytes * (torch.__version__ < "2.13")
 
 
 @BUDGETS

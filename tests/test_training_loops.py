@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 
 import tracesplit
@@ -57,6 +58,13 @@ def test_accelerate():
     model = with_trainer.COMPILE(tiny.llama())
     assert with_accelerate.train(model) == plain and len(plain) == 20
     assert "bfloat16" in str(tracesplit.last_split(model).forward_trace)
+
+
+def test_a_model_stays_compiled_when_accelerate_unwraps_it():
+    accelerator = Accelerator(mixed_precision="bf16", cpu=True)
+    model = accelerator.prepare(with_trainer.COMPILE(tiny.llama()))
+    model = accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+    assert "Split" in model(**tiny.collate(tiny.texts(4))).loss.grad_fn.name()
 
 
 @pytest.mark.parametrize("compiles_task", [False, True])

@@ -316,6 +316,9 @@ def generated_forward(graph: torch.fx.GraphModule) -> Callable[..., Any]:
     return graph.forward
 
 
+INDUCTOR_KEEPS_CASTS = torch.__version__ >= "2.13"
+
+
 def has_cpp_compiler() -> bool:
     from torch._inductor import cpp_builder, exc
 
@@ -331,15 +334,17 @@ def functional_batch_norm(*args: Any) -> Any:
 
 def inductor(function: Callable[..., Any], layouts: Sequence[Any]) -> Callable[..., Any]:
     """Compiles for tensors of these shapes, strides, dtypes and devices, and allocates none."""
-    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor import compile_fx, config
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental import proxy_tensor, symbolic_shapes
 
-    with no_transforms(), no_autocast(), no_dispatch_modes(), torch.no_grad():
+    # By default Inductor drops a cast to 16 bits and back, which a program may depend on.
+    settings = config.patch(pattern_matcher=False, emulate_precision_casts=True)
+    with settings, no_transforms(), no_autocast(), no_dispatch_modes(), torch.no_grad():
         with FakeTensorMode(shape_env=symbolic_shapes.ShapeEnv(), static_shapes=True):
             fakes = [torch.empty_strided(a, b, dtype=c, device=d) for a, b, c, d in layouts]
             graph = proxy_tensor.make_fx(lambda *tensors: function(*tensors))(*fakes)
-        compiled: Any = compile_fx(graph, fakes, config_patches={"pattern_matcher": False})
+        compiled: Any = compile_fx.compile_fx(graph, fakes)
     return compiled
 
 

@@ -15,6 +15,10 @@ from tracesplit.runtime.callables import compile_target, parts_of, uncompiled
 Target = TypeVar("Target", bound=Callable[..., Any])
 
 _NO_TARGET: Any = object()
+_GO_OUTSIDE = {
+    "DistributedDataParallel": "DistributedDataParallel(tracesplit.compile(model))",
+    "FSDPModule": "fully_shard(tracesplit.compile(block)) for each block",
+}
 
 
 @overload
@@ -97,6 +101,12 @@ def _check_target(target: Any) -> None:
         )
     if isinstance(target, torch.jit.ScriptModule):
         raise TypeError("A TorchScript module cannot be compiled. Pass the module it was made of.")
+    for module in target.modules() if isinstance(target, nn.Module) else ():
+        for kind in type(module).__mro__:
+            if kind.__module__.startswith("torch.") and kind.__name__ in _GO_OUTSIDE:
+                raise TypeError(
+                    f"Compile first, and wrap afterwards: {_GO_OUTSIDE[kind.__name__]}."
+                )
 
 
 def _resolved(device: torch.device | str | None) -> torch.device | None:

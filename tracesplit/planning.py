@@ -32,7 +32,8 @@ class Planner:
         costs.check_patterns(program.forward, "save", save)
         costs.check_patterns(program.forward, "recompute", recompute)
         spare = program.lineage.spare_ops(self.cotangents)
-        joint = rewrites.simplify(self.recorded, spare, program.lineage.is_divisible)
+        joint = self.recorded if self.options.exact else rewrites.with_stable_ties(self.recorded)
+        joint = rewrites.simplify(joint, spare, program.lineage.is_divisible)
         fixed = {op for op in joint.forward if costs.overridden(op, save, recompute)}
         whole = {value for op in fixed for value in op.defines}
         versions = [joint] if self.options.exact else [joint, *rewrites.chunked(joint, fixed)]

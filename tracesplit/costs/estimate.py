@@ -64,8 +64,11 @@ _NO_WORKSPACE = frozenset(
     {"sum", "mean", "cat", "clone", "copy_", "_to_copy", "embedding", "embedding_dense_backward"}
     | {"_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"}
     | {"nll_loss_forward", "nll_loss_backward", "slice_backward", "select_backward", "bernoulli_"}
+    | {"stack", "gather", "scatter_add", "index", "index_put"}
     | {"native_layer_norm", "constant_pad_nd", "zeros", "ones", "full", "empty", "fill_", "zero_"}
 )
+_WRAPPERS = (primitives.with_grad_mode, primitives.with_default_dtype, primitives.awaited)
+"""They call a kernel. A collective is never measured, and gloo copies its input or its result."""
 
 
 def copy_time(nbytes: int, device: torch.device) -> float:
@@ -99,7 +102,7 @@ def estimate(op: Op, device: torch.device) -> Cost:
         workspace = sum(casts) * (result.itemsize if result else 0)
     elif name in _NO_WORKSPACE or (flops and "convolution" not in name):
         workspace = sum(size for size, layout in dense if not layout.is_dense)
-    elif is_kernel or target in (primitives.with_grad_mode, primitives.with_default_dtype):
+    elif is_kernel or target in _WRAPPERS:
         workspace = sum(size for size, _ in dense) + made
     else:
         workspace = made // 4 + read // 4

@@ -4,6 +4,7 @@ Ops run one at a time, on made-up operands or the call's own inputs, so measurin
 memory than the step's largest op. The results are shared by all traces in the process.
 """
 
+import math
 import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -55,9 +56,13 @@ def extrapolate(ops: Iterable[Op], device: torch.device) -> None:
         guesses = {key: estimate(op, device) for key, op in kind.items()}
         if measured := [key for key in kind if key in _known]:
             largest = max(measured, key=lambda key: guesses[key].time)
-            ratio = _known[largest].time / guesses[largest].time
+            real, guess = _known[largest], guesses[largest]
             for key in guesses.keys() - measured:
-                _extrapolated.setdefault(key, guesses[key]._replace(time=guesses[key].time * ratio))
+                time = guesses[key].time * real.time / guess.time
+                workspace = guesses[key].workspace * min(
+                    real.workspace / max(guess.workspace, 1), 1
+                )
+                _extrapolated.setdefault(key, Cost(time, math.ceil(workspace)))
 
 
 def measure(

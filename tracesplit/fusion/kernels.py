@@ -62,6 +62,9 @@ def is_fusable(op: Op) -> bool:
         return op.target is primitives.copy_storage and covers(op.results.whole)
     if family(op) not in _FUSABLE and not _is_pointwise(op):
         return False
+    is_narrowing = family(op) == "_to_copy" and op.results.layout.dtype.itemsize <= 2
+    if is_narrowing and not _torch.INDUCTOR_KEEPS_CASTS:
+        return False
     views = (*op.operands, *(value.whole for value in op.defines))
     return (
         all(covers(view) for view in (*_written(op), *(value.whole for value in op.defines)))

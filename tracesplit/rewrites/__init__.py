@@ -12,8 +12,9 @@ from tracesplit.rewrites.cleanup import (
 )
 from tracesplit.rewrites.forms import with_forms
 from tracesplit.rewrites.reuse import as_eager_sums, in_place, with_reuse
+from tracesplit.rewrites.ties import with_stable_ties
 
-__all__ = ["as_eager_sums", "chunked", "in_place", "simplify", "tighten"]
+__all__ = ["as_eager_sums", "chunked", "in_place", "simplify", "tighten", "with_stable_ties"]
 
 
 def simplify(joint: Joint, spare: Sequence[Op] = (), is_separate: bool = False) -> Joint:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import sys
 import types
 import weakref
@@ -77,7 +78,9 @@ class _Forward:
 
     def __set__(self, instance: Any, forward: Callable[..., Any] | None) -> None:
         if twin := _twin_of(instance):
-            twin.forward = forward
+            # Accelerate removes its wrappers by following `__wrapped__`, which leads past ours.
+            plain = types.MethodType(inspect.unwrap(self.function), instance)
+            twin.forward = None if forward == plain else forward
         else:
             vars(instance)["forward"] = forward
 

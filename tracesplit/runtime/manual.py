@@ -104,9 +104,9 @@ def backward_by_hand(step: Step, saved: Saved, cotangents: Any) -> Gradients:
         given, direct = _sorted_cotangents(step, cotangents)
         leaves, structures = backward.describe(given)
         rng = _draws(step, saved.constants["draws"])
-        if structures == step.cotangents:
+        if (planned := step.as_planned(leaves, structures)) is not None:
             needed = [kept[value] for value in step.passes.saved]
-            run = Run(step.run_backward, step.structures, needed, leaves, rng, step.dtype)
+            run = Run(step.run_backward, step.structures, needed, planned, rng, step.dtype)
         else:
             run, _ = backward.resume(step.history, kept, rng, given, step.dtype)
         grads = run.take(range(len(program.sources)))

@@ -105,10 +105,11 @@ class Pending:
             return Finished(())
         is_unbounded = torch.is_grad_enabled() or backward.is_batched(cotangents)
         leaves, structures = ([], ()) if is_unbounded else backward.describe(cotangents)
-        if saved is not None and structures == step.cotangents:
+        planned = None if is_unbounded else step.as_planned(leaves, structures)
+        if saved is not None and planned is not None:
             cotangents.clear()
-            return Run(step.run_backward, step.structures, saved, leaves, self.rng, step.dtype)
-        del leaves
+            return Run(step.run_backward, step.structures, saved, planned, self.rng, step.dtype)
+        del leaves, planned
         kept: dict[Value, Tensor] = dict(zip(step.passes.saved, saved or (), strict=False))
         if saved is not None:
             saved.clear()

@@ -33,14 +33,17 @@ class History:
     joint: Joint
     graph: Graph
     limit: int | None
+    is_exact: bool
     known: dict[object, Resumed] = field(default_factory=dict)
 
     @staticmethod
-    def of(program: Program, forms: tuple[Form, ...], limit: int | None) -> "History":
+    def of(
+        program: Program, forms: tuple[Form, ...], limit: int | None, is_exact: bool
+    ) -> "History":
         made = {value for op in program.forward for value in op.defines}
         forms = tuple(form for form in forms if form.value in made)
         joint = program.joint(Backward((), (), (), (), None, ())).replace(forms=forms)
-        return History(joint, program.lineage.graph, limit)
+        return History(joint, program.lineage.graph, limit, is_exact)
 
     def backward(
         self, cotangents: Cotangents, kept: Collection[Value], create_graph: bool = False
@@ -61,6 +64,7 @@ class History:
             reserve=(*(kept & made), *(form.value for form in forms)),
             forms=forms,
         )
+        joint = joint if self.is_exact else rewrites.with_stable_ties(joint)
         joint = with_reuse(rewrites.simplify(joint)).replace(reserve=())
         model = costs.resumed(costs.model_of(joint), kept)
         _check_possible(model, kept)

@@ -75,7 +75,23 @@ class Step:
 
     @cached_property
     def history(self) -> History:
-        return History.of(self.program, self.joint.forms, self.choice.limit("peak"))
+        choice = self.choice
+        return History.of(
+            self.program, self.joint.forms, choice.limit("peak"), choice.options.exact
+        )
+
+    def as_planned(self, leaves: list[Tensor], given: Cotangents) -> list[Tensor] | None:
+        """The cotangents for the planned backward, if it can run from these.
+
+        Other strides can change rounding, so they are copied away only with `exact=False`.
+        """
+        if given == self.cotangents:
+            return leaves
+        kinds = [list(map(type, each)) for each in (given, self.cotangents)]
+        layouts = [each for each in self.cotangents if isinstance(each, Layout)]
+        if self.choice.options.exact or kinds[0] != kinds[1] or wrappers.Wrapper in kinds[0]:
+            return None
+        return [primitives.conformed(*pair) for pair in zip(leaves, layouts, strict=True)]
 
     def forward(self, found: list[Any]) -> tuple[list[Tensor], list[Tensor], list[Tensor], Draws]:
         """The outputs, the saved tensors, the reserve and the draws.

@@ -112,6 +112,8 @@ class Recorder:
         name = op_table.short_name(op)
         self.origins.note_node()
         if op is aten.lift_fresh.default:
+            if self.origins.in_backward and type(args[0]) is Tensor and not args[0].dim():
+                return self.fill(Layout.of(args[0]), args[0].item(), "literal")
             return self.record(aten.clone.default, (self.inputs.literal(args[0], self),), {})
         args, kwargs = map_arguments(lambda t: self.inputs.swap(t, self), args, kwargs, Tensor)
         if op_table.reads_offset(op, args, kwargs):

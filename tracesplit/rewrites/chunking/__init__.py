@@ -12,14 +12,14 @@ from tracesplit.rewrites.chunking.dimensions import Dimensions
 from tracesplit.rewrites.chunking.folding import Draft, in_each_pass, in_one_sweep
 from tracesplit.rewrites.chunking.one_sweep import scaled
 from tracesplit.rewrites.chunking.preparation import prepared
-from tracesplit.rewrites.chunking.regions import Graph, best_region
+from tracesplit.rewrites.chunking.regions import Graph, Region, Scale, best_region
 from tracesplit.rewrites.cleanup import with_reserve, without_dead_ops
 
 _SMALLEST = 32 * 1024
 """Bytes of the smallest value that is worth a loop."""
 _TIERS = 3
 _SAME_TIER = 0.6
-_LARGE_SHARES = (0.4, 0.9)
+_NEARLY_HALF, _NEARLY_ALL = 0.4, 0.9
 """A value is large beside another if it has this share of its elements. The first takes in both
 halves of a gated MLP. The second is tried if the first connects too much."""
 _FINER = 4
@@ -92,17 +92,29 @@ class _Tiers:
         return None
 
     def fold(self, seed: Value) -> bool:
-        for share in _LARGE_SHARES:
-            threshold = seed.layout.numel * share
-            values = self.graph.around(seed, threshold)
-            if region := best_region(self.graph, values, threshold):
-                for fold in self.folds:
-                    if folded := fold(self.joint, region, self.graph):
-                        self.tried.add(seed)
-                        self.joint, self.graph = folded, Graph(folded, self.dimensions)
-                        return True
-        self.tried.update(values)
+        for region in self.regions(seed):
+            for fold in self.folds:
+                if folded := fold(self.joint, region, self.graph):
+                    self.tried.add(seed)
+                    self.joint, self.graph = folded, Graph(folded, self.dimensions)
+                    return True
+        self.tried.update(self.graph.around(seed, Scale(seed.layout.numel * _NEARLY_ALL)))
         return False
+
+    def regions(self, seed: Value) -> Iterator[Region]:
+        half = seed.layout.numel * _NEARLY_HALF
+        scales = [Scale(half), Scale(seed.layout.numel * _NEARLY_ALL)]
+        views = (
+            view
+            for value in self.graph.around(seed, scales[0])
+            for op in self.graph.readers[value]
+            for view in op.operands
+            if view.value is value
+        )
+        if any(view.layout.numel <= half for view in views):  # Such as one sequence at a time.
+            scales.insert(0, Scale(half, seed.layout.shape[-1]))
+        regions = (best_region(self.graph, self.graph.around(seed, s), s) for s in scales)
+        return filter(None, regions)
 
 
 def _with_loops(tier: _Tier, nbytes: int) -> Joint:

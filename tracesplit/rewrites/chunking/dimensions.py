@@ -16,6 +16,11 @@ from tracesplit.ir.nodes import leaves
 
 Labels = Sequence[Hashable]
 
+ELEMENTWISE_LOSSES = (
+    *("mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy_with_logits"),
+    *("mse_loss_backward", "smooth_l1_loss_backward", "huber_loss_backward"),
+)
+
 
 class Dimensions(NamedTuple):
     operands: Sequence[Labels]
@@ -139,6 +144,18 @@ def _likelihood(op: Op) -> Dimensions | None:
     return Dimensions(operands, [rows, []]) if is_per_row else None  # The second result is zero.
 
 
+def _elementwise_loss(op: Op) -> Dimensions | None:
+    """Without a reduction, and the backward of all but the mean, which counts the elements."""
+    is_apart = argument(op, "reduction") in ((0, 2) if "backward" in op.name else (0,))
+    return _pointwise(op) if is_apart else None
+
+
+def _padding(op: Op) -> Dimensions | None:
+    rank = len(op.args[0].layout.shape)
+    labels = [d if d < rank - len(op.args[1]) // 2 else None for d in range(rank)]
+    return Dimensions([labels], [labels])
+
+
 def _layer_norm(op: Op) -> Dimensions | None:
     operands, results = _shapes(op)
     rank, mixed = len(operands[0]), len(argument(op, "normalized_shape"))
@@ -152,6 +169,8 @@ _RULES: dict[str, Callable[[Op], Dimensions | None]] = {
     "bmm": _product("bik", "bkj", "bij"),
     "baddbmm": _product("bik", "bkj", "bij"),
     "sum": _sum,
+    "constant_pad_nd": _padding,
+    **dict.fromkeys(ELEMENTWISE_LOSSES, _elementwise_loss),
     **dict.fromkeys(("max", "min"), _extremum),
     **dict.fromkeys(("_softmax", "_log_softmax", "_safe_softmax", "logsumexp", "cumsum"), _along),
     **dict.fromkeys(("_softmax_backward_data", "_log_softmax_backward_data"), _along),

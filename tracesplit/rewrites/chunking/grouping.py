@@ -83,7 +83,7 @@ class _Scan:
 
     def visit_outsider(self, op: Op) -> None:
         streamed = [value for value in op.reads if value in self.streamed]
-        if streamed and all(v.layout.numel <= self.region.threshold for v in op.defines):
+        if streamed and not any(map(self.region.scale.is_large, op.defines)):
             rider = self.graph.member(op, streamed[0], self.streamed[streamed[0]])
             if rider and not self.is_blocked(rider):
                 self.riders[op] = rider

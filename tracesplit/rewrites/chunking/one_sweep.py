@@ -100,6 +100,8 @@ def _is_linear(op: Op, linear: Collection[Value], zeros: Collection[Value]) -> b
         return False
     if name == "masked_fill" and op.args[2] != 0:
         return False
+    if name == "constant_pad_nd":
+        return argument(op, "value") == 0
     is_derivative = op.name.startswith("aten.") and "_backward" in name
     return (name in _LINEAR_IN_FIRST or is_derivative) and flags[0] and not any(flags[1:])
 

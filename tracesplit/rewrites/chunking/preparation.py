@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
+from tracesplit import _torch
 from tracesplit.ir import Joint, Layout, Op, Value, View, primitives
-from tracesplit.rewrites.chunking.dimensions import argument
+from tracesplit.rewrites.chunking.dimensions import ELEMENTWISE_LOSSES, argument
 from tracesplit.rewrites.cleanup import covers
 
 aten = torch.ops.aten
@@ -18,6 +19,7 @@ def prepared(joint: Joint, smallest: int, fixed: Collection[Op]) -> Joint:
     """Rewrites the ops that touch a value of at least `smallest` bytes."""
     renamed: dict[Value, Value] = {}
     blank = {op.results for op in joint.forward if op.target is primitives.filled}
+    counting = {op.results for op in joint.forward if op.target is aten.arange.default}
 
     def rewritten(ops: tuple[Op, ...]) -> Iterator[Op]:
         for op in ops:
@@ -30,6 +32,8 @@ def prepared(joint: Joint, smallest: int, fixed: Collection[Op]) -> Joint:
                 *draw, widen = _narrow_draw(op)
                 renamed[op.defines[0]] = widen.results
                 yield from (*draw, widen)
+            elif _picks_from_each_row(op, counting):
+                yield from _gathered(_Ops(op))
             else:
                 yield from _RULES[op.target](_Ops(op)) if op.target in _RULES else [op]
 
@@ -139,9 +143,101 @@ def _padded(ops: _Ops) -> list[Op]:
     return ops
 
 
+def _stacked(ops: _Ops) -> list[Op]:
+    op, whole = ops.op, ops.op.results.layout
+    dim, parts = (argument(op, "dim") or 0) % len(whole.shape), op.args[0]
+    stride, step = (*whole.stride[:dim], *whole.stride[dim + 1 :]), whole.stride[dim]
+    old = ops.filled(whole, 0).value
+    for number, part in enumerate(parts):
+        new = op.results if number == len(parts) - 1 else ops.value(whole)
+        layout = whole._replace(shape=part.layout.shape, stride=stride)
+        place = View(old, layout, number * step * whole.dtype.itemsize)
+        ops.append(Op(aten.copy_.default, (place, part), writes=((old, new),), origin=op.origin))
+        old = new
+    return ops
+
+
+def _picks_from_each_row(op: Op, counting: Collection[Value]) -> bool:
+    """Whether the op is `x[torch.arange(len(x)), columns]`, or the backward of that."""
+    is_backward = op.target is aten.index_put.default and argument(op, "accumulate")
+    if op.target is not aten.index.Tensor and not is_backward:
+        return False
+    shape, indices = op.args[0].layout.shape, op.args[1]
+    if len(shape) != 2 or len(indices) != 2 or None in indices:
+        return False
+    return (
+        indices[0].value in counting
+        and indices[0] == indices[0].value.whole
+        and all(view.layout.dtype == torch.int64 for view in indices)
+        and all(view.layout.shape == shape[:1] for view in op.operands[1:])
+        and len({view.layout.device for view in op.operands}) == 1
+    )
+
+
+def _gathered(ops: _Ops) -> list[Op]:
+    def column(view: View) -> View:
+        shape, stride = (*view.layout.shape, 1), (*view.layout.stride, 1)
+        return View(view.value, view.layout._replace(shape=shape, stride=stride), view.offset)
+
+    op = ops.op
+    source, chosen = op.args[0], column(op.args[1][1])
+    plain = Layout.contiguous(chosen.layout.shape, torch.int64, chosen.layout.device)
+    is_negative = ops.add(plain._replace(dtype=torch.bool), aten.lt.Scalar, chosen, 0)
+    index = ops.add(plain, aten.add.Tensor, chosen, is_negative, alpha=source.layout.shape[1])
+    if op.target is aten.index.Tensor:
+        picked = ops.add(
+            plain._replace(dtype=source.layout.dtype), aten.gather.default, source, 1, index
+        )
+        ops.add(op.results, aten.clone.default, View(picked.value, op.results.layout))
+    else:
+        ops.add(op.results, aten.scatter_add.default, source, 1, index, column(op.args[2]))
+    return ops
+
+
+def _with_reduction(op: Op, reduction: int) -> Op:
+    names = [each.name for each in _torch.schema(op.target).arguments]
+    place = names.index("reduction")
+    given = [argument(op, name) for name in names[:place]]
+    return op.replace(args=(*given, reduction, *op.args[place + 1 :]))
+
+
+def _elementwise_loss(ops: _Ops) -> list[Op]:
+    """A loss for each element and a sum. In backward, the sum's with a scaled gradient."""
+    op, reduction = ops.op, argument(ops.op, "reduction")
+    scores = argument(op, "self").layout
+    if reduction == _NONE or argument(op, "target").layout.shape != scores.shape:
+        return [op]
+    count = scores.numel if reduction == _MEAN else 1
+    if "backward" in op.name:
+        share = ops.add(op.args[0].layout, aten.div.Scalar, op.args[0], count)
+        return [*ops, _with_reduction(op.replace(args=(share, *op.args[1:])), _SUM)]
+    result = op.results.layout
+    each = ops.value(Layout.contiguous(scores.shape, result.dtype, result.device))
+    ops.append(_with_reduction(op, _NONE).replace(results=each))
+    wide = result._replace(dtype=torch.promote_types(result.dtype, torch.float32))
+    summed = ops.add(wide, aten.sum.default, each.whole, dtype=wide.dtype)
+    mean = ops.add(wide, aten.div.Scalar, summed, count)
+    ops.add(op.results, aten._to_copy.default, mean, dtype=result.dtype)
+    return ops
+
+
+def _extremum(ops: _Ops) -> list[Op]:
+    """That of each row, and then that of those."""
+    op, (shape, _, dtype, device, *_) = ops.op, ops.op.args[0].layout
+    if len(shape) < 2 or dtype.is_complex:
+        return [op]
+    by_row = aten.amax.default if op.target is aten.max.default else aten.amin.default
+    rows = ops.add(Layout.contiguous(shape[:-1], dtype, device), by_row, op.args[0], [-1])
+    return [*ops, op.replace(args=(rows,))]
+
+
 _RULES: dict[Any, Callable[[_Ops], list[Op]]] = {
     aten.nll_loss_forward.default: _likelihood,
     aten.nll_loss2d_forward.default: _likelihood,
+    **{getattr(aten, name).default: _elementwise_loss for name in ELEMENTWISE_LOSSES},
+    aten.max.default: _extremum,
+    aten.min.default: _extremum,
+    aten.stack.default: _stacked,
     aten.mean.default: _mean,
     aten.mean.dim: _mean,
     aten.slice_backward.default: _padded,

@@ -35,13 +35,23 @@ class Member(NamedTuple):
         return all(self.reads_chunk(position, rows) for position in places)
 
 
+class Scale(NamedTuple):
+    """Which values are large: those with more elements, and any matrices with rows this wide."""
+
+    elements: float
+    width: int | None = None
+
+    def is_large(self, value: Value) -> bool:
+        shape = value.layout.shape
+        return value.layout.numel > self.elements or (len(shape) > 1 and shape[-1] == self.width)
+
+
 @dataclass(frozen=True)
 class Region:
     members: dict[Op, Member]
     hidden: frozenset[Value]
     """The large values that need never exist whole."""
-    threshold: float
-    """Values with more elements than this are large."""
+    scale: Scale
 
 
 class Graph:
@@ -83,26 +93,26 @@ class Graph:
                 made[result.value] = own
         return Member(op, span, _places(table.operands, label), made)
 
-    def around(self, seed: Value, threshold: float) -> list[Value]:
+    def around(self, seed: Value, scale: Scale) -> list[Value]:
         """The large values that ops of the table connect to the seed."""
         found, seen = [seed], {seed}
         for value in found:
             for op in (self.producer[value], *self.readers[value]):
                 for other in (*op.reads, *op.defines) if self.dimensions(op) else ():
-                    if other not in seen and self.is_large(other, threshold):
+                    if other not in seen and self.is_large(other, scale):
                         seen.add(other)
                         found.append(other)
         return found
 
-    def is_large(self, value: Value, threshold: float) -> bool:
-        return value.layout.numel > threshold and value in self.producer
+    def is_large(self, value: Value, scale: Scale) -> bool:
+        return scale.is_large(value) and value in self.producer
 
 
 def _places(tensors: Collection[Collection[Hashable]], label: Hashable) -> tuple[int | None, ...]:
     return tuple(list(labels).index(label) if label in list(labels) else None for labels in tensors)
 
 
-def best_region(graph: Graph, values: list[Value], threshold: float) -> Region | None:
+def best_region(graph: Graph, values: list[Value], scale: Scale) -> Region | None:
     """Of the ways to cut these values into rows, the one that hides the most bytes."""
     if len(values) > _LARGEST:
         return None
@@ -113,7 +123,7 @@ def best_region(graph: Graph, values: list[Value], threshold: float) -> Region |
         rows = min(min(member.span.size for member in members), _FINE_ENOUGH)
         return sum(value.nbytes for value in region.hidden), rows, -sum(sums)
 
-    regions = (_grown(graph, *start, threshold) for start in _starts(graph, values))
+    regions = (_grown(graph, *start, scale) for start in _starts(graph, values))
     return max((region for region in regions if region.hidden), key=merit, default=None)
 
 
@@ -131,7 +141,7 @@ def _starts(graph: Graph, values: list[Value]) -> Iterator[tuple[Value, Rows]]:
                         yield value, rows
 
 
-def _grown(graph: Graph, seed: Value, rows: Rows, threshold: float) -> Region:
+def _grown(graph: Graph, seed: Value, rows: Rows, scale: Scale) -> Region:
     members: dict[Op, Member] = {}
     queue, seen = deque([(seed, rows)]), {seed}
     while queue:
@@ -143,18 +153,19 @@ def _grown(graph: Graph, seed: Value, rows: Rows, threshold: float) -> Region:
             read = [
                 (view.value, rows_of(view, dim, member.span))
                 for view, dim in zip(op.operands, member.dims, strict=True)
-                if dim is not None and graph.is_large(view.value, threshold)
+                if dim is not None and graph.is_large(view.value, scale)
             ]
-            for other, own in (*member.rows.items(), *read):
-                if own and other not in seen and graph.is_large(other, threshold):
+            overwritten = [(old, member.rows[new]) for old, new in op.writes]
+            for other, own in (*member.rows.items(), *overwritten, *read):
+                if own and other not in seen and graph.is_large(other, scale):
                     seen.add(other)
                     queue.append((other, own))
     hidden = frozenset(
         value
         for member in members.values()
         for value, own in member.rows.items()
-        if graph.is_large(value, threshold)
+        if graph.is_large(value, scale)
         and value not in graph.kept
         and all(op in members and members[op].can_stream(value, own) for op in graph.readers[value])
     )
-    return Region(members, hidden, threshold)
+    return Region(members, hidden, scale)

@@ -67,8 +67,11 @@ def rows_of(view: View, dim: int, span: Span) -> Rows | None:
     stride, total = layout.stride[dim] * span.inner, value.layout.numel
     if not stride or not covers(value.whole):
         return None
-    periods = {total, stride * span.size, *layout.stride, *value.layout.stride}
-    for period in sorted(periods, reverse=True):
+    # A view of one sequence could be a window on the rows of all. The storage's shape decides.
+    own = [
+        n * s for n, s in zip(value.layout.shape, value.layout.stride, strict=True) if s == stride
+    ]
+    for period in (*own, *sorted({total, stride * span.size, *layout.stride}, reverse=True)):
         if period > stride and period % stride == 0 and total % period == 0:
             row = view.offset // layout.dtype.itemsize % period // stride
             rows = Rows(stride, period // stride, span.first - row)
