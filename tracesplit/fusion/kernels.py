@@ -15,7 +15,7 @@ from tracesplit.fusion.views import flattened, viewed
 from tracesplit.ir import Op, Value, View, primitives
 from tracesplit.ir.interpreter import pairs
 from tracesplit.ir.nodes import map_arguments, signature
-from tracesplit.rewrites.chunking.dimensions import family
+from tracesplit.ir.operators import family
 from tracesplit.rewrites.cleanup import covers
 
 aten = torch.ops.aten

@@ -7,9 +7,11 @@ If the result was saved and the elements are recomputed in other chunks, it find
 from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 
 from tracesplit.ir import Joint, Op, Value
 from tracesplit.ir.nodes import map_leaves
+from tracesplit.ir.operators import argument, family
 
 aten = torch.ops.aten
 
@@ -21,13 +23,27 @@ _PICKS_AN_ELEMENT = frozenset(
 _REASON = "it compares values with one of themselves, and a rerun could round them differently"
 
 
+def at_extremum(tensor: Tensor, dim: list[int], is_max: bool) -> Tensor:
+    """The reduction and the comparison as one op, which no loop or kernel can take apart."""
+    return tensor == (torch.amax if is_max else torch.amin)(tensor, dim, keepdim=True)
+
+
+def _is_own_extremum(comparison: Op, source: Op) -> bool:
+    if comparison.target is not aten.eq.Tensor or family(source) not in ("amax", "amin"):
+        return False
+    (whole,), rank = source.operands, len(source.args[0].layout.shape)
+    reduced = {dim % rank for dim in argument(source, "dim")} if rank else set()
+    kept = tuple(1 if d in reduced or not reduced else n for d, n in enumerate(whole.layout.shape))
+    others = [view.layout.shape for view in comparison.operands if view != whole]
+    return others == [kept]
+
+
 def with_stable_ties(joint: Joint) -> Joint:
     """Backward picks the element anew. A comparison in forward runs only once."""
     picker = {
         value: op
         for op in joint.forward
-        if op.name.partition(".")[2].partition(".")[0] in _PICKS_AN_ELEMENT
-        and not (op.writes or op.pinned)
+        if family(op) in _PICKS_AN_ELEMENT and not (op.writes or op.pinned)
         for value in op.defines
         if value.layout.dtype.is_floating_point
     }
@@ -38,11 +54,16 @@ def with_stable_ties(joint: Joint) -> Joint:
     def backward() -> Iterator[Op]:
         for position, op in enumerate(joint.backward):
             for source in dict.fromkeys(picker[value] for value in picked(op)):
+                if _is_own_extremum(op, source):
+                    kwargs = {"dim": argument(source, "dim"), "is_max": family(source) == "amax"}
+                    op = op.replace(target=at_extremum, args=source.args[:1], kwargs=kwargs)
+                    continue
                 fresh = {
                     v: Value(f"{v.name}__at_{position}", v.layout, v.nbytes) for v in source.defines
                 }
-                yield source.replace(results=map_leaves(fresh.__getitem__, source.results, Value))
-                op = op.reading(fresh)
+                results = map_leaves(fresh.__getitem__, source.results, Value)
+                yield source.replace(results=results, pinned=_REASON)
+                op = op.reading(fresh).replace(pinned=_REASON)
             yield op
 
     forward = (

@@ -10,7 +10,8 @@ from torch import Tensor
 from tracesplit.ir import Layout, Op, Value, View, primitives
 from tracesplit.ir.loops import Loop, Sweep
 from tracesplit.ir.nodes import map_leaves
-from tracesplit.rewrites.chunking.dimensions import family, takes_any_strides
+from tracesplit.ir.operators import family
+from tracesplit.rewrites.chunking.dimensions import takes_any_strides
 from tracesplit.rewrites.chunking.grouping import Group
 from tracesplit.rewrites.chunking.regions import Member
 from tracesplit.rewrites.chunking.rows import (

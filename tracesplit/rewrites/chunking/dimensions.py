@@ -6,13 +6,13 @@ rows mix. An op that is not in the table is never chunked.
 """
 
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from tracesplit import _torch
 from tracesplit.ir import Op, View, primitives
 from tracesplit.ir.nodes import leaves
+from tracesplit.ir.operators import argument, family
 
 Labels = Sequence[Hashable]
 
@@ -25,21 +25,6 @@ ELEMENTWISE_LOSSES = (
 class Dimensions(NamedTuple):
     operands: Sequence[Labels]
     results: Sequence[Labels]
-
-
-def family(op: Op) -> str:
-    """The op's name, without its overload, and the same for its in-place twin."""
-    if isinstance(op.target, _torch.OpOverload):
-        return op.target.overloadpacket.__name__.removesuffix("_")
-    return op.name
-
-
-def argument(op: Op, name: str) -> Any:
-    for position, each in enumerate(_torch.schema(op.target).arguments):
-        if each.name == name:
-            default = each.default_value if each.has_default_value() else None
-            return op.args[position] if position < len(op.args) else op.kwargs.get(name, default)
-    return None
 
 
 def result_views(op: Op) -> list[View]:
@@ -174,7 +159,9 @@ _RULES: dict[str, Callable[[Op], Dimensions | None]] = {
     **dict.fromkeys(("max", "min"), _extremum),
     **dict.fromkeys(("_softmax", "_log_softmax", "_safe_softmax", "logsumexp", "cumsum"), _along),
     **dict.fromkeys(("_softmax_backward_data", "_log_softmax_backward_data"), _along),
-    **dict.fromkeys(("amax", "amin", "argmax", "argmin", "any", "all", "topk"), _along),
+    **dict.fromkeys(
+        ("amax", "amin", "argmax", "argmin", "any", "all", "topk", "at_extremum"), _along
+    ),
     **dict.fromkeys(("mean", "var", "std", "linalg_vector_norm", "glu", "glu_backward"), _along),
     **dict.fromkeys(("gather", "scatter", "scatter_add", "cat"), _along),
     **dict.fromkeys(("nll_loss_forward", "nll_loss_backward"), _likelihood),

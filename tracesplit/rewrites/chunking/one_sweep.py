@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tracesplit.ir import Joint, Op, Value, View, primitives
 from tracesplit.ir.nodes import map_leaves
-from tracesplit.rewrites.chunking.dimensions import argument, family
+from tracesplit.ir.operators import argument, family
 from tracesplit.rewrites.chunking.grouping import Group
 
 _PRODUCTS = frozenset({"mul", "mm", "bmm"})

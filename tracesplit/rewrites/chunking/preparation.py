@@ -7,7 +7,8 @@ import torch
 
 from tracesplit import _torch
 from tracesplit.ir import Joint, Layout, Op, Value, View, primitives
-from tracesplit.rewrites.chunking.dimensions import ELEMENTWISE_LOSSES, argument
+from tracesplit.ir.operators import argument
+from tracesplit.rewrites.chunking.dimensions import ELEMENTWISE_LOSSES
 from tracesplit.rewrites.cleanup import covers
 
 aten = torch.ops.aten
