@@ -37,12 +37,12 @@ def batch():
 
 
 def step_peak(model):
-    """Of a step whose trace exists, so that the wrapper's own set-up is over."""
-    inputs = batch()
-    for _ in range(2):
+    """The least of several steps: the profiler misses what gloo's own threads happen to free."""
+    inputs, peaks = batch(), []
+    for _ in range(5):
         model.zero_grad()
-        peak = peak_of(lambda: model(**inputs).loss.backward())
-    return peak
+        peaks.append(peak_of(lambda: model(**inputs).loss.backward()))
+    return min(peaks[1:])
 
 
 class Log(TorchDispatchMode):

@@ -15,12 +15,14 @@ def fields_of(result: Any) -> dict[Any, Any]:
     if isinstance(result, tuple) and hasattr(result, "_fields"):
         return dict(zip(result._fields, result, strict=True))
     if dataclasses.is_dataclass(result):
-        return {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+        return {field.name: getattr(result, field.name, None) for field in dataclasses.fields(result)}
     return {} if isinstance(result, Tensor) else dict(objects.attributes(result) or {})
 
 
 def scalars_among_others(result: Any) -> tuple[str, ...]:
     """The fields with a scalar that needs gradients, if the result has further fields."""
+    if not (isinstance(result, dict | tuple) or dataclasses.is_dataclass(result)):
+        return ()  # Another mapping may compute its items.
     fields = {name: item for name, item in fields_of(result).items() if item is not None}
     losses = [
         n for n, t in fields.items() if isinstance(t, Tensor) and t.requires_grad and not t.dim()
