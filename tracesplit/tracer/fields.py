@@ -15,7 +15,9 @@ def fields_of(result: Any) -> dict[Any, Any]:
     if isinstance(result, tuple) and hasattr(result, "_fields"):
         return dict(zip(result._fields, result, strict=True))
     if dataclasses.is_dataclass(result):
-        return {field.name: getattr(result, field.name, None) for field in dataclasses.fields(result)}
+        return {
+            field.name: getattr(result, field.name, None) for field in dataclasses.fields(result)
+        }
     return {} if isinstance(result, Tensor) else dict(objects.attributes(result) or {})
 
 
