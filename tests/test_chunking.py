@@ -16,6 +16,7 @@ from benchmarks.memory import peak_of
 from tests.oracles import distance, rand
 
 BATCH, LENGTH, WIDTH, WORDS = 3, 67, 16, 1500  # No chunk size divides 67.
+LOGITS = BATCH * LENGTH * WORDS * 4
 
 
 @pytest.fixture(autouse=True)
@@ -111,12 +112,13 @@ def step(function, *args, scale=0.37):
     return [*seen, torch.get_rng_state()], peak
 
 
-def check(function, *args, share):
+def check(function, *args, share, most=2**60):
     expected, eager_peak = step(function, *args)
-    fast = tracesplit.compile(function, budget=int(share * eager_peak), exact=False)
+    budget = int(min(share * eager_peak, most))
+    fast = tracesplit.compile(function, budget=budget, exact=False)
     for _ in range(2):
         actual, peak = step(fast, *args)
-        assert peak <= share * eager_peak
+        assert peak <= budget
         assert max(map(distance, actual, expected)) < 1e-5
     split = tracesplit.last_split(fast)
     assert peak <= split.peak_bytes <= 1.05 * peak
@@ -126,14 +128,12 @@ def check(function, *args, share):
 
 @pytest.mark.parametrize("name", HEADS)
 def test_a_head_runs_in_less_than_its_logits(name):
-    split = check(HEADS[name], *head_inputs(), share=0.2)
-    assert split.peak_bytes < BATCH * LENGTH * WORDS * 4 * 1.3
+    check(HEADS[name], *head_inputs(), share=0.2, most=LOGITS * 1.3 - 1)
 
 
 @pytest.mark.parametrize("name", OTHER_SPELLINGS)
 def test_other_spellings_of_a_loss(name):
-    split = check(on_logits(OTHER_SPELLINGS[name]), *head_inputs(), share=0.25)
-    assert split.peak_bytes < BATCH * LENGTH * WORDS * 4
+    check(on_logits(OTHER_SPELLINGS[name]), *head_inputs(), share=0.25, most=LOGITS - 1)
 
 
 @pytest.mark.filterwarnings("ignore:tracesplit")
@@ -153,7 +153,7 @@ def test_a_maximum_is_still_found_when_backward_rounds_differently(pick):
 
 
 def test_a_loss_that_is_summed_outside_keeps_the_budget_on_the_first_step():
-    args, budget = head_inputs(), BATCH * LENGTH * WORDS * 4
+    args, budget = head_inputs(), LOGITS
     per_token = on_logits(lambda z, y: flat(z, y, reduction="none"))
     fast = tracesplit.compile(per_token, budget=budget, exact=False)
     actual, peak = step(lambda *args: fast(*args).sum(), *args)

@@ -332,6 +332,10 @@ def functional_batch_norm(*args: Any) -> Any:
     return torch.ops.aten._native_batch_norm_legit_functional(*args)
 
 
+def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> Any:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
 def inductor(function: Callable[..., Any], layouts: Sequence[Any]) -> Callable[..., Any]:
     """Compiles for tensors of these shapes, strides, dtypes and devices, and allocates none."""
     from torch._inductor import compile_fx, config

@@ -1,7 +1,8 @@
 """`executor="inductor"`: short runs of a finished schedule become single kernels.
 
 Given a whole pass, Inductor orders and frees as it likes, and the plan's peak is lost. So it gets
-only segments, and a segment is used only if, as measured, it is no slower and fits under that peak.
+only segments. A kernel is used only if, as measured, it is quick and fits under that peak. Matmuls
+are offered another library on the same terms.
 """
 
 import dataclasses
@@ -13,6 +14,7 @@ import torch
 
 from tracesplit import costs
 from tracesplit.costs.model import size_on
+from tracesplit.fusion import matmuls
 from tracesplit.fusion.kernels import Segment, is_fusable, kernel_op, require_compiler
 from tracesplit.ir import Op, Trace, Value
 from tracesplit.ir.checker import check
@@ -23,6 +25,8 @@ __all__ = ["fused", "require_compiler"]
 _LONGEST = 48
 _BENEFIT_OF_DOUBT = 2.0
 """Single ops are timed on operands in the cache. In a run they take about twice as long."""
+_CLEAR_WIN = 0.9
+"""A matmul changes library only for less than this share of its time."""
 _MOST_KERNELS = 20
 _LEAST_SHARE = 0.002
 """Of the step's time, that equal segments must take together to be worth a compilation."""
@@ -41,22 +45,28 @@ def fused(
     def worth(segments: list[Segment]) -> float:
         return seconds(segments[0].ops) * len(segments)
 
+    replaced: dict[Op, Op | None] = {}
+
+    def offer(op: Op | None, segment: Segment, most_time: float) -> None:
+        if op is not None:
+            costs.measure([op], inputs, device, peak)
+            cost = costs.cost_of(op, device)
+            is_quick = cost.time < most_time * seconds(segment.ops)
+            if cost.layouts and cost.workspace <= room(segment) and is_quick:
+                replaced.update({**dict.fromkeys(segment.ops), segment.ops[0]: op})
+
     equal: dict[Any, list[Segment]] = defaultdict(list)
     for trace in (passes.forward, passes.backward):
         for segment in _segments(trace, passes, room):
             equal[segment.key].append(segment)
     least = _LEAST_SHARE * seconds(passes.ledger)
-    replaced: dict[Op, Op | None] = {}
     worthy = [same for same in equal.values() if worth(same) >= least]
     for segments in sorted(worthy, key=worth, reverse=True)[:_MOST_KERNELS]:
         for segment in segments:
-            if (op := kernel_op(segment)) is None:
-                break
-            costs.measure([op], inputs, device, peak)
-            cost = costs.cost_of(op, device)
-            is_quick = cost.time < _BENEFIT_OF_DOUBT * seconds(segment.ops)
-            if cost.layouts and cost.workspace <= room(segment) and is_quick:
-                replaced |= {**dict.fromkeys(segment.ops), segment.ops[0]: op}
+            offer(kernel_op(segment), segment, _BENEFIT_OF_DOUBT)
+    for op in passes.ledger:
+        alone = Segment((op,), op.defines)
+        offer(matmuls.alternative(op, room(alone)), alone, _CLEAR_WIN)
 
     def rewritten(trace: Trace) -> Trace:
         ops = filter(None, (replaced.get(op, op) for op in trace.ops))

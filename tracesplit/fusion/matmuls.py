@@ -1,0 +1,48 @@
+"""oneDNN's float32 matmul, which on some CPUs is twice as fast as the BLAS that ATen calls."""
+
+import torch
+from torch import Tensor
+
+from tracesplit import _torch
+from tracesplit.ir import Layout, Op
+
+aten = torch.ops.aten
+
+_BUFFERS = 2**19
+"""Bytes for each thread, above the most that oneDNN was seen to take for packing its operands."""
+
+
+def onednn_matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    return _torch.onednn_linear(left, right.t(), bias)
+
+
+def alternative(op: Op, room: int) -> Op | None:
+    """The op as a call of oneDNN, if it can be one and is likely to fit in `room` more bytes."""
+    if op.target not in (aten.mm.default, aten.addmm.default) or op.kwargs:
+        return None
+    *bias, left, right = op.operands
+    result = op.results.layout
+    is_plain = (
+        all(_is_plain(view.layout) for view in (*op.operands, op.results.whole))
+        and all(view.layout.shape == result.shape[1:] for view in bias)
+        and _is_contiguous(result)
+    )
+    copied = 0 if _is_contiguous(left.layout) else left.layout.span
+    if not is_plain or copied + _BUFFERS * torch.get_num_threads() > room or not _is_available():
+        return None
+    return op.replace(target=onednn_matmul, args=(left, right, *bias))
+
+
+def _is_plain(layout: Layout) -> bool:
+    is_float = layout.dtype == torch.float32 and layout.device.type == "cpu"
+    return is_float and layout.is_dense and min(layout.shape, default=0) > 1 and not layout.neg
+
+
+def _is_contiguous(layout: Layout) -> bool:
+    return layout.stride[-1] == 1
+
+
+def _is_available() -> bool:
+    """Only on x86: elsewhere oneDNN hands the work to other libraries, which are untested."""
+    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    return bool(is_x86 and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
