@@ -3,6 +3,8 @@
 import tempfile
 from unittest import mock
 
+import torch
+
 from benchmarks import heads, peers
 from benchmarks.compare import Comparison, Row
 
@@ -54,6 +56,8 @@ def inductor(comparison: Comparison, budgets: list[float]) -> None:
     """Each first call starts from an empty cache of kernels."""
     loss, eager = comparison.workload.loss, comparison.rows[0]
     options = {"exact": False, "executor": "inductor"}
+    with _empty_cache():  # So that no runner pays for Inductor's probing of the compiler.
+        torch.compile(torch.sin)(torch.ones(8, device=comparison.device))
     for budget in budgets:
         with _empty_cache():
             row = comparison.add(f"Inductor {budget}", peers.compiled(loss, "inductor", budget))

@@ -132,6 +132,55 @@ def test_a_fused_cast_still_rounds():
     assert "fused_" in str(tracesplit.last_split(fast).forward_trace)
 
 
+@pytest.fixture
+def always_onednn(monkeypatch, always_fusing):
+    if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        pytest.skip("oneDNN's matmul is offered on x86 only")
+    monkeypatch.setattr("tracesplit.fusion._CLEAR_WIN", 1e6)
+    monkeypatch.setattr("tracesplit.fusion._MOST_KERNELS", 0)
+
+
+def uses_onednn(fast):
+    split = tracesplit.last_split(fast)
+    return "onednn_matmul" in f"{split.forward_trace}{split.backward_trace}"
+
+
+MATMULS = {
+    "plain": lambda x, w, b: x @ w,
+    "linear": lambda x, w, b: F.linear(x, w, b),
+    "transposed": lambda x, w, b: x.t() @ w.t(),
+    "offset": lambda x, w, b: x[3:] @ w[5:].t(),
+    "strided": lambda x, w, b: x[:, ::2] @ w[::2],
+    "broadcast": lambda x, w, b: x @ b.expand(64, 64),
+    "scaled": lambda x, w, b: torch.addmm(b, x, w, beta=0.5, alpha=2),
+    "full bias": lambda x, w, b: torch.addmm(x, x, w),
+    "column bias": lambda x, w, b: torch.addmm(b[:, None], x, w),
+}
+
+
+@pytest.mark.usefixtures("always_onednn")
+@pytest.mark.parametrize("name", MATMULS)
+def test_matmuls_of_any_layout_agree_with_eager(name):
+    def function(x, w, b):
+        return MATMULS[name](x, w, b).sin().sum() + b.expand(2**17, 64).exp().detach().mean()
+
+    fast = fused(function, budget="1GiB")  # The second term raises the peak, which leaves room.
+    result = tracesplit.verify(fast, rand(64, 64), rand(64, 64), rand(64))
+    assert result, str(result)
+    assert uses_onednn(fast) == (name != "strided")
+
+
+@pytest.mark.usefixtures("always_onednn")
+@pytest.mark.parametrize("share", [0.4, 0.6, 1.0])
+def test_a_matmuls_copies_stay_under_the_peak(share):
+    model, x = mlp(16), torch.randn(2**14, 64)
+    budget = int(share * step_peak(lambda x: model(x).mean(), x))
+    model.zero_grad()
+    fast = fused(lambda x: model(x).mean(), budget=budget)
+    assert step_peak(fast, x) <= tracesplit.last_split(fast).peak_bytes <= budget
+    assert uses_onednn(fast)
+
+
 def test_inductor_needs_exact_false():
     with pytest.raises(ValueError, match="exact=False"):
         tracesplit.compile(executor="inductor")

@@ -58,7 +58,7 @@ def hoisted(joint: Joint, before: Sequence[Op], group: Group) -> Hoisted | None:
             if not _is_linear(op, linear, zeros):
                 return None
             linear.update(op.defines)
-        elif _is_zero(op, zeros):
+        elif _is_zero(op):
             zeros.update(op.defines)
     # float16 gradients underflow unless the loss is scaled first.
     dtypes = {value.layout.dtype for value in linear}
@@ -78,11 +78,11 @@ def hoisted(joint: Joint, before: Sequence[Op], group: Group) -> Hoisted | None:
     return Hoisted(ops, renamed, linear)
 
 
-def _is_zero(op: Op, zeros: Collection[Value]) -> bool:
+def _is_zero(op: Op) -> bool:
     name = family(op)
     if op.target is primitives.filled or name == "scalar_tensor":
         return op.args[0 if name == "scalar_tensor" else 2] == 0
-    return name == "zeros" or (name == "_to_copy" and op.reads[0] in zeros)
+    return name == "zeros"
 
 
 def _is_linear(op: Op, linear: Collection[Value], zeros: Collection[Value]) -> bool:
