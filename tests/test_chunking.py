@@ -152,6 +152,14 @@ def test_a_maximum_is_still_found_when_backward_rounds_differently(pick):
     assert max(map(distance, actual, expected)) < 1e-5
 
 
+def test_one_operand_read_against_two_windows_of_the_rows():
+    def function(x, weight, target):
+        z = (x @ weight).log_softmax(-1)
+        return F.mse_loss(z[1:], target) + 2 * F.mse_loss(z[:-1], target)
+
+    check(function, rand(201, 16), rand(16, 1500), torch.randn(1500, 200).t(), share=0.25)
+
+
 def test_a_loss_that_is_summed_outside_keeps_the_budget_on_the_first_step():
     args, budget = head_inputs(), LOGITS
     per_token = on_logits(lambda z, y: flat(z, y, reduction="none"))

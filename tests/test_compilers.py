@@ -1,5 +1,6 @@
 """Dynamo in front of tracesplit, and Inductor behind it."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -154,6 +155,8 @@ MATMULS = {
     "broadcast": lambda x, w, b: x @ b.expand(64, 64),
     "scaled": lambda x, w, b: torch.addmm(b, x, w, beta=0.5, alpha=2),
     "full bias": lambda x, w, b: torch.addmm(x, x, w),
+    "strided bias": lambda x, w, b: F.linear(x, w, x[:, 0]),
+    "broadcast bias": lambda x, w, b: F.linear(x, w, b[:1].expand(64)),
     "column bias": lambda x, w, b: torch.addmm(b[:, None], x, w),
 }
 
@@ -179,6 +182,55 @@ def test_a_matmuls_copies_stay_under_the_peak(share):
     fast = fused(lambda x: model(x).mean(), budget=budget)
     assert step_peak(fast, x) <= tracesplit.last_split(fast).peak_bytes <= budget
     assert uses_onednn(fast)
+
+
+class Largest(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, y):
+        ctx.save_for_backward(y, largest := y.amax(1, keepdim=True))
+        return largest
+
+    @staticmethod
+    def backward(ctx, grad):
+        y, largest = ctx.saved_tensors
+        return grad * (y - largest == 0)
+
+
+GROUPS = torch.arange(256) % 16
+PICKS = {
+    "amax": lambda y: y.amax(1),
+    "max": lambda y: y.max(),
+    "median": lambda y: y.median(),
+    "norm": lambda y: torch.linalg.vector_norm(y, torch.inf, dim=1),
+    "scatter": lambda y: y.new_zeros(16, 64).scatter_reduce(
+        0, GROUPS[:, None].expand(-1, 64), y, "amax", include_self=False
+    ),
+    "index": lambda y: y.new_zeros(16, 64).index_reduce(0, GROUPS, y, "amin", include_self=False),
+    "segment": lambda y: torch.segment_reduce(y, "max", lengths=GROUPS[:16] * 0 + 16, unsafe=True),
+    "cdist": lambda y: torch.cdist(y, torch.zeros(2, 64), p=torch.inf),
+    "difference": Largest.apply,
+    "absmax": lambda y: (y / y.detach().abs().amax(1, keepdim=True)).clamp(-1, 1).exp(),
+    "threshold": lambda y: (y - y.detach().topk(2).values[:, 1:]).relu().exp(),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.usefixtures("always_onednn")
+@pytest.mark.parametrize("name", PICKS)
+def test_ties_survive_a_rerun_that_rounds_differently(name, monkeypatch):
+    def rounds_anew(x, weight, bias):
+        """Like a kernel whose first run and rerun disagree in the last bits."""
+        return F.linear(x, weight, bias) * (1 + next(runs) % 5 * 2**-22)
+
+    def function(x, weights):
+        return sum(PICKS[name](x @ weight).square().mean() for weight in weights)
+
+    runs = itertools.count()
+    monkeypatch.setattr("tracesplit._torch.onednn_linear", rounds_anew)
+    monkeypatch.setattr("tracesplit.fusion.matmuls._BUFFERS", -(2**30))
+    fast = fused(function, recompute=["aten.mm"])
+    result = tracesplit.verify(fast, torch.randn(256, 32), [rand(32, 64) for _ in range(4)])
+    assert result and uses_onednn(fast), str(result)
 
 
 def test_inductor_needs_exact_false():

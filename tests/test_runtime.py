@@ -309,3 +309,15 @@ def test_a_compiled_module_inside_other_compiled_code():
         return seen
 
     same_story(story, None)
+
+
+def test_another_number_of_threads_is_planned_anew(traces):
+    """Kernels take workspace for each thread."""
+    fast, threads = tracesplit.compile(torch.sin), torch.get_num_threads()
+    fast(rand(3))
+    torch.set_num_threads(threads + 1)
+    try:
+        fast(rand(3))
+    finally:
+        torch.set_num_threads(threads)
+    assert len(traces()) == 2 and "threads" in traces()[1]

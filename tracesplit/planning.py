@@ -32,7 +32,9 @@ class Planner:
         costs.check_patterns(program.forward, "save", save)
         costs.check_patterns(program.forward, "recompute", recompute)
         spare = program.lineage.spare_ops(self.cotangents)
-        joint = self.recorded if self.options.exact else rewrites.with_stable_ties(self.recorded)
+        joint = self.recorded
+        if not self.options.exact:
+            joint = rewrites.with_stable_ties(joint, spare)
         joint = rewrites.simplify(joint, spare, program.lineage.is_divisible)
         fixed = {op for op in joint.forward if costs.overridden(op, save, recompute)}
         whole = {value for op in fixed for value in op.defines}

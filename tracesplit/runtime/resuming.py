@@ -64,7 +64,7 @@ class History:
             reserve=(*(kept & made), *(form.value for form in forms)),
             forms=forms,
         )
-        joint = joint if self.is_exact else rewrites.with_stable_ties(joint)
+        joint = joint if self.is_exact else rewrites.with_stable_ties(joint, kept=kept)
         joint = with_reuse(rewrites.simplify(joint)).replace(reserve=())
         model = costs.resumed(costs.model_of(joint), kept)
         _check_possible(model, kept)

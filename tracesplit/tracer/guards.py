@@ -16,17 +16,25 @@ _LONGEST_SPELLED_OUT = 8
 
 
 def ambient() -> tuple[Any, ...]:
-    """The global switches that decide which ops a program runs."""
+    """The global switches that decide which ops a program runs, and their workspace."""
     return (
         torch.get_default_dtype(),
         _autocast() if _torch.any_autocast() else None,
         _function_modes() if _torch.function_mode_count() else None,
         _torch.vmap_levels() if _torch.transforms_active() else (),
         _torch.kernel_switches(),
+        torch.get_num_threads(),
     )
 
 
-_AMBIENT_NAMES = ("the default dtype", "autocast", "the default device", "vmap", "torch.backends")
+_AMBIENT_NAMES = (
+    "the default dtype",
+    "autocast",
+    "the default device",
+    "vmap",
+    "torch.backends",
+    "the number of threads",
+)
 
 
 def _autocast() -> tuple[Any, ...]:

@@ -89,7 +89,7 @@ class _Body:
         self.group, self.totals, self.chunk = group, totals, chunk
         self.ops: list[Op] = []
         self.parts: dict[Value, Value] = {}
-        self.gathered: dict[tuple[View, int], View] = {}
+        self.gathered: dict[tuple[View, int, Span], View] = {}
 
     def written(self) -> tuple[Op, ...]:
         for member in self.group.members:
@@ -165,16 +165,15 @@ class _Body:
         part = sliced(view, dim, span, self.chunk)
         if span.outer == 1 and (part.layout.is_dense or takes_any_strides(member.op)):
             return part
-        if (view, dim) not in self.gathered:  # Two factors can be merged again only in a copy.
+        key = view, dim, span
+        if key not in self.gathered:  # Two factors can be merged again only in a copy.
             length = span.resized(len(clipped(span, self.chunk)))
             merged = dense_like(view.layout, with_length(view.layout.shape, dim, length))
             step = merged.stride[dim]
             steps = (length // span.outer * step, step) if span.outer > 1 else (step,)
             stride = with_length(merged.stride, dim, *steps)
-            self.gathered[view, dim] = View(
-                self.copy(part, part.layout._replace(stride=stride)), merged
-            )
-        return self.gathered[view, dim]
+            self.gathered[key] = View(self.copy(part, part.layout._replace(stride=stride)), merged)
+        return self.gathered[key]
 
     def give_out(self, value: Value) -> None:
         total, part = self.totals[value], self.parts[value]
