@@ -289,3 +289,19 @@ def test_slices_of_a_dataset_share_a_trace_unless_their_offset_matters(traces):
     absolute = tracesplit.compile(lambda x: x.as_strided((4,), (1,), 2) * w)
     for start in (0, 1):
         assert torch.equal(absolute(data[start:]), data[2:6] * w)
+
+
+@BUDGETS
+def test_a_broken_history_of_an_argument_is_an_error_only_in_backward(budget):
+    def function(x):
+        x[1:].add_(x[:-1].sin())  # Overwrites what `sin` has saved.
+        return x.detach() * 2
+
+    def story(wrap):
+        x = torch.randn(4, requires_grad=True) * 2
+        result = wrap(function)(x)
+        with pytest.raises(RuntimeError, match="inplace operation"):
+            x.sum().backward()
+        return result, x
+
+    same_story(story, budget)

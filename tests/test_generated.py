@@ -17,6 +17,10 @@ def test_random_programs_match_eager_with_chunking_forced_on(start):
     assert sum(map(random_programs.check_chunked, range(start, start + 100))) > 30
 
 
+def test_a_transposed_output_with_gaps_keeps_its_chunked_peak():
+    assert random_programs.check_chunked(5027)
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_a_seeded_part_of_pytorchs_operator_samples():
     names = random.Random(0).sample(sorted(operator_samples.OPERATORS), 120)

@@ -48,7 +48,7 @@ class Graph:
         self.recorder = recorder
         self.edges = [get_gradient_edge(output) for output in outputs]
         self.targets = targets
-        self.natural: Cotangents = tuple(_dense(wrappers.flatten(t)[1]) for t in outputs)
+        self.natural: Cotangents = tuple(_natural(wrappers.flatten(t)[1]) for t in outputs)
         """The cotangents that `ones_like` would give."""
         self._copies: dict[Value, list[Op]] = {}
         self._recorded: dict[tuple[Cotangents, bool], Backward] = {}
@@ -125,8 +125,7 @@ class Graph:
 
     def _storable(self, view: View, like: Layout, made: set[Value], handed: list[View]) -> View:
         """The gradient as `.grad` will hold it. Autograd would copy it outside the plan."""
-        layout = _dense(like._replace(conj=False, neg=False))
-        assert isinstance(layout, Layout)
+        layout = _dense(like)
         end = view.offset + view.layout.span
         is_shared = view.value not in made or any(
             other.value is view.value
@@ -147,9 +146,21 @@ class Graph:
         return copy.whole
 
 
-def _dense(structure: Structure) -> Structure:
+def _dense(layout: Layout) -> Layout:
+    if layout.is_dense:
+        return layout._replace(conj=False, neg=False)
+    return Layout.contiguous(layout.shape, layout.dtype, layout.device)
+
+
+def _natural(structure: Structure) -> Structure:
+    """Without gaps, and with the dimensions in the same order in memory."""
     if isinstance(structure, wrappers.Wrapper):
         return structure
-    if structure.is_dense:
-        return structure._replace(conj=False, neg=False)
-    return Layout.contiguous(structure.shape, structure.dtype, structure.device)
+    shape, stride = structure.shape, structure.stride
+    if structure.is_dense or 0 in stride:
+        return _dense(structure)
+    order = sorted(range(len(shape)), key=lambda dim: -stride[dim])
+    packed = Layout.contiguous(tuple(shape[d] for d in order), structure.dtype, structure.device)
+    return packed._replace(
+        shape=shape, stride=tuple(packed.stride[order.index(d)] for d in range(len(shape)))
+    )

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -83,7 +84,13 @@ class _Tracing:
 
     def backward(self) -> None:
         with self.observer.watching():
-            self.lineage.graph.backward(self.lineage.usual)
+            try:
+                self.lineage.graph.backward(self.lineage.usual)
+            except RuntimeError:
+                if any(y.is_visible and y.is_differentiable for y in self.boundary.outputs):
+                    raise
+                # Only side effects have history, and eager fails only if they are differentiated.
+                self.lineage = replace(self.lineage, usual=(None,) * len(self.lineage.usual))
             self.lineage.spare_ops(self.lineage.usual)
         with self.recorder.working():
             if path := effects.first_difference(self.changes, effects.changes(self.snapshot)):
