@@ -68,6 +68,15 @@ class Layout(NamedTuple):
         return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
 
 
+def dense_like(layout: Layout, shape: tuple[int, ...]) -> Layout:
+    """A layout without gaps, with the dimensions in the same order, and broadcast as before."""
+    stride, step = [0] * len(shape), 1
+    for dim in sorted(range(len(shape)), key=lambda d: (layout.stride[d], -d)):
+        if layout.stride[dim]:
+            stride[dim], step = step, step * max(shape[dim], 1)
+    return layout._replace(shape=shape, stride=tuple(stride))
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class Value:
     """A storage's contents at one moment. At run time, a tensor with this layout."""

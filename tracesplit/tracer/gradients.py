@@ -12,6 +12,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from tracesplit import _torch
 from tracesplit.ir import Layout, Op, Value, View, primitives
+from tracesplit.ir.nodes import dense_like
 from tracesplit.tracer import wrappers
 from tracesplit.tracer.hollow import hollow
 from tracesplit.tracer.interception import LOCK, intercepting
@@ -156,11 +157,6 @@ def _natural(structure: Structure) -> Structure:
     """Without gaps, and with the dimensions in the same order in memory."""
     if isinstance(structure, wrappers.Wrapper):
         return structure
-    shape, stride = structure.shape, structure.stride
-    if structure.is_dense or 0 in stride:
+    if structure.is_dense or 0 in structure.stride:
         return _dense(structure)
-    order = sorted(range(len(shape)), key=lambda dim: -stride[dim])
-    packed = Layout.contiguous(tuple(shape[d] for d in order), structure.dtype, structure.device)
-    return packed._replace(
-        shape=shape, stride=tuple(packed.stride[order.index(d)] for d in range(len(shape)))
-    )
+    return _dense(dense_like(structure, structure.shape))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tracesplit.ir import Layout, Op, Value, View, primitives
 from tracesplit.ir.loops import Loop, Sweep
-from tracesplit.ir.nodes import map_leaves
+from tracesplit.ir.nodes import dense_like, map_leaves
 from tracesplit.ir.operators import family
 from tracesplit.rewrites.chunking.dimensions import takes_any_strides
 from tracesplit.rewrites.chunking.grouping import Group
@@ -19,7 +19,6 @@ from tracesplit.rewrites.chunking.rows import (
     Span,
     carried,
     clipped,
-    dense_like,
     in_chunk,
     sliced,
     stored,

@@ -6,7 +6,7 @@ Views merge and split dimensions, so the rows may be one factor of a dimension: 
 
 from typing import NamedTuple
 
-from tracesplit.ir import Layout, Value, View
+from tracesplit.ir import Value, View
 from tracesplit.rewrites.cleanup import covers
 
 
@@ -78,15 +78,6 @@ def rows_of(view: View, dim: int, span: Span) -> Rows | None:
             if carried(view, rows) == (dim, span):
                 return rows
     return None
-
-
-def dense_like(layout: Layout, shape: tuple[int, ...]) -> Layout:
-    """A layout without gaps, with the dimensions in the same order, and broadcast as before."""
-    stride, step = [0] * len(shape), 1
-    for dim in sorted(range(len(shape)), key=lambda d: (layout.stride[d], -d)):
-        if layout.stride[dim]:
-            stride[dim], step = step, step * max(shape[dim], 1)
-    return layout._replace(shape=shape, stride=tuple(stride))
 
 
 def with_length(shape: tuple[int, ...], dim: int, *lengths: int) -> tuple[int, ...]:
