@@ -3,10 +3,18 @@ import logging
 import pytest
 import torch
 
+from tests.timings import seeded_times
+
+
+def pytest_addoption(parser):
+    parser.addoption("--times", type=int, default=0, help="seed of the op times that plans see")
+
 
 @pytest.fixture(autouse=True)
-def seeded():
+def seeded(pytestconfig):
     torch.manual_seed(0)
+    with seeded_times(pytestconfig.getoption("times")):
+        yield
 
 
 @pytest.fixture

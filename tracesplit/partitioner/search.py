@@ -4,7 +4,7 @@ import functools
 import heapq
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from tracesplit.partitioner.blocks import block_policies
 from tracesplit.partitioner.eviction import evict
@@ -67,26 +67,35 @@ def saved_plans(problem: Problem) -> tuple[Plan, ...]:
         trial = Trial(problem, policy)
         plans.append(trial.plan)
     bare = Trial(problem, saving(problem, ()))
-    plans += [bare.plan, *(each.plan for each in _lowered(bare, _STEP * 2, SLOWEST))]
-    return tuple(plan for plan in plans if plan.time <= SLOWEST * problem.base_time)
+    slowest = SLOWEST * problem.base_time
+    plans += [bare.plan, *(each.plan for each in _lowered(bare, _STEP * 2, slowest))]
+    return tuple(plan for plan in plans if plan.time <= slowest)
 
 
-def resume(problem: Problem, limit: int | None) -> Plan:
-    """The fastest backward from what a forward left that fits the limit, or else the smallest."""
-    trial = Trial(problem, like_eager(problem))
-    best = trial.plan
-    if limit is not None and best.peak > limit:
-        for lower in _lowered(trial, _STEP, SLOWEST):
-            best = min(best, lower.plan)
-            if best.peak <= limit:
+def resume(problem: Problem, limit: int | None, cuts: Mapping[int, tuple[int, ...]]) -> Plan:
+    """The fastest backward from what a forward left that fits the limit, or else the smallest.
+
+    `cuts` are those of the backward that this forward was planned with. Eviction alone may not find
+    its way back to them.
+    """
+    eager = Trial(problem, like_eager(problem))
+    if limit is None or eager.plan.peak <= limit:
+        return eager.plan
+    # Reruns are forward's ops, so the cap is on the whole step, as it was for the plan.
+    slowest = SLOWEST * sum(task.time for task in problem.tasks[: problem.length])
+    plans = []
+    for seed in (Trial(problem, Policy(dict(cuts), eager.policy.packed)), eager):
+        for trial in itertools.chain([seed], _lowered(seed, _STEP, slowest)):
+            plans.append(trial.plan)
+            if trial.plan.peak <= limit:
                 break
-    return best
+    return min(plans, key=lambda plan: (max(plan.peak, limit), plan.time))
 
 
 def _lowered(trial: Trial, step: float, slowest: float) -> Iterator[Trial]:
-    """Ever smaller plans, until they get too slow or stop getting smaller."""
+    """Ever smaller plans, until they take more than `slowest` seconds or stop getting smaller."""
     problem, lowest, failures = trial.problem, trial.plan.peak, 0
-    while failures < _PATIENCE and trial.plan.time <= slowest * problem.base_time:
+    while failures < _PATIENCE and trial.plan.time <= slowest:
         policy = evict(trial, min(math.floor(lowest * (1 - step)), lowest - 1))
         if policy is None:
             return
@@ -99,16 +108,14 @@ def _lowered(trial: Trial, step: float, slowest: float) -> Iterator[Trial]:
 class _Frontier:
     def __init__(self, problem: Problem, slowest: float = SLOWEST) -> None:
         self.problem = problem
-        self.slowest = slowest
+        self.slowest = slowest * problem.base_time
         self.plans: list[Plan] = []
         self.policies: dict[int, Policy] = {}
         """By the peak of their plans."""
 
     def best_time(self, peak: int) -> float:
         fitting = [plan.time for plan in self.plans if plan.peak <= peak]
-        return min(
-            fitting, default=self.slowest * self.problem.base_time if self.plans else math.inf
-        )
+        return min(fitting, default=self.slowest if self.plans else math.inf)
 
     def add(self, trial: Trial) -> bool:
         """Whether the trial's plan is on the frontier so far."""

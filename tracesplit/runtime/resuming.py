@@ -4,14 +4,17 @@ It is traced from the retained autograd graph, and planned to start from what fo
 """
 
 import dataclasses
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 
 from tracesplit import costs, partitioner, rewrites
+from tracesplit.choice import Candidate, Choice
 from tracesplit.errors import TraceSplitError
-from tracesplit.ir import Form, Joint, Value
+from tracesplit.ir import Joint, Value
 from tracesplit.ir.printer import load, print_trace
 from tracesplit.reconstructor import reconstruct
+from tracesplit.rewrites.cleanup import reordered
 from tracesplit.rewrites.reuse import with_reuse
 from tracesplit.tracer import LOCK, Backward, Cotangents, Graph, Program
 
@@ -32,18 +35,16 @@ class History:
 
     joint: Joint
     graph: Graph
+    choice: Choice
     limit: int | None
-    is_exact: bool
     known: dict[object, Resumed] = field(default_factory=dict)
 
     @staticmethod
-    def of(
-        program: Program, forms: tuple[Form, ...], limit: int | None, is_exact: bool
-    ) -> "History":
+    def of(program: Program, choice: Choice) -> "History":
         made = {value for op in program.forward for value in op.defines}
-        forms = tuple(form for form in forms if form.value in made)
+        forms = tuple(form for form in choice.chosen.model.joint.forms if form.value in made)
         joint = program.joint(Backward((), (), (), (), None, ())).replace(forms=forms)
-        return History(joint, program.lineage.graph, limit, is_exact)
+        return History(joint, program.lineage.graph, choice, choice.limit("peak"))
 
     def backward(
         self, cotangents: Cotangents, kept: Collection[Value], create_graph: bool = False
@@ -64,11 +65,13 @@ class History:
             reserve=(*(kept & made), *(form.value for form in forms)),
             forms=forms,
         )
-        joint = joint if self.is_exact else rewrites.with_stable_ties(joint, kept=kept)
-        joint = with_reuse(rewrites.simplify(joint)).replace(reserve=())
+        if not self.choice.options.exact:
+            joint = rewrites.with_stable_ties(joint, kept=kept)
+        joint = with_reuse(reordered(rewrites.simplify(joint))).replace(reserve=())
         model = costs.resumed(costs.model_of(joint), kept)
         _check_possible(model, kept)
-        plan = partitioner.resume(model.problem, None if backward.graph else self.limit)
+        limit = None if backward.graph else self.limit
+        plan = partitioner.resume(model.problem, limit, _cuts_like(self.choice.chosen, model))
         passes = reconstruct(model, plan.schedule, {})
         run = load(print_trace(passes.backward), "backward")
         return Resumed(run, passes.saved, backward, plan.peak, self._extended(backward))
@@ -82,6 +85,37 @@ class History:
             owners=((),) * len(backward.graph.targets),
         )
         return dataclasses.replace(self, joint=joint, graph=backward.graph, limit=None, known={})
+
+
+def _cuts_like(planned: Candidate, model: costs.Model) -> dict[int, tuple[int, ...]]:
+    """The cuts with which the model's backward rebuilds each value where the planned one does."""
+    (order, boundary), problem = planned.plan.schedule, planned.model.problem
+    marks = _landmarks(planned.model)
+    moments = {mark: index for index, mark in _landmarks(model).items()}
+    cuts: dict[int, tuple[int, ...]] = defaultdict(tuple)
+    rebuilt: list[Value] = []
+    for index in order[boundary:]:
+        if not problem.boundary <= index < problem.length:
+            rebuilt += planned.model.ops[index].defines
+        elif rebuilt:
+            if (moment := moments.get(marks[index])) is not None:
+                for value in rebuilt:
+                    if value in model.number:
+                        cuts[model.number[value]] += (moment,)
+            rebuilt = []
+    return cuts
+
+
+def _landmarks(model: costs.Model) -> dict[int, tuple[frozenset[Value], int]]:
+    """Backwards of one forward share no ops, so an op is known by what it reads from forward."""
+    made = {value for op in model.joint.forward for value in op.defines}
+    earlier: Counter[frozenset[Value]] = Counter()
+    marks = {}
+    for index, op in enumerate(model.joint.backward, model.problem.boundary):
+        reads = frozenset(made.intersection(op.reads))
+        marks[index] = reads, earlier[reads]
+        earlier[reads] += 1
+    return marks
 
 
 def _check_possible(model: costs.Model, kept: frozenset[Value]) -> None:

@@ -75,10 +75,7 @@ class Step:
 
     @cached_property
     def history(self) -> History:
-        choice = self.choice
-        return History.of(
-            self.program, self.joint.forms, choice.limit("peak"), choice.options.exact
-        )
+        return History.of(self.program, self.choice)
 
     def as_planned(self, leaves: list[Tensor], given: Cotangents) -> list[Tensor] | None:
         """The cotangents for the planned backward, if it can run from these.
