@@ -18,6 +18,7 @@ import tracesplit
 from benchmarks.memory import allocations, peak_of
 from examples import distributed, tiny
 from tests.oracles import assert_identical, mlp
+from tests.timings import seeded_times
 
 
 def eager(target, **options):
@@ -139,6 +140,7 @@ def sharded_loss():
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    globals()[sys.argv[1]]()
+    with seeded_times(dist.get_rank()):
+        globals()[sys.argv[1]]()
     dist.barrier()
     dist.destroy_process_group()

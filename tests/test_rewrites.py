@@ -1,5 +1,3 @@
-import sys
-
 import pytest
 import torch
 from torch import nn
@@ -47,9 +45,7 @@ COUNT = 256 * 256
     ],
     ids=["relu", "boolean", "pooling", "cast", "small view"],
 )
-def test_values_are_saved_in_smaller_forms(function, nbytes, monkeypatch):
-    # On a step this small, noise in the ops' times can put packing past the cap on a plan's time.
-    monkeypatch.setattr(sys.modules["tracesplit.partitioner.search"], "SLOWEST", 1e3)
+def test_values_are_saved_in_smaller_forms(function, nbytes):
     fast = tracesplit.compile(lambda x: function(x).sum(), saved_budget="min")
     assert tracesplit.verify(fast, rand(256, 256))
     assert tracesplit.last_split(fast).saved_bytes == nbytes

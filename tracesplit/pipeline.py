@@ -17,8 +17,6 @@ from tracesplit.reconstructor import reconstruct
 from tracesplit.runtime.step import Step, input_labels
 from tracesplit.tracer import Call, Cotangents, Program
 
-_MOST_CORRECTIONS = 8
-
 
 @contextlib.contextmanager
 def _planning() -> Iterator[Progress]:
@@ -54,7 +52,7 @@ def replan(program: Program, cotangents: Cotangents, found: list[Any], options: 
 def _measured(
     call: Call, options: Options, device: torch.device | None, shown: Progress
 ) -> Planner:
-    for _ in range(_MOST_CORRECTIONS):
+    for _ in range(tracer.MOST_CORRECTIONS):
         shown.stage = progress.TRACING
         program = tracer.trace(call, device, options.outputs)
         found = objects_of(program, call)

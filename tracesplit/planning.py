@@ -78,7 +78,8 @@ class Planner:
             if len(self.versions) == 1 or not self.has_data:
                 return choice
             wanted = (model.ops, plan.peak), (self.ops, plan.peak // 2)
-            if not sum(costs.measure(ops, self.inputs, self.device, most) for ops, most in wanted):
+            new = [costs.measure(ops, self.inputs, self.device, most) for ops, most in wanted]
+            if not any(new):
                 return choice
 
     def in_bytes(self) -> Options:

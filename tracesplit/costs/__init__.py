@@ -1,6 +1,6 @@
 """Trace -> the partitioner's problem: storages, and measured or estimated times and workspace."""
 
-from tracesplit.costs.measure import cost_of, extrapolate, largest_footprint, measure
+from tracesplit.costs.measure import cost_of, extrapolate, footprint, largest_footprint, measure
 from tracesplit.costs.model import Model, all_ops, device_of, eager_model, model_of, resumed
 from tracesplit.costs.overrides import check_patterns, overridden, with_overrides
 
@@ -12,6 +12,7 @@ __all__ = [
     "device_of",
     "eager_model",
     "extrapolate",
+    "footprint",
     "largest_footprint",
     "measure",
     "model_of",

@@ -70,8 +70,8 @@ def measure(
     inputs: Mapping[Value, Tensor],
     device: torch.device,
     ceiling: int,
-) -> bool:
-    """Measures the ops that are new and need at most `ceiling` bytes. Says if there were any."""
+) -> list[Op]:
+    """Measures the ops that are new and need at most `ceiling` bytes, and returns them."""
     if len(_known) > _MOST_REMEMBERED:
         _known.clear()
         _extrapolated.clear()
@@ -107,7 +107,7 @@ def measure(
             worker.join()
     if failures:
         raise failures[0]
-    return any(key in _known for key in new)
+    return [op for key, op in new.items() if key in _known]
 
 
 def _can_run(op: Op) -> bool:

@@ -89,15 +89,15 @@ def resume(
     """Starts a backward for whatever cotangents have come. Empties `kept` and `cotangents`."""
     leaves, structures = describe(cotangents)
     try:
-        resumed = history.backward(structures, kept)
+        resumed = history.backward(structures, leaves, kept)
     except (RuntimeError, AttributeError):
         # Some custom backwards cannot run twice, and so not be traced for other strides.
         natural = tuple(s and n for s, n in zip(structures, history.graph.natural, strict=True))
         if natural == structures or not all(type(n) is Layout for n in natural if n):
             raise
-        resumed = history.backward(natural, kept)
         layouts = [layout for layout in natural if isinstance(layout, Layout)]
         leaves = [primitives.conformed(*pair) for pair in zip(leaves, layouts, strict=True)]
+        resumed = history.backward(natural, leaves, kept)
     saved = [kept[value] for value in resumed.needs]
     kept.clear()
     cotangents.clear()
@@ -122,7 +122,7 @@ def differentiate(
         return _for_each(cotangents, lambda one: differentiate(history, kept, rng, one, targets))
     create_graph = torch.is_grad_enabled()
     leaves, structures = describe(cotangents)
-    resumed = history.backward(structures, kept, create_graph)
+    resumed = history.backward(structures, leaves, kept, create_graph)
     backward, dtype = resumed.backward, history.graph.recorder.default_dtype
     saved = [kept[value] for value in resumed.needs]
     run = Run(resumed.run, backward.structures, saved, list(leaves), rng, dtype)

@@ -4,19 +4,23 @@ It is traced from the retained autograd graph, and planned to start from what fo
 """
 
 import dataclasses
+import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
 
 from tracesplit import costs, partitioner, rewrites
 from tracesplit.choice import Candidate, Choice
 from tracesplit.errors import TraceSplitError
-from tracesplit.ir import Joint, Value
+from tracesplit.ir import Joint, Op, Value
 from tracesplit.ir.printer import load, print_trace
 from tracesplit.reconstructor import reconstruct
 from tracesplit.rewrites.cleanup import reordered
 from tracesplit.rewrites.reuse import with_reuse
-from tracesplit.tracer import LOCK, Backward, Cotangents, Graph, Program
+from tracesplit.tracer import LOCK, MOST_CORRECTIONS, Backward, Cotangents, Graph, Program, relearn
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,15 +51,54 @@ class History:
         return History(joint, program.lineage.graph, choice, choice.limit("peak"))
 
     def backward(
-        self, cotangents: Cotangents, kept: Collection[Value], create_graph: bool = False
+        self,
+        cotangents: Cotangents,
+        leaves: Sequence[Tensor],
+        kept: Mapping[Value, Tensor],
+        create_graph: bool = False,
     ) -> Resumed:
         key = cotangents, frozenset(kept), create_graph
         with LOCK:
-            if key not in self.known:
-                self.known[key] = self._plan(self.graph.backward(cotangents, create_graph), key[1])
-            return self.known[key]
+            if key in self.known:
+                return self.known[key]
+            backward, taken = self._confirmed(cotangents, leaves, kept, create_graph)
+            model = costs.resumed(costs.model_of(self._joined(backward, key[1])), kept)
+            resumed = self.known[key] = self._plan(backward, model, key[1])
+        problem = model.problem
+        live = problem.incoming + sum(problem.sizes[s] for s in problem.resumed or ())
+        return dataclasses.replace(resumed, peak=max(resumed.peak, live + taken))
 
-    def _plan(self, backward: Backward, kept: frozenset[Value]) -> Resumed:
+    def _confirmed(
+        self,
+        cotangents: Cotangents,
+        leaves: Sequence[Tensor],
+        kept: Mapping[Value, Tensor],
+        create_graph: bool,
+    ) -> tuple[Backward, int]:
+        """The backward with its real kernels' layouts, and the most bytes that measuring took.
+
+        A wrong layout changes how later ops round, so even an op that may not fit is measured.
+        """
+        backward, taken = self.graph.backward(cotangents, create_graph), [0]
+        for _ in range(MOST_CORRECTIONS if self.choice.options.exact else 0):
+            joint = self._joined(backward, frozenset(kept))
+            device = costs.device_of(joint)
+            at_hand = {**kept, **dict(zip(backward.cotangents, leaves, strict=True))}
+            new = costs.measure(joint.backward, at_hand, device, sys.maxsize)
+            wrong = [op for op in joint.backward if costs.cost_of(op, device).layouts is False]
+            taken += [_working_set(op, at_hand, device) for op in new]
+            taken += [_working_set(op, {}, device) for op in wrong]
+            if not wrong:
+                break
+            try:
+                for op in wrong:
+                    relearn(op)
+                backward = self.graph.backward(cotangents, create_graph, again=True)
+            except (RuntimeError, AttributeError):  # Some custom backwards cannot run again.
+                break
+        return backward, max(taken)
+
+    def _joined(self, backward: Backward, kept: frozenset[Value]) -> Joint:
         forms = tuple(form for form in self.joint.forms if form.packed in kept)
         made = {value for op in self.joint.forward for value in op.defines}
         joint = self.joint.replace(
@@ -67,8 +110,9 @@ class History:
         )
         if not self.choice.options.exact:
             joint = rewrites.with_stable_ties(joint, kept=kept)
-        joint = with_reuse(reordered(rewrites.simplify(joint))).replace(reserve=())
-        model = costs.resumed(costs.model_of(joint), kept)
+        return with_reuse(reordered(rewrites.simplify(joint))).replace(reserve=())
+
+    def _plan(self, backward: Backward, model: costs.Model, kept: frozenset[Value]) -> Resumed:
         _check_possible(model, kept)
         limit = None if backward.graph else self.limit
         plan = partitioner.resume(model.problem, limit, _cuts_like(self.choice.chosen, model))
@@ -85,6 +129,10 @@ class History:
             owners=((),) * len(backward.graph.targets),
         )
         return dataclasses.replace(self, joint=joint, graph=backward.graph, limit=None, known={})
+
+
+def _working_set(op: Op, at_hand: Mapping[Value, Tensor], device: torch.device) -> int:
+    return costs.footprint(op, at_hand) + costs.cost_of(op, device).workspace
 
 
 def _cuts_like(planned: Candidate, model: costs.Model) -> dict[int, tuple[int, ...]]:

@@ -3,13 +3,14 @@
 from tracesplit.tracer.gradients import Backward, Cotangents, Graph
 from tracesplit.tracer.guards import ambient
 from tracesplit.tracer.hollow import active
-from tracesplit.tracer.inference import relearn
+from tracesplit.tracer.inference import MOST_CORRECTIONS, relearn
 from tracesplit.tracer.interception import LOCK
 from tracesplit.tracer.program import Program
 from tracesplit.tracer.tracing import Call, trace
 
 __all__ = [
     "LOCK",
+    "MOST_CORRECTIONS",
     "Backward",
     "Call",
     "Cotangents",

@@ -54,9 +54,11 @@ class Graph:
         self._copies: dict[Value, list[Op]] = {}
         self._recorded: dict[tuple[Cotangents, bool], Backward] = {}
 
-    def backward(self, cotangents: Cotangents, create_graph: bool = False) -> Backward:
+    def backward(
+        self, cotangents: Cotangents, create_graph: bool = False, again: bool = False
+    ) -> Backward:
         key = cotangents, create_graph
-        if key in self._recorded:
+        if key in self._recorded and not again:
             return self._recorded[key]
         recorder = self.recorder
         with LOCK, _torch.no_transforms(), _torch.no_autocast(), intercepting(recorder):

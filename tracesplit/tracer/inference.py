@@ -19,6 +19,8 @@ from tracesplit.ir.nodes import leaves, map_arguments, map_leaves, signature
 from tracesplit.ir.randomness import default_generator, preserved, takes_generator
 from tracesplit.tracer import op_table
 
+MOST_CORRECTIONS = 8
+"""How often a trace is recorded, while measurements keep showing layouts to relearn."""
 _LARGEST_TRIAL = 256 * 2**20
 _MOST_REMEMBERED = 100_000
 
