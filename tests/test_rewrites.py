@@ -4,7 +4,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import tracesplit
-from tests.oracles import assert_identical, rand, step_peak
+from tests.oracles import assert_identical, rand, same_steps, step_peak
 from tracesplit.ir import Layout
 from tracesplit.rewrites.forms import pack_bits, unpack_bits
 
@@ -62,3 +62,8 @@ def test_pointwise_ops_reuse_dead_buffers():
     x = nn.Parameter(torch.randn(256, 256))
     fast = tracesplit.compile(lambda x: (-((x + 1) * 2 - 3) / 4).sum(), budget="min")
     assert step_peak(fast, x) < 1.01 * x.nbytes
+
+
+def test_strided_complex_products_round_as_in_eager():
+    x, y = rand(4, 6, 21, dtype=torch.cfloat), torch.randn(21, 6, 4, dtype=torch.cfloat)
+    same_steps(lambda x, y: x.sin() * y.permute(2, 1, 0), x, y, budget="min")

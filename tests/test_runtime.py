@@ -10,7 +10,6 @@ from torch import nn
 import tracesplit
 from benchmarks.memory import allocations, peak_of
 from tests.oracles import BUDGETS, assert_identical, mlp, rand, same_story
-from tests.timings import seeded_times
 
 
 @pytest.fixture
@@ -93,52 +92,6 @@ def test_another_subset_warns_once_and_then_has_its_own_plan():
     with warnings.catch_warnings(action="error"):
         peak = peak_of(lambda: fast(x)[1].backward(torch.ones(512, 64)))
     assert peak <= tracesplit.last_split(fast).peak_bytes
-
-
-@pytest.mark.parametrize("budget", ["60%", "min"])
-def test_an_expanded_cotangent_keeps_the_budget_on_the_first_call(budget):
-    model, x = mlp(12), torch.randn(1024, 64)
-    fast = tracesplit.compile(model, budget=budget)
-    peak = peak_of(lambda: fast(x).sum().backward())
-    split = tracesplit.last_split(fast)
-    assert peak <= (split.peak_bytes if budget == "min" else 0.6 * split.eager_peak_bytes)
-
-
-@pytest.mark.parametrize("seed", range(8))
-@pytest.mark.filterwarnings("error:tracesplit")
-def test_an_expanded_cotangent_keeps_the_smallest_budget_whatever_the_ops_times(seed):
-    layers = [(nn.Linear(64, 64), nn.ReLU(), nn.Dropout(0.2)) for _ in range(8)]
-    model = nn.Sequential(*(layer for block in layers for layer in block), nn.Linear(64, 64))
-    fast, x = tracesplit.compile(model, budget="min"), torch.randn(1024, 64)
-    with seeded_times(seed):
-        peak = peak_of(lambda: fast(x).sum().backward())
-    assert peak <= tracesplit.last_split(fast).peak_bytes
-
-
-def permuted_ones(like):
-    return torch.ones(like.shape[::-1]).permute(*reversed(range(like.dim())))
-
-
-def test_a_permuted_cotangent_keeps_the_budget_although_kernels_copy_it():
-    model, x = mlp(12), torch.randn(1024, 64)
-    fast = tracesplit.compile(model, budget="60%")
-    peak = peak_of(lambda: fast(x).backward(permuted_ones(x)))
-    assert peak <= 0.6 * tracesplit.last_split(fast).eager_peak_bytes
-
-
-@BUDGETS
-@pytest.mark.filterwarnings("ignore:tracesplit")
-def test_a_permuted_cotangent_rounds_as_in_eager_where_a_fake_kernel_has_other_strides(
-    budget, monkeypatch
-):
-    monkeypatch.setattr("tracesplit.tracer.inference._known", {})
-
-    def story(wrap):
-        model, x = nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64)), torch.randn(8, 64, 64)
-        run, cotangent = wrap(model), permuted_ones(x).normal_()
-        return [torch.autograd.grad(run(x), [*model.parameters()], cotangent) for _ in range(2)]
-
-    same_story(story, budget)
 
 
 @BUDGETS

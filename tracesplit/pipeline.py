@@ -52,17 +52,16 @@ def replan(program: Program, cotangents: Cotangents, found: list[Any], options: 
 def _measured(
     call: Call, options: Options, device: torch.device | None, shown: Progress
 ) -> Planner:
+    relearned: set[Any] = set()
     for _ in range(tracer.MOST_CORRECTIONS):
         shown.stage = progress.TRACING
         program = tracer.trace(call, device, options.outputs)
         found = objects_of(program, call)
         shown.stage = "measuring ops"
         planner = Planner(program, program.lineage.usual, found, options)
-        wrong = planner.measure()
-        if not wrong:
+        # Other strides could have sent eager down another path, so the call is traced again.
+        if not tracer.relearn(planner.measure(), planner.inputs, relearned):
             break
-        for op in wrong:  # Other strides could have sent eager down another path, so trace again.
-            tracer.relearn(op)
     return planner
 
 

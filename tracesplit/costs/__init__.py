@@ -1,6 +1,13 @@
 """Trace -> the partitioner's problem: storages, and measured or estimated times and workspace."""
 
-from tracesplit.costs.measure import cost_of, extrapolate, footprint, largest_footprint, measure
+from tracesplit.costs.measure import (
+    cost_of,
+    extrapolate,
+    footprint,
+    is_measuring,
+    largest_footprint,
+    measure,
+)
 from tracesplit.costs.model import Model, all_ops, device_of, eager_model, model_of, resumed
 from tracesplit.costs.overrides import check_patterns, overridden, with_overrides
 
@@ -13,6 +20,7 @@ __all__ = [
     "eager_model",
     "extrapolate",
     "footprint",
+    "is_measuring",
     "largest_footprint",
     "measure",
     "model_of",

@@ -28,6 +28,7 @@ _REPEAT_FOR = 0.03
 _SUSPECT = 4
 """A time this far above the estimate may be page faults, and gets longer to come down."""
 _LARGE = 2**20
+_THREAD = "tracesplit-measure"
 
 _known: dict[Any, Cost] = {}
 _extrapolated: dict[Any, Cost] = {}
@@ -98,7 +99,7 @@ def measure(
         work()
     elif new:
         # On a thread of its own, the profiler leaves the caller's profile and modes alone.
-        worker = threading.Thread(target=work, name="tracesplit-measure")
+        worker = threading.Thread(target=work, name=_THREAD)
         worker.start()
         try:
             worker.join()
@@ -108,6 +109,10 @@ def measure(
     if failures:
         raise failures[0]
     return [op for key, op in new.items() if key in _known]
+
+
+def is_measuring() -> bool:
+    return threading.current_thread().name == _THREAD
 
 
 def _can_run(op: Op) -> bool:

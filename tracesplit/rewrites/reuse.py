@@ -65,7 +65,7 @@ def with_reuse(joint: Joint) -> Joint:
             return is_last and not may_be_saved, is_last or last_in_forward.get(view.value) is op
 
         views = [view for view in candidates(op) if view.value not in kept]
-        return op.replace(reuse=max(views, key=rank)) if views else op
+        return op.replace(reuse=max(views, key=rank)) if views and _rounds_alike(op) else op
 
     return joint.replace(
         forward=tuple(mark(op, False) for op in joint.forward),
@@ -102,6 +102,12 @@ def candidates(op: Op) -> list[View]:
         and covers(view)
         and all(other == view for other in op.operands if other.value is view.value)
     ]
+
+
+def _rounds_alike(op: Op) -> bool:
+    """Strided complex products take another path through their kernel when they run in place."""
+    is_sum = op.target is aten.add.Tensor and not op.kwargs
+    return is_sum or not op.results.layout.dtype.is_complex
 
 
 def _is_along_rows(op: Op, result: Value) -> bool:

@@ -90,8 +90,8 @@ def resume(
     leaves, structures = describe(cotangents)
     try:
         resumed = history.backward(structures, leaves, kept)
-    except (RuntimeError, AttributeError):
-        # Some custom backwards cannot run twice, and so not be traced for other strides.
+    except (RuntimeError, AttributeError, LookupError):
+        # A custom backward that uses up state deep in its ctx cannot be traced for other strides.
         natural = tuple(s and n for s, n in zip(structures, history.graph.natural, strict=True))
         if natural == structures or not all(type(n) is Layout for n in natural if n):
             raise

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tracesplit import _torch, pipeline
+from tracesplit import _torch, costs, pipeline
 from tracesplit.errors import BudgetError, TraceError
 from tracesplit.ir.primitives import Diverged
 from tracesplit.options import Options, format_bytes
@@ -53,8 +53,8 @@ class Entry:
                     if _subset(wanted) != _subset(self.current.step.cotangents):
                         raise
                     self.chains[wanted] = self.current
-                except (RuntimeError, AttributeError):  # Its backward cannot be traced again.
-                    self.chains[wanted] = self.current
+                except (RuntimeError, AttributeError, LookupError):
+                    self.chains[wanted] = self.current  # Its backward cannot be traced again.
             self.current = self.chains[wanted]
 
     def contradicts(self, branches: list[Branch]) -> bool:
@@ -147,6 +147,8 @@ class Cache:
                     self.entries = (entry, *(e for e in self.entries if e is not entry))
                 self.last = chain.step
                 return result
+            if costs.is_measuring():  # Called by a custom op, for a thread that holds the lock.
+                return function(*args, **kwargs)
             with LOCK:
                 if entries is self.entries:
                     self.add(call, branches)

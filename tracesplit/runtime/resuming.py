@@ -5,9 +5,11 @@ It is traced from the retained autograd graph, and planned to start from what fo
 
 import dataclasses
 import sys
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -80,6 +82,7 @@ class History:
         A wrong layout changes how later ops round, so even an op that may not fit is measured.
         """
         backward, taken = self.graph.backward(cotangents, create_graph), [0]
+        relearned: set[Any] = set()
         for _ in range(MOST_CORRECTIONS if self.choice.options.exact else 0):
             joint = self._joined(backward, frozenset(kept))
             device = costs.device_of(joint)
@@ -88,13 +91,16 @@ class History:
             wrong = [op for op in joint.backward if costs.cost_of(op, device).layouts is False]
             taken += [_working_set(op, at_hand, device) for op in new]
             taken += [_working_set(op, {}, device) for op in wrong]
-            if not wrong:
-                break
             try:
-                for op in wrong:
-                    relearn(op)
+                if not relearn(wrong, at_hand, relearned):
+                    break
                 backward = self.graph.backward(cotangents, create_graph, again=True)
-            except (RuntimeError, AttributeError):  # Some custom backwards cannot run again.
+            except Exception as error:  # The user's own op or backward can raise anything.
+                warnings.warn(
+                    f"tracesplit: Gradients may round differently from eager's. {wrong[0].name} "
+                    f"has other strides than its fake kernel, and tracing again raised {error!r}.",
+                    stacklevel=2,
+                )
                 break
         return backward, max(taken)
 

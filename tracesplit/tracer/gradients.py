@@ -14,6 +14,7 @@ from tracesplit import _torch
 from tracesplit.ir import Layout, Op, Value, View, primitives
 from tracesplit.ir.nodes import dense_like
 from tracesplit.tracer import wrappers
+from tracesplit.tracer.autograd_nodes import contexts_restored
 from tracesplit.tracer.hollow import hollow
 from tracesplit.tracer.interception import LOCK, intercepting
 from tracesplit.tracer.recorder import Recorder
@@ -89,7 +90,8 @@ class Graph:
         wanted = [target.edge for target in self.targets]
         found: Sequence[Tensor | None] = [None] * len(wanted)
         if edges and wanted:
-            found = _torch.run_backward(edges, seeds, wanted, create_graph)
+            with contexts_restored(edge.node for edge in edges):
+                found = _torch.run_backward(edges, seeds, wanted, create_graph)
 
         with recorder.working():
             made = {value for op in recorder.ops for value in op.defines}

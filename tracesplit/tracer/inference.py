@@ -5,7 +5,7 @@ a measurement has shown that a fake kernel's strides or sizes are not the real o
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,14 +13,14 @@ import torch
 
 from tracesplit import _torch
 from tracesplit.errors import GRAPH_BREAK
-from tracesplit.ir import Layout, Op, View
+from tracesplit.ir import Layout, Op, Value, View, primitives
 from tracesplit.ir.interpreter import plain_kernels, sample
 from tracesplit.ir.nodes import leaves, map_arguments, map_leaves, signature
 from tracesplit.ir.randomness import default_generator, preserved, takes_generator
 from tracesplit.tracer import op_table
 
-MOST_CORRECTIONS = 8
-"""How often a trace is recorded, while measurements keep showing layouts to relearn."""
+MOST_CORRECTIONS = 200
+"""How often a trace is recorded. A wrong layout hides those after it, so each may take a round."""
 _LARGEST_TRIAL = 256 * 2**20
 _MOST_REMEMBERED = 100_000
 
@@ -63,18 +63,23 @@ def infer(op: Op) -> Outcome:
     return _known[key]
 
 
-def relearn(op: Op) -> None:
-    """Takes this op's outcome from its real kernel from now on."""
-    wrapped = [i for i, arg in enumerate(op.args) if isinstance(arg, _torch.OpOverload)]
-    if wrapped:
-        op = op.replace(target=op.args[wrapped[0]], args=op.args[wrapped[0] + 1 :])
-    _known[signature(op), torch.get_default_dtype()] = _on_real_kernel(op)
+def relearn(ops: Iterable[Op], at_hand: Mapping[Value, torch.Tensor], done: set[Any]) -> bool:
+    """Takes these ops' outcomes from their real kernels from now on. Says if `done` has grown."""
+    before = len(done)
+    for op in ops:
+        wrapped = [i for i, arg in enumerate(op.args) if isinstance(arg, _torch.OpOverload)]
+        if wrapped:
+            op = op.replace(target=op.args[wrapped[0]], args=op.args[wrapped[0] + 1 :])
+        if (key := (signature(op), torch.get_default_dtype())) not in done:
+            done.add(key)
+            _known[key] = _on_real_kernel(op, at_hand)
+    return len(done) > before
 
 
 def _infer(op: Op) -> Outcome:
     tags = getattr(op.target, "tags", ())
     if op.name.partition(".")[2].partition(".")[0] in op_table.FAKES_UNSAFE:
-        return _on_real_kernel(op)
+        return _for_any_strides(op)
     try:
         with (
             _torch.no_transforms(),
@@ -99,26 +104,46 @@ def _infer(op: Op) -> Outcome:
             ) from error
         if not is_small:
             raise
-    return _on_real_kernel(op)  # If the call is wrong, this raises what eager raises.
+    return _on_real_kernel(op, {})  # If the call is wrong, this raises what eager raises.
 
 
-def _on_real_kernel(op: Op) -> Outcome:
+def _for_any_strides(op: Op) -> Outcome:
+    """Spares a backward for other cotangents a run of the kernel beside its saved tensors."""
+
+    def plain(view: View) -> View:
+        shape, _, dtype, device, *_ = view.layout
+        return View(view.value, Layout.contiguous(shape, dtype, device), 0)
+
+    args, kwargs = map_arguments(plain, op.args, op.kwargs, View)
+    dense = op.replace(args=args, kwargs=kwargs)
+    if signature(dense) == signature(op):
+        return _on_real_kernel(op, {})
+    return Outcome(infer(dense).results, tuple(view.layout for view in op.operands))
+
+
+def _on_real_kernel(op: Op, at_hand: Mapping[Value, torch.Tensor]) -> Outcome:
+    def make(view: View) -> torch.Tensor:
+        if view.value not in at_hand:
+            return sample(view.layout)
+        real = primitives.apply_view(view, at_hand[view.value].detach())
+        return primitives.copy_storage(real)
+
     devices = {torch.device("cpu"), *(view.layout.device for view in op.operands)}
     generators = [default_generator(device) for device in devices]
     with plain_kernels(), torch.enable_grad(), preserved(generators):
-        return _observe(op, sample)
+        return _observe(op, make)
 
 
-def _fake(layout: Layout) -> torch.Tensor:
-    shape, stride, dtype, device, conj, neg = layout
+def _fake(view: View) -> torch.Tensor:
+    shape, stride, dtype, device, conj, neg = view.layout
     tensor = torch.empty_strided(shape, stride, dtype=dtype, device=device)
     _torch.set_conj(tensor, conj)
     _torch.set_neg(tensor, neg)
     return tensor
 
 
-def _observe(op: Op, make: Callable[[Layout], torch.Tensor]) -> Outcome:
-    args, kwargs = map_arguments(lambda view: make(view.layout), op.args, op.kwargs, View)
+def _observe(op: Op, make: Callable[[View], torch.Tensor]) -> Outcome:
+    args, kwargs = map_arguments(make, op.args, op.kwargs, View)
     operands = list(leaves((args, tuple(kwargs.values())), torch.Tensor))
     if takes_generator(op.target):
         kwargs["generator"] = None

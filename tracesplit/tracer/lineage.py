@@ -2,13 +2,14 @@
 
 import contextlib
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from tracesplit.ir import Op
 from tracesplit.tracer import wrappers
+from tracesplit.tracer.autograd_nodes import ancestors
 from tracesplit.tracer.gradients import Cotangents, Graph, Target
 from tracesplit.tracer.hollow import Hollow
 from tracesplit.tracer.inputs import Input
@@ -57,7 +58,7 @@ def lineage_of(boundary: Boundary) -> tuple[Lineage, list[Input]]:
         if each.edge is None and each.twin.requires_grad and each.twin.is_leaf:
             each.edge = get_gradient_edge(each.twin)
     ends = {each.edge.node for each in boundary.inputs if each.edge}
-    reached = [_ancestors(tensor.grad_fn, ends) for tensor in tensors]
+    reached = [ancestors([tensor.grad_fn], ends) for tensor in tensors]
     everything = set().union(*reached)
     leaves = {node for node in everything - ends if hasattr(node, "variable")}
     for node in leaves:
@@ -90,18 +91,6 @@ def lineage_of(boundary: Boundary) -> tuple[Lineage, list[Input]]:
         if shown[i] and tensor.grad_fn in found and tensor.grad_fn is not tensors[j].grad_fn
     )
     return Lineage(graph, groups, tuple(nodes), usual, feeds, is_divisible), sources
-
-
-def _ancestors(node: Any, ends: set[Any]) -> set[Any]:
-    found, pending = {node}, [node]
-    while pending:
-        current = pending.pop()
-        if current not in ends:
-            for parent, _ in current.next_functions:
-                if parent is not None and parent not in found:
-                    found.add(parent)
-                    pending.append(parent)
-    return found
 
 
 def _components(sets: list[frozenset[int]]) -> list[int]:

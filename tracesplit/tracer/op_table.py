@@ -32,7 +32,8 @@ NEEDS_GRAD_MODE = frozenset({"mkldnn_rnn_layer"})
 """They return their workspace only in grad mode."""
 
 FAKES_UNSAFE = frozenset({"mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"})
-"""Their fake kernels claim an empty workspace, on which the real ones crash."""
+"""Their fake kernels claim an empty workspace, on which the real ones crash. Their results are laid
+out in one way, whatever the strides of their operands."""
 
 OFFSET_READERS = frozenset({"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter"})
 
