@@ -18,8 +18,8 @@ test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
 
 # The core tests against another torch: `make test-torch TORCH=2.14.1`.
-CORE := api behaviour chunking compilers distributed generated python_state reconstructor \
-	rewrites runtime vmap
+CORE := api behaviour chunking compilers costs cotangents distributed generated python_state \
+	reconstructor rewrites runtime vmap
 OTHER ?= build/torch-$(TORCH)
 
 test-torch:
