@@ -2,24 +2,31 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+READY_FOR_DEMO := $(VENV)/.ready-for-demo
 
 # Keeps glibc from handing memory back between steps, which makes timings steady.
 STEADY := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=20000000000
 
-.PHONY: demo test test-torch bench sweep notebooks
+.PHONY: demo lint check test test-torch bench sweep notebooks
 
-demo: $(READY)
+demo: $(READY_FOR_DEMO)
 	$(STEADY) $(BIN)/python -m examples.demo $(MODEL)
 
-test: $(READY)
+lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
+
+check: lint
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -m "not slow"
+
+test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
 # The core tests against another torch: `make test-torch TORCH=2.14.1`.
-CORE := api behaviour chunking compilers costs cotangents distributed generated python_state \
-	reconstructor rewrites runtime vmap
+CORE := api fusion ir kernels planner reconstructor rewrites runtime tracer test_generated.py \
+	stacks/test_distributed.py
 OTHER ?= build/torch-$(TORCH)
 
 test-torch:
@@ -29,7 +36,7 @@ test-torch:
 	$(OTHER)/bin/pip install --quiet -c $(OTHER)/constraints.txt "torch==$(TORCH)" networkx \
 		transformers scipy expecttest pytest pytest-xdist
 	$(OTHER)/bin/pip install --quiet --no-deps -e .
-	OMP_NUM_THREADS=1 $(OTHER)/bin/pytest -n 2 $(CORE:%=tests/test_%.py)
+	OMP_NUM_THREADS=1 $(OTHER)/bin/pytest -n 2 $(CORE:%=tests/%)
 
 notebooks: $(READY)
 	$(BIN)/python notebooks/refresh.py
@@ -46,6 +53,11 @@ endif
 sweep: $(READY)
 	$(BIN)/python -m tests.operator_samples
 	$(BIN)/python -m tests.random_programs 10000
+
+$(READY_FOR_DEMO): pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -c constraints.txt torch==2.13.0 -e ".[demo]"
+	touch $@
 
 # torchrec asks for the CUDA build of fbgemm, so it goes in without its dependencies.
 $(READY): pyproject.toml constraints.txt

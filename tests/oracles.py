@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 import tracesplit
 from benchmarks.memory import peak_of
-from tracesplit.planning import Planner
+from tracesplit.planner import StepPlanner
 
 BUDGETS = pytest.mark.parametrize("budget", [None, "min"])
 
@@ -24,7 +24,7 @@ def brief_search():
 @contextlib.contextmanager
 def forced_chunking(version):
     """Chunks values of any size, and leaves the limits only one chunked version to choose."""
-    rewritten = Planner.rewritten
+    rewritten = StepPlanner.rewritten
 
     def only_one(planner):
         plain, *chunked = rewritten(planner)
@@ -32,7 +32,7 @@ def forced_chunking(version):
 
     with (
         mock.patch("tracesplit.rewrites.chunking._SMALLEST", 256),
-        mock.patch.object(Planner, "rewritten", only_one),
+        mock.patch.object(StepPlanner, "rewritten", only_one),
     ):
         yield
 

@@ -1,13 +1,13 @@
 """Seeded op times, so that a test meets the same plans on every machine and in every run."""
 
 import contextlib
-import importlib
 import random
 from unittest import mock
 
-from tracesplit.costs.estimate import estimate
+from tracesplit.kernels import measuring
+from tracesplit.kernels.estimates import estimate
+from tracesplit.kernels.facts import FACTS, Outcome
 
-measuring = importlib.import_module("tracesplit.costs.measure")
 run_with_real_clock = measuring._run
 
 
@@ -20,5 +20,14 @@ def seeded_times(seed):
         time = estimate(op, device).time * rng.lognormvariate(0, 0.7)
         return run_with_real_clock(op, inputs, device, integer)._replace(time=time)
 
-    with mock.patch.multiple(measuring, _run=run, _REPEAT_FOR=0, _known={}, _extrapolated={}):
-        yield
+    _forget_costs()
+    try:
+        with mock.patch.multiple(measuring, _run=run, _REPEAT_FOR=0):
+            yield
+    finally:
+        _forget_costs()
+
+
+def _forget_costs():
+    for basis, table in FACTS.tables.items():
+        FACTS.tables[basis] = {k: fact for k, fact in table.items() if isinstance(fact, Outcome)}

@@ -1,14 +1,18 @@
 """The fastest forward and backward that fit a memory budget, with eager's gradients."""
 
-from tracesplit.api import compile, last_split, split
+from tracesplit.api import pickles as _pickles
+from tracesplit.api.callables import _load_compiled as _load_compiled
+from tracesplit.api.functions import compile, last_split, split
+from tracesplit.api.results import Split
+from tracesplit.api.verification import Verification, verify
 from tracesplit.errors import BudgetError, TraceError, TraceSplitError
 from tracesplit.report import Report
 from tracesplit.report.saved_values import SavedValue
-from tracesplit.results import Split
 from tracesplit.runtime.manual import Gradients
-from tracesplit.verification import Verification, verify
 
 __version__ = "0.1.0"
+
+_pickles.keep_old_paths()
 
 __all__ = [
     "BudgetError",

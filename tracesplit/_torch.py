@@ -84,6 +84,24 @@ def kernel_switches() -> tuple[bool, ...]:
     )
 
 
+def kernel_settings() -> tuple[Any, ...]:
+    """The global switches by which an op picks its library, its algorithm and its workspace."""
+    return (
+        torch.get_num_threads(),
+        _C._get_mkldnn_enabled(),
+        _C._get_mkldnn_deterministic(),
+        _C._get_nnpack_enabled(),
+        _C._get_cudnn_enabled(),
+        _C._get_cudnn_benchmark(),
+        _C._get_cudnn_deterministic(),
+        _C._get_deterministic_algorithms(),
+        *(_C._get_fp32_precision_getter(*place) for place in _PRECISIONS),
+    )
+
+
+_PRECISIONS = [(library, op) for library in ("cuda", "mkldnn") for op in ("matmul", "conv", "rnn")]
+
+
 @contextlib.contextmanager
 def fake_mode() -> Iterator[None]:
     from torch._subclasses.fake_tensor import FakeTensorMode
@@ -245,6 +263,11 @@ def running_node_number() -> int | None:
 def direct_apply(function: type) -> Callable[..., Any]:
     """`function.apply` without the Python wrapper that serves function transforms."""
     return _C._FunctionBase.__dict__["apply"].__get__(None, function)
+
+
+def name_node(function: Any, name: str) -> None:
+    """Sets the name under which a Function's nodes show as `grad_fn`."""
+    function._backward_cls.__name__ = function._backward_cls.__qualname__ = name
 
 
 def run_backward(

@@ -1,6 +1,10 @@
 """The errors that tracesplit raises itself. An error that eager raises too keeps eager's type."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
+
+import torch
 
 GRAPH_BREAK = 'torch.compile(model, backend="tracesplit") can also break the graph there'
 """Advice for code that Dynamo runs eagerly, between two graphs."""
@@ -28,3 +32,46 @@ class BudgetError(TraceSplitError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (str(self), self.min_peak_bytes, self.op, self.source)
+
+
+class Untraceable(Exception):
+    """Something cannot be recorded. The recorder makes it a `TraceError`, with the user's line."""
+
+
+class RecordingFailed(Exception):
+    """Recording a backward, or correcting it, raised `error`. Users see that error, never this.
+
+    The user's own op or backward can raise anything. This type lets a caller with a way around
+    catch just those failures, and neither a bug of ours nor a lack of memory.
+    """
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__(repr(error))
+        self.error = error
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """The allocators of the CPU and of MPS raise a plain RuntimeError."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    signs = ("DefaultCPUAllocator:", "backend out of memory", "std::bad_alloc")
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+
+
+@contextlib.contextmanager
+def as_recording_failure() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise RecordingFailed(error) from error
+
+
+@contextlib.contextmanager
+def as_original_error() -> Iterator[None]:
+    """For where there is no way around a `RecordingFailed`."""
+    try:
+        yield
+    except RecordingFailed as failure:
+        raise failure.error from failure.error.__cause__

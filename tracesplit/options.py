@@ -9,8 +9,6 @@ from typing import Any, Literal
 
 import torch
 
-from tracesplit import _torch
-
 Limit = int | Fraction | Literal["min"] | None
 """Bytes, a share of what eager needs, the least possible, or no limit."""
 
@@ -81,7 +79,7 @@ def _patterns(name: str, given: Any) -> tuple[Any, ...]:
     if not isinstance(given, list | tuple | set | frozenset):
         raise TypeError(f"{name} takes a list, such as {name}=[{given!r}].")
     for item in given:
-        if not isinstance(item, str | _torch.OpOverload | type(torch.ops.aten.mm)):
+        if not isinstance(item, str | type(torch.ops.aten.mm) | type(torch.ops.aten.mm.default)):
             raise TypeError(f"{name}: {item!r} is neither a module pattern nor an ATen op.")
     return tuple(given)
 

@@ -1,21 +1,116 @@
-"""tracer -> rewrites -> costs -> partitioner -> reconstructor -> runtime."""
+"""Calls the stages in order: record, rewrite and measure, choose a plan, reconstruct, fuse.
+
+A first call, a plan for other cotangents and an unplanned backward differ only in what they record.
+"""
 
 import contextlib
 import dataclasses
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from tracesplit import fusion, progress, tracer
-from tracesplit.errors import BudgetError, TraceError
+from tracesplit import fusion, tracer
+from tracesplit.errors import BudgetError, as_original_error
+from tracesplit.ir import Value
 from tracesplit.options import Options
-from tracesplit.planning import Planner
-from tracesplit.progress import Progress
-from tracesplit.reconstructor import reconstruct
-from tracesplit.runtime.step import Step, input_labels
-from tracesplit.tracer import Call, Cotangents, Program
+from tracesplit.planner import (
+    BackwardPlanner,
+    Candidate,
+    FinishedForward,
+    Planner,
+    StepPlanner,
+    confirmed,
+)
+from tracesplit.reconstructor import Passes, reconstruct
+from tracesplit.report import progress
+from tracesplit.report.progress import Progress
+from tracesplit.runtime.step import Resumed, Step
+from tracesplit.tracer import LOCK, Call, Cotangents, Program
+
+
+def prepare(call: Call, options: Options, device: torch.device | None = None) -> Step:
+    """Traces and plans a call. Nothing of it runs."""
+
+    def planner_for(options: Options) -> StepPlanner:
+        def record(again: bool) -> StepPlanner:
+            shown.stage = progress.TRACING
+            program = tracer.trace(call, device, options.outputs)
+            shown.stage = progress.MEASURING
+            convention = program.convention
+            return StepPlanner(program, convention.lineage.usual, convention.bind(call), options)
+
+        return confirmed(record)
+
+    with _planning() as shown, as_original_error():
+        planner = planner_for(options)
+        try:
+            return _step(planner, shown)
+        except BudgetError as error:
+            raise error.adding(planner.way_out(planner_for)) from None
+
+
+def replan(program: Program, cotangents: Cotangents, bound: list[Any], options: Options) -> Step:
+    """Plans a traced call for other cotangents. Raises `RecordingFailed`."""
+    with _planning() as shown:
+        planner = confirmed(lambda again: StepPlanner(program, cotangents, bound, options, again))
+        return _step(planner, shown)
+
+
+class Resumer:
+    """Plans the backwards that a finished forward meets unplanned, each kind once."""
+
+    def __init__(self, forward: FinishedForward) -> None:
+        self.forward = forward
+        self.natural = forward.autograd.natural
+        self.known: dict[object, Resumed] = {}
+
+    def backward(
+        self,
+        cotangents: Cotangents,
+        leaves: Sequence[torch.Tensor],
+        kept: Mapping[Value, torch.Tensor],
+        create_graph: bool = False,
+    ) -> Resumed:
+        forward, key = self.forward, (cotangents, frozenset(kept), create_graph)
+        working_sets: list[int] = []
+
+        def record(again: bool) -> BackwardPlanner:
+            backward = forward.autograd.backward(cotangents, create_graph, again)
+            return BackwardPlanner(forward, backward, leaves, kept, working_sets)
+
+        with LOCK:
+            if key in self.known:
+                return self.known[key]
+            with _planning() as shown:
+                planner = confirmed(record)
+                chosen, passes = _lowered(planner, {}, shown)
+            longer = forward.followed_by(planner.backward)
+            next_order = Resumer(longer) if longer else None
+            resumed = Resumed(passes, planner.backward, chosen.plan.peak, next_order)
+            self.known[key] = resumed
+        return dataclasses.replace(resumed, peak=max(resumed.peak, planner.planning_peak(chosen)))
+
+
+def _lowered(
+    planner: Planner, labels: Mapping[Value, str], shown: Progress
+) -> tuple[Candidate, Passes]:
+    shown.stage = "searching for plans"
+    chosen = planner.choose()
+    return chosen, reconstruct(chosen.priced, chosen.plan.schedule, labels)
+
+
+def _step(planner: StepPlanner, shown: Progress) -> Step:
+    program = planner.program
+    chosen, passes = _lowered(planner, program.convention.arguments.labels, shown)
+    if planner.options.executor == "inductor" and planner.has_data:
+        shown.stage = "compiling kernels"
+        fusion.require_compiler(planner.device)
+        passes = fusion.fused(passes, chosen.plan.peak, planner.at_hand, planner.device)
+    resumer = Resumer(FinishedForward.of(program, planner.choice))
+    structures = planner.backward.structures
+    return Step(program, planner.cotangents, structures, planner.choice, passes, resumer)
 
 
 @contextlib.contextmanager
@@ -28,75 +123,3 @@ def _planning() -> Iterator[Progress]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-def prepare(call: Call, options: Options, device: torch.device | None = None) -> Step:
-    """Traces and plans a call. Nothing of it runs."""
-    with _planning() as shown:
-        planner = _measured(call, options, device, shown)
-        try:
-            return _step(planner, shown)
-        except BudgetError as error:
-            raise error.adding(_way_out(call, planner, device, shown)) from None
-
-
-def replan(program: Program, cotangents: Cotangents, found: list[Any], options: Options) -> Step:
-    """Plans a traced call for other cotangents."""
-    with _planning() as shown:
-        planner = Planner(program, cotangents, found, options)
-        shown.stage = "measuring ops"
-        planner.measure()
-        return _step(planner, shown)
-
-
-def _measured(
-    call: Call, options: Options, device: torch.device | None, shown: Progress
-) -> Planner:
-    relearned: set[Any] = set()
-    for _ in range(tracer.MOST_CORRECTIONS):
-        shown.stage = progress.TRACING
-        program = tracer.trace(call, device, options.outputs)
-        found = objects_of(program, call)
-        shown.stage = "measuring ops"
-        planner = Planner(program, program.lineage.usual, found, options)
-        # Other strides could have sent eager down another path, so the call is traced again.
-        if not tracer.relearn(planner.measure(), planner.inputs, relearned):
-            break
-    return planner
-
-
-def _step(planner: Planner, shown: Progress) -> Step:
-    shown.stage = "searching for plans"
-    choice = planner.choose()
-    plan, model = choice.chosen
-    passes = reconstruct(model, plan.schedule, input_labels(planner.program))
-    if planner.options.executor == "inductor" and planner.has_data:
-        shown.stage = "compiling kernels"
-        fusion.require_compiler(planner.device)
-        passes = fusion.fused(passes, plan.peak, planner.inputs, planner.device)
-    return Step(planner.program, planner.cotangents, choice, passes)
-
-
-def objects_of(program: Program, call: Call) -> list[Any]:
-    found = program.guard.check(call)
-    if isinstance(found, int):
-        raise TraceError(
-            f"The program's state changes by itself: {program.guard.reasons[found]} since it was "
-            "traced a moment ago. Keep other threads from changing it during a call."
-        )
-    return found
-
-
-def _way_out(call: Call, refused: Planner, device: torch.device | None, shown: Progress) -> str:
-    """Names the options with which limits that were refused would be met."""
-    options, scalars = refused.options, refused.program.scalar_fields
-    changes: list[dict[str, Any]] = [{"outputs": scalars}] if scalars else []
-    if options.exact:
-        changes += [{"exact": False}, *({"exact": False, **each} for each in changes)]
-    for change in changes:
-        with contextlib.suppress(BudgetError):
-            other = dataclasses.replace(refused.in_bytes(), **change)
-            _measured(call, other, device, shown).choose()
-            spelled = {**change, "outputs": list(scalars)} if "outputs" in change else change
-            return f"It can be met with {' and '.join(f'{k}={v!r}' for k, v in spelled.items())}."
-    return ""

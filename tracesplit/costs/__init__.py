@@ -1,30 +1,19 @@
-"""Trace -> the partitioner's problem: storages, and measured or estimated times and workspace."""
+"""Joint trace -> the partitioner's problem, with the way back from its numbers to ops and values.
 
-from tracesplit.costs.measure import (
-    cost_of,
-    extrapolate,
-    footprint,
-    is_measuring,
-    largest_footprint,
-    measure,
-)
-from tracesplit.costs.model import Model, all_ops, device_of, eager_model, model_of, resumed
+Sizes are the allocator's. Times and workspace are what `kernels` knows at that moment: nothing here
+runs an op.
+"""
+
 from tracesplit.costs.overrides import check_patterns, overridden, with_overrides
+from tracesplit.costs.pricing import PricedTrace, all_ops, price, priced_as_eager, resumed
 
 __all__ = [
-    "Model",
+    "PricedTrace",
     "all_ops",
     "check_patterns",
-    "cost_of",
-    "device_of",
-    "eager_model",
-    "extrapolate",
-    "footprint",
-    "is_measuring",
-    "largest_footprint",
-    "measure",
-    "model_of",
     "overridden",
+    "price",
+    "priced_as_eager",
     "resumed",
     "with_overrides",
 ]

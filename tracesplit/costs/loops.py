@@ -1,26 +1,20 @@
 """The cost of a loop, from the costs of the ops in it."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 
-from tracesplit.costs.estimate import Cost
 from tracesplit.ir import Op, Value
+from tracesplit.ir.dataflow import dead_after
 from tracesplit.ir.loops import Loop
 from tracesplit.ir.nodes import leaves
-
-
-def unrolled(ops: Iterable[Op]) -> Iterator[Op]:
-    """The ops that call kernels: for a loop, those inside it."""
-    for op in ops:
-        yield from op.target.ops if isinstance(op.target, Loop) else (op,)
+from tracesplit.kernels import Cost
 
 
 def loop_cost(loop: Loop, cost_of: Callable[[Op], Cost], size_of: Callable[[Value], int]) -> Cost:
     ops = loop.ops
-    last_use = {value: op for op in ops for value in (*op.defines, *op.reads)}
     costs = {op: cost_of(op) for op in ops}
     live: dict[Value, int] = {}
     peak = 0
-    for op in ops:
+    for op, dead in zip(ops, dead_after(ops, loop.results), strict=True):
         for old, _ in op.writes:
             del live[old]
         if op.reuse is not None:
@@ -30,9 +24,8 @@ def loop_cost(loop: Loop, cost_of: Callable[[Op], Cost], size_of: Callable[[Valu
         if costs[op].layouts is False and op.reuse is None:  # Its results are copied.
             workspace += sum(map(size_of, leaves(op.results, Value)))
         peak = max(peak, sum(live.values()) + workspace)
-        for value in (*op.reads, *op.defines):
-            if last_use[value] is op and value not in loop.results:
-                live.pop(value, None)
+        for value in dead:
+            live.pop(value, None)
     repeats = {op: sweep.count for sweep in loop.sweeps for op in sweep.ops}
     time = sum(cost.time * repeats.get(op, 1) for op, cost in costs.items())
     return Cost(time, max(peak - sum(map(size_of, loop.results)), 0), True)

@@ -6,26 +6,29 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from tracesplit.costs.model import Model
+from tracesplit.costs.pricing import PricedTrace
 from tracesplit.ir import Op
 
 
-def with_overrides(model: Model, save: Sequence[Any], recompute: Sequence[Any]) -> Model:
+def with_overrides(
+    priced: PricedTrace, save: Sequence[Any], recompute: Sequence[Any]
+) -> PricedTrace:
     """Ops that match `save` never rerun. Of the rest, those that match `recompute` must."""
     if not save and not recompute:
-        return model
-    problem, forward = model.problem, model.joint.forward
+        return priced
+    problem, forward = priced.problem, priced.joint.forward
     saved = {i for i, op in enumerate(forward) if any(matches(op, each) for each in save)}
     rerun = {i for i, op in enumerate(forward) if any(matches(op, each) for each in recompute)}
     tasks = [
         task._replace(
-            rerunnable=task.rerunnable and i not in saved, fragile=task.fragile and not rerun
+            rerunnable=task.rerunnable and i not in saved,
+            reads_unsaved=task.reads_unsaved and not rerun,
         )
         for i, task in enumerate(problem.tasks)
     ]
     problem = dataclasses.replace(problem, tasks=tuple(tasks))
     dropped = {s for i in rerun for s in tasks[i].writes} & problem.rebuildable
-    return model.with_problem(dataclasses.replace(problem, volatile=problem.volatile | dropped))
+    return priced.with_problem(dataclasses.replace(problem, volatile=problem.volatile | dropped))
 
 
 def overridden(op: Op, save: Sequence[Any], recompute: Sequence[Any]) -> bool:

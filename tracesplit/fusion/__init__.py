@@ -1,4 +1,4 @@
-"""`executor="inductor"`: short runs of a finished schedule become single kernels.
+"""Finished passes -> the same, with short runs of ops compiled into kernels by Inductor.
 
 Given a whole pass, Inductor orders and frees as it likes, and the plan's peak is lost. So it gets
 only segments. A kernel is used only if, as measured, it is quick and fits under that peak. Matmuls
@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
-from tracesplit import costs
-from tracesplit.costs.model import size_on
 from tracesplit.fusion import matmuls
 from tracesplit.fusion.kernels import Segment, is_fusable, kernel_op, require_compiler
 from tracesplit.ir import Op, Trace, Value
 from tracesplit.ir.checker import check
+from tracesplit.ir.dataflow import last_uses
+from tracesplit.kernels import cost_of, measure, size_on
 from tracesplit.reconstructor import Passes
 
 __all__ = ["fused", "require_compiler"]
@@ -37,10 +37,10 @@ def fused(
 ) -> Passes:
     def room(segment: Segment) -> int:
         made = sum(size_on(value, device) for value in segment.results)
-        return peak - passes.ledger[segment.ops[0]].live_bytes - made
+        return peak - passes.forecasts[segment.ops[0]].live_bytes - made
 
     def seconds(ops: Iterable[Op]) -> float:
-        return sum(passes.ledger[op].seconds for op in ops if op in passes.ledger)
+        return sum(passes.forecasts[op].seconds for op in ops if op in passes.forecasts)
 
     def worth(segments: list[Segment]) -> float:
         return seconds(segments[0].ops) * len(segments)
@@ -49,8 +49,8 @@ def fused(
 
     def offer(op: Op | None, segment: Segment, most_time: float) -> None:
         if op is not None:
-            costs.measure([op], inputs, device, peak)
-            cost = costs.cost_of(op, device)
+            measure([op], inputs, device, peak)
+            cost = cost_of(op, device)
             is_quick = cost.time < most_time * seconds(segment.ops)
             if cost.layouts and cost.workspace <= room(segment) and is_quick:
                 replaced.update({**dict.fromkeys(segment.ops), segment.ops[0]: op})
@@ -59,12 +59,12 @@ def fused(
     for trace in (passes.forward, passes.backward):
         for segment in _segments(trace, passes, room):
             equal[segment.key].append(segment)
-    least = _LEAST_SHARE * seconds(passes.ledger)
+    least = _LEAST_SHARE * seconds(passes.forecasts)
     worthy = [same for same in equal.values() if worth(same) >= least]
     for segments in sorted(worthy, key=worth, reverse=True)[:_MOST_KERNELS]:
         for segment in segments:
             offer(kernel_op(segment), segment, _BENEFIT_OF_DOUBT)
-    for op in passes.ledger:
+    for op in passes.forecasts:
         alone = Segment((op,), op.defines)
         offer(matmuls.alternative(op, room(alone)), alone, _CLEAR_WIN)
 
@@ -79,16 +79,16 @@ def fused(
 def _segments(trace: Trace, passes: Passes, room: Callable[[Segment], int]) -> Iterator[Segment]:
     """From each place, the longest run whose results fit beside all that was live before it."""
     ops, start = trace.ops, 0
-    last_use = {value: i for i, op in enumerate(ops) for value in op.reads}
+    last_use = last_uses(ops)
     last_use.update((value, len(ops)) for values in trace.returns for value in values)
     can_fuse = [is_fusable(op) for op in ops]
     while start < len(ops):
         stop = start
         while stop < min(start + _LONGEST, len(ops)) and can_fuse[stop]:
             stop += 1
-        for end in range(stop, start + 1, -1) if ops[start] in passes.ledger else ():
+        for end in range(stop, start + 1, -1) if ops[start] in passes.forecasts else ():
             run = ops[start:end]
-            results = tuple(v for op in run for v in op.defines if last_use.get(v, 0) >= end)
+            results = tuple(v for op in run for v in op.defines if last_use[v] >= end)
             if results and room(segment := Segment(run, results)) >= 0:
                 yield segment
                 start = end - 1

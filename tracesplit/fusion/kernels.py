@@ -13,10 +13,10 @@ from tracesplit import _torch
 from tracesplit.errors import TraceSplitError
 from tracesplit.fusion.views import flattened, viewed
 from tracesplit.ir import Op, Value, View, primitives
+from tracesplit.ir.dataflow import producers
 from tracesplit.ir.interpreter import pairs
 from tracesplit.ir.nodes import map_arguments, signature
 from tracesplit.ir.operators import family
-from tracesplit.rewrites.cleanup import covers
 
 aten = torch.ops.aten
 logger = logging.getLogger("tracesplit")
@@ -27,8 +27,8 @@ _FUSABLE = frozenset(
     | {"_log_softmax", "_log_softmax_backward_data", "nll_loss_backward"}
     | {f"native_{n}_norm{part}" for n in ("layer", "group", "batch") for part in ("", "_backward")}
 )
-"""Besides pointwise ops. Matmuls and convolutions gain nothing. Random ops and collectives are
-calls of primitives, and so are never fused."""
+"""Besides pointwise ops. Matmuls and convolutions gain nothing. Random ops and collectives
+have effects, and so are never fused."""
 _DESTINATIONS = ("out", "grad_input")
 
 _kernels: dict[Any, Callable[..., Any] | None] = {}
@@ -44,9 +44,7 @@ def require_compiler(device: torch.device) -> None:
 
 def _bare(op: Op) -> Op:
     """A kernel's layouts are measured, so its ops need no check of their own."""
-    if op.target is primitives.conforming:
-        return op.replace(target=op.args[1], args=op.args[2:])
-    return op
+    return op.with_modes(checks_layouts=False)
 
 
 def _written(op: Op) -> list[View]:
@@ -58,8 +56,8 @@ def _written(op: Op) -> list[View]:
 
 def is_fusable(op: Op) -> bool:
     op = _bare(op)
-    if op.has_effect or not op.name.startswith("aten."):
-        return op.target is primitives.copy_storage and covers(op.results.whole)
+    if op.has_effect or not op.is_plain or not op.name.startswith("aten."):
+        return op.target is primitives.copy_storage and op.results.whole.covers_storage
     if family(op) not in _FUSABLE and not _is_pointwise(op):
         return False
     is_narrowing = family(op) == "_to_copy" and op.results.layout.dtype.itemsize <= 2
@@ -67,7 +65,7 @@ def is_fusable(op: Op) -> bool:
         return False
     views = (*op.operands, *(value.whole for value in op.defines))
     return (
-        all(covers(view) for view in (*_written(op), *(value.whole for value in op.defines)))
+        all(view.covers_storage for view in (*_written(op), *(value.whole for value in op.defines)))
         and len({view.layout.device for view in views}) == 1
         and all(v.layout.dtype == v.value.layout.dtype and v.layout.numel for v in views)
         and not any(v.layout.dtype.is_complex or v.layout.neg for v in views)
@@ -90,7 +88,7 @@ class Segment:
     @cached_property
     def operands(self) -> tuple[View, ...]:
         """What it reads from outside. An operand that it only overwrites is not among them."""
-        made = {value for op in self.ops for value in op.defines}
+        made = producers(self.ops)
         views = (view for op in self.pure for view in op.operands if view.value not in made)
         return tuple(dict.fromkeys(views))
 
@@ -104,7 +102,7 @@ class Segment:
     @cached_property
     def key(self) -> tuple[Any, ...]:
         """Equal for segments that do the same work on other data."""
-        made = {v: i for i, v in enumerate(v for op in self.ops for v in op.defines)}
+        made = {v: i for i, v in enumerate(producers(self.ops))}
         given = {view: i for i, view in enumerate(self.operands)}
         wiring = tuple(
             given[view] if view in given else (made[view.value], view.offset)

@@ -1,5 +1,21 @@
-"""Immutable values, ops and traces, with their checker, printer and interpreter."""
+"""The values, ops and traces that every stage shares, with their checker, printer and interpreter.
 
-from tracesplit.ir.nodes import Form, Joint, Layout, Op, Origin, Trace, Value, Variable, View
+Everything here is immutable. Each value is defined once, and an op that writes in place consumes
+one version of a storage and defines the next.
+"""
 
-__all__ = ["Form", "Joint", "Layout", "Op", "Origin", "Trace", "Value", "Variable", "View"]
+from tracesplit.ir.nodes import Form, Joint, Layout, Modes, Op, Origin, Value, Variable, View
+from tracesplit.ir.trace import Trace
+
+__all__ = [
+    "Form",
+    "Joint",
+    "Layout",
+    "Modes",
+    "Op",
+    "Origin",
+    "Trace",
+    "Value",
+    "Variable",
+    "View",
+]

@@ -1,16 +1,17 @@
-"""Runs ops one at a time: a slice of a trace on real inputs, or one op on made-up ones."""
+"""Runs a slice of a trace on real tensors, one op at a time."""
 
 import contextlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tracesplit import _torch
 from tracesplit.ir import primitives
-from tracesplit.ir.nodes import Layout, Op, Value, View, map_arguments
-from tracesplit.ir.randomness import RNG, Draws, explicit
+from tracesplit.ir.dataflow import dead_after
+from tracesplit.ir.modes import expanded
+from tracesplit.ir.nodes import Op, Value, View, map_arguments
+from tracesplit.ir.randomness import RNG, Draws, keyed
 
 
 @contextlib.contextmanager
@@ -41,10 +42,11 @@ def needed_for(
 
 
 def call(op: Op, env: Mapping[Value, Tensor], rng: Draws | None = None) -> Any:
+    target, args = expanded(op)
     args, kwargs = map_arguments(
-        lambda view: primitives.apply_view(view, env[view.value]), op.args, op.kwargs, View
+        lambda view: primitives.apply_view(view, env[view.value]), args, op.kwargs, View
     )
-    return op.target(*(rng if arg is RNG else arg for arg in args), **kwargs)
+    return target(*(rng if arg is RNG else arg for arg in args), **kwargs)
 
 
 def pairs(results: Any, returned: Any) -> Iterator[tuple[Value, Any]]:
@@ -60,27 +62,14 @@ def run(
     ops: Sequence[Op], known: Mapping[Value, Tensor], keep: Collection[Value], rng: Draws
 ) -> dict[Value, Tensor]:
     """The tensors for `keep`. Others are freed at their last use, and `known` is left intact."""
-    last_use = {value: op for op in ops for value in (*op.defines, *op.reads)}
     env = dict(known)
-    for op in ops:
+    for op, dead in zip(ops, dead_after(ops, keep), strict=True):
         for old, new in op.writes:
-            is_spent = last_use[old] is op and old not in known and old not in keep
+            is_spent = old in dead and old not in known
             env[new] = env[old] if is_spent else primitives.copy_storage(env[old])
-        returned = call(explicit(op.reading(dict(op.writes))), env, rng)
+        returned = call(keyed(op.reading(dict(op.writes))), env, rng)
         env.update((v, primitives.conformed(t, v.layout)) for v, t in pairs(op.results, returned))
         del returned
-        for value in (*op.reads, *op.defines):
-            if last_use[value] is op and value not in keep:
-                del env[value]
+        for value in dead:
+            del env[value]
     return {value: env[value] for value in keep}
-
-
-def sample(layout: Layout, integer: int = 0) -> Tensor:
-    """A tensor with harmless contents. Masks are all true, where workspace tends to be largest."""
-    shape, stride, dtype, device, conj, neg = layout
-    flat = torch.empty(layout.span // dtype.itemsize, dtype=dtype, device=device)
-    if dtype.is_floating_point or dtype.is_complex:
-        flat.fill_(0.5)
-    else:
-        flat.fill_(True if dtype == torch.bool else integer)
-    return primitives.strided(flat, shape, stride, 0, dtype, conj, neg)

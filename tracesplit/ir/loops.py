@@ -1,5 +1,6 @@
 """An op that runs other ops on one chunk of rows after another."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -35,3 +36,9 @@ class Loop:
     @property
     def ops(self) -> tuple[Op, ...]:
         return (*self.setup, *(op for sweep in self.sweeps for op in sweep.ops), *self.finish)
+
+
+def unrolled(ops: Iterable[Op]) -> Iterator[Op]:
+    """The ops that call kernels: for a loop, those inside it."""
+    for op in ops:
+        yield from op.target.ops if isinstance(op.target, Loop) else (op,)

@@ -1,4 +1,4 @@
-"""Values, ops and traces.
+"""Values, ops and joint traces.
 
 A `Value` is one version of one storage. Ops read values through `View`s, so there are no view ops:
 a view is free, and keeps its storage alive. An in-place op consumes one version and defines the
@@ -100,6 +100,11 @@ class View:
     step: int = 0
     """Inside a loop: the bytes by which the offset grows with each chunk."""
 
+    @property
+    def covers_storage(self) -> bool:
+        """Whether the view has every byte of its storage, once."""
+        return self.offset == 0 and self.layout.is_dense and self.layout.span == self.value.nbytes
+
 
 @dataclass(frozen=True, slots=True)
 class Variable:
@@ -115,6 +120,40 @@ class Origin(NamedTuple):
     source: str = ""
     submodule: str = ""
     """The path within the outermost module, without the variable that holds that module."""
+
+
+class Draw(NamedTuple):
+    """Names the generator state that a random op starts from."""
+
+    key: str
+    is_rerun: bool
+
+
+class Expectation(NamedTuple):
+    """What Python read from a tensor when the trace was recorded."""
+
+    number: int
+    """Its place among the trace's branches."""
+    text: str
+
+
+class Modes(NamedTuple):
+    """How an op is called, beyond its arguments. `modes.py` turns each into a wrapper."""
+
+    grad_enabled: bool = False
+    default_dtype: torch.dtype | None = None
+    """Set if it is not that of the rest of the trace."""
+    awaited: bool = False
+    """A collective, which is run to its end."""
+    catches_failure: bool = False
+    """A linear algebra check, which returns its error's message in place of raising."""
+    expects: Expectation | None = None
+    draw: Draw | None = None
+    checks_layouts: bool = False
+    """No measurement has confirmed the layouts of its results."""
+
+
+PLAIN = Modes()
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,6 +172,7 @@ class Op:
     """Why the op must run exactly once and in its place, if it must."""
     reuse: View | None = None
     """An operand that can take the result, if nothing reads it later."""
+    modes: Modes = PLAIN
 
     @cached_property
     def operands(self) -> tuple[View, ...]:
@@ -155,8 +195,16 @@ class Op:
         """Whether the op matters even if nothing reads its results."""
         return bool(self.pinned) or self.generator is not None or not self.defines
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether calling its target is all there is to it, so that a rewrite may replace it."""
+        return self.modes == PLAIN
+
     def replace(self, **changes: Any) -> "Op":
         return dataclasses.replace(self, **changes)
+
+    def with_modes(self, **changes: Any) -> "Op":
+        return self.replace(modes=self.modes._replace(**changes))
 
     def map_operands(self, function: Callable[[View], Any]) -> "Op":
         args, kwargs = map_arguments(function, self.args, self.kwargs, View)
@@ -212,24 +260,13 @@ class Joint:
     def gradient_values(self) -> tuple[Value, ...]:
         return tuple(view.value for views in self.gradients for view in views)
 
+    @property
+    def boundary_values(self) -> set[Value]:
+        """What the caller gives or gets, which no op may free or overwrite."""
+        return {*self.inputs, *self.cotangents, *self.outputs, *self.gradient_values}
+
     def replace(self, **changes: Any) -> "Joint":
         return dataclasses.replace(self, **changes)
-
-
-@dataclass(frozen=True, eq=False)
-class Trace:
-    """A function: lists of values come in by name, and lists of values go out."""
-
-    name: str
-    parameters: Mapping[str, tuple[Value, ...]]
-    variables: tuple[Variable, ...]
-    ops: tuple[Op, ...]
-    returns: tuple[tuple[Value, ...], ...] = ()
-
-    def __str__(self) -> str:
-        from tracesplit.ir.printer import print_trace
-
-        return print_trace(self).text
 
 
 def rebased(view: View, values: Mapping[Value, Value]) -> View:

@@ -1,7 +1,6 @@
 """The few functions, besides ATen ops, that traces call."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -87,79 +86,12 @@ def conformed(tensor: Tensor, layout: Layout) -> Tensor:
     return relaid(tensor.to(layout.device), layout.stride, layout.conj, layout.neg)
 
 
-def conforming(layouts: Any, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Calls an op whose result layouts were not confirmed, and holds it to the traced ones."""
-
-    def conform(result: Any, layout: Any) -> Any:
-        if isinstance(layout, Layout):
-            return conformed(result, layout)
-        if layout is None:
-            return result
-        return [conform(*pair) for pair in zip(result, layout, strict=True)]
-
-    return conform(op(*args, **kwargs), layouts)
-
-
 def write_back(target: Tensor, source: Tensor, bump_version: bool) -> None:
     """Gives a mutated input its final contents."""
     stride = target.stride()
     _without_overlap(target, stride).copy_(_without_overlap(source, stride))
     if bump_version:
         torch.autograd.graph.increment_version(target)
-
-
-def with_grad_mode(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with torch.enable_grad():
-        return op(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    previous = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(previous)
-
-
-def with_default_dtype(
-    dtype: torch.dtype, op: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
-    with default_dtype(dtype):
-        return op(*args, **kwargs)
-
-
-def awaited(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Runs a collective to its end, so that its operands can be freed or overwritten."""
-    result = op(*args, **kwargs)
-    for tensor in result if isinstance(result, list) else [result]:
-        _torch.wait_for_collective(tensor)
-    return result
-
-
-class Diverged(Exception):
-    """A tensor's value leads the program down another branch than the traced one."""
-
-    def __init__(self, index: int, found: str) -> None:
-        self.index = index
-        self.found = found
-
-
-def expect(index: int, expected: str, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-    """Guards on a value that Python read. Reprs are compared, which tells -0.0 from 0.0."""
-    found = repr(op(*args, **kwargs))
-    if found != expected:
-        raise Diverged(index, found)
-
-
-def failure(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
-    """The message of the error that a linear algebra check raises, which Python may catch."""
-    try:
-        op(*args, **kwargs)
-    except torch.linalg.LinAlgError as error:
-        return str(error)
-    return ""
 
 
 def tolist(tensor: Tensor) -> Any:

@@ -6,7 +6,7 @@ import keyword
 import linecache
 import math
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -15,36 +15,45 @@ import torch
 
 from tracesplit import _torch
 from tracesplit.ir import primitives
+from tracesplit.ir.dataflow import dead_after
 from tracesplit.ir.loops import Loop
+from tracesplit.ir.modes import expanded
 from tracesplit.ir.names import one_line
-from tracesplit.ir.nodes import Layout, Op, Origin, Trace, Value, Variable, View, leaves
+from tracesplit.ir.nodes import Layout, Op, Origin, Value, Variable, View, leaves
 
 _LITERALS = (int, bool, str, type(None), torch.dtype, torch.layout, torch.memory_format)
 _serial = itertools.count()
 
 
 @dataclass(frozen=True)
-class Source:
+class Listing:
     text: str
     namespace: dict[str, Any]
     """`aten` and `ops` hold operators, `ts` tracesplit's primitives, and `const` other objects."""
 
 
-def print_trace(trace: Trace) -> Source:
+def print_function(
+    name: str,
+    parameters: Mapping[str, Sequence[Value]],
+    variables: Sequence[Variable],
+    ops: Sequence[Op],
+    returns: Sequence[Sequence[Value]],
+) -> Listing:
     printer = _Printer()
-    printer.function(trace)
-    for loop, name in printer.loops.items():
-        printer.loop(loop, name)
-    return Source("\n".join(printer.lines) + "\n", printer.namespace)
+    printer.header(name, parameters, variables)
+    printer.body(ops, returns)
+    for loop, loop_name in printer.loops.items():
+        printer.loop(loop, loop_name)
+    return Listing("\n".join(printer.lines) + "\n", printer.namespace)
 
 
-def load(source: Source, name: str) -> Callable[..., Any]:
-    """The function `name` of the source. Tracebacks show its lines, and so the user's."""
+def load(listing: Listing, name: str) -> Callable[..., Any]:
+    """The function `name` of the listing. Tracebacks show its lines, and so the user's."""
     filename = f"<tracesplit {name} {next(_serial)}>"
-    namespace = dict(source.namespace)
-    exec(compile(source.text, filename, "exec"), namespace)
+    namespace = dict(listing.namespace)
+    exec(compile(listing.text, filename, "exec"), namespace)
     function = namespace.pop(name)
-    linecache.cache[filename] = (len(source.text), None, source.text.splitlines(True), filename)
+    linecache.cache[filename] = (len(listing.text), None, listing.text.splitlines(True), filename)
     weakref.finalize(function, linecache.cache.pop, filename, None)
     return function
 
@@ -61,19 +70,26 @@ class _Printer:
     def emit(self, line: str) -> None:
         self.lines.append("    " * self.depth + line)
 
-    def function(self, trace: Trace) -> None:
-        arguments = [*trace.parameters, *(variable.name for variable in trace.variables)]
-        self.lines.append(f"def {trace.name}({', '.join(arguments)}):")
-        for name, values in trace.parameters.items():
+    def header(
+        self,
+        function: str,
+        parameters: Mapping[str, Sequence[Value]],
+        variables: Sequence[Variable],
+    ) -> None:
+        arguments = [*parameters, *(variable.name for variable in variables)]
+        self.lines.append(f"def {function}({', '.join(arguments)}):")
+        for name, values in parameters.items():
             if values:
                 self.emit("(")
                 for value in values:
                     self.emit(f"    {value.name},  # {value.layout}")
                 self.emit(f") = {name}")
             self.emit(f"{name}.clear()")
-        self.block(trace.ops, {value for values in trace.returns for value in values})
-        if trace.returns:
-            self.emit(f"return {', '.join(self.expression(list(v)) for v in trace.returns)}")
+
+    def body(self, ops: Sequence[Op], returns: Sequence[Sequence[Value]]) -> None:
+        self.block(ops, {value for values in returns for value in values})
+        if returns:
+            self.emit(f"return {', '.join(self.expression(list(v)) for v in returns)}")
 
     def loop(self, loop: Loop, name: str) -> None:
         self.lines += ["", "", f"def {name}({', '.join(value.name for value in loop.parameters)}):"]
@@ -89,10 +105,8 @@ class _Printer:
         self.emit(f"return {self.expression(list(loop.results))}")
 
     def block(self, ops: Sequence[Op], kept: Collection[Value]) -> None:
-        last_use = {value: op for op in ops for value in (*op.defines, *op.reads)}
-        for op, following in itertools.zip_longest(ops, ops[1:]):
+        for op, following, dead in itertools.zip_longest(ops, ops[1:], dead_after(ops, kept)):
             self.statement(op)
-            dead = [v for v in (*op.reads, *op.defines) if last_use[v] is op and v not in kept]
             if dead:
                 self.emit(f"del {', '.join(value.name for value in dead)}")
             if _hands_over(op) and not _hands_over(following):
@@ -109,16 +123,17 @@ class _Printer:
             self.emit(f"{new.name} = {self.view(View(old, new.layout))}")
         if op.writes:
             op = op.map_operands(functools.partial(_after_write, dict(op.writes)))
-        call = f"{self.callable(op.target)}({self.arguments(op)})"
+        target, args = expanded(op)
+        call = f"{self.callable(target)}({self.arguments(args, op.kwargs)})"
         if any(leaves(op.results, Value)):
             call = f"{_pattern(op.results)} = {call}"
         layouts = ", ".join(str(value.layout) for value in op.defines)
         where = one_line(op.origin.source.replace("\\", "/").rpartition("/")[2])
         self.emit(f"{call}  # {layouts} {where}".rstrip(" #"))
 
-    def arguments(self, op: Op) -> str:
-        parts = [self.expression(arg) for arg in op.args]
-        for key, item in op.kwargs.items():
+    def arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+        parts = [self.expression(arg) for arg in args]
+        for key, item in kwargs.items():
             text = self.expression(item)
             parts.append(f"**{{{key!r}: {text}}}" if keyword.iskeyword(key) else f"{key}={text}")
         return ", ".join(parts)

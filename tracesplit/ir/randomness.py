@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tracesplit import _torch
-from tracesplit.ir.nodes import Op, Variable
+from tracesplit.ir.nodes import Draw, Op, Variable
 
 RNG = Variable("rng")
 
@@ -90,12 +90,9 @@ def reseed(seed: int, generator: torch.Generator) -> None:
     generator.manual_seed(seed)
 
 
-def explicit(op: Op, again: bool = False) -> Op:
-    """A random op as a call of `draw`, or of `redraw` if it has run before."""
+def keyed(op: Op, is_rerun: bool = False) -> Op:
+    """A random op, set to note its generator's state, or to start from the one that was noted."""
     if op.generator is None:
         return op
     key = op.defines[0].name if op.defines else f"{op.name}{id(op)}"
-    if again:
-        return op.replace(target=redraw, args=(RNG, key, op.target, *op.args), generator=None)
-    args = (RNG, key, op.generator, op.target, *op.args)
-    return op.replace(target=draw, args=args, generator=None)
+    return op.with_modes(draw=Draw(key, is_rerun))

@@ -1,4 +1,7 @@
-"""Sizes, costs and edges -> schedules. Nothing in this package imports torch."""
+"""Sizes, times and edges -> schedules, each with its peak and its time.
+
+One simulator judges every schedule. Nothing in this package imports torch.
+"""
 
 from tracesplit.partitioner.bound import least_time
 from tracesplit.partitioner.plan import Plan

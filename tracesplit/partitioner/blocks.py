@@ -21,9 +21,7 @@ _LARGEST_BLOCK = 400
 def block_policies(problem: Problem) -> Iterator[Policy]:
     """Policies for several block sizes and prices, with the dearer price on the earlier blocks."""
     readers = readers_from(problem, problem.boundary)
-    last_read = {
-        s: i for i, task in enumerate(problem.tasks[: problem.boundary]) for s in task.reads
-    }
+    last_read = problem.last_forward_read
     free = problem.held - problem.volatile
     for blocks in _partitions(problem, last_read, set(readers)):
         crossing = {

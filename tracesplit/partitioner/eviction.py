@@ -73,7 +73,7 @@ class _Round:
 
     def gaps(self, spots: list[int]) -> list[list[tuple[int, _Gap]]]:
         """For each spot, the gaps that reach it first, with the number of spots that they span."""
-        found: list[list[tuple[int, _Gap]]] = [[] for _ in spots]
+        by_spot: list[list[tuple[int, _Gap]]] = [[] for _ in spots]
         problem, moments = self.problem, self.trial.moments
         # A storage is rebuilt at the start of its reader's moment, so that must be a later one.
         reach = [moments[spot] - self.between_passes for spot in spots]
@@ -90,9 +90,9 @@ class _Round:
                 first = bisect.bisect_right(spots, start)
                 count = bisect.bisect_left(reach, moments[end]) - first
                 if count > 0 and not (packing and start != instance.birth):
-                    found[first].append((count, _Gap(start, end, instance)))
+                    by_spot[first].append((count, _Gap(start, end, instance)))
                 start = end
-        return found
+        return by_spot
 
     def run(self) -> Policy | None:
         spots = [spot for spot in self.hot_spots() if spot[0] < len(self.memory)]
@@ -118,8 +118,8 @@ class _Round:
                         ratio = option.cost / option.gain / count
                         heapq.heappush(queue, (ratio, -gap.end, next(serial), count, gap, option))
                 elif id(gap.instance) not in self.evicted:
-                    # A move that collides with an earlier one waits for the next round. It still
-                    # counts, or this round would go on to worse moves in its place.
+                    # `apply` skips a move that needs what an earlier one drops, and the next round
+                    # takes it up. Its gain counts all the same, or worse moves would be made now.
                     self.apply(move, gap, spot)
                     relief.append((until, move.gain))
                     excess -= move.gain

@@ -32,10 +32,10 @@ class Trial:
 
     @cached_property
     def instances_of(self) -> dict[int, list[Instance]]:
-        found = defaultdict(list)
+        instances = defaultdict(list)
         for instance in self.simulation.instances:
-            found[instance.storage].append(instance)
-        return found
+            instances[instance.storage].append(instance)
+        return instances
 
     def moment(self, position: int) -> int:
         """The step's own task that a position works towards."""

@@ -22,7 +22,7 @@ class Task(NamedTuple):
     """(read, written): the written storage takes the place of the read one, if that dies here."""
     copy_time: float = 0.0
     """The extra time for each of `reuses` that cannot happen."""
-    fragile: bool = False
+    reads_unsaved: bool = False
     """It reads an input that eager would let the caller change before backward."""
 
 
@@ -94,17 +94,23 @@ class Problem:
         return {s: i for i, task in enumerate(self.tasks[: self.length]) for s in task.writes}
 
     @cached_property
+    def last_forward_read(self) -> dict[int, int]:
+        return {s: i for i, task in enumerate(self.tasks[: self.boundary]) for s in task.reads}
+
+    @cached_property
     def packing_of(self) -> dict[int, Packing]:
         return {packing.storage: packing for packing in self.packings}
 
     @cached_property
     def rebuildable(self) -> frozenset[int]:
         """Storages that can be made again, whatever else has been dropped."""
-        found: set[int] = set()
+        storages: set[int] = set()
         for index, task in enumerate(self.tasks[: self.boundary]):
-            if task.rerunnable and all(s in found or self.survives(s, index) for s in task.reads):
-                found.update(task.writes)
-        return frozenset(found)
+            if task.rerunnable and all(
+                s in storages or self.survives(s, index) for s in task.reads
+            ):
+                storages.update(task.writes)
+        return frozenset(storages)
 
     def survives(self, storage: int, reader: int) -> bool:
         """Whether the storage can be kept from forward for a reader in backward."""

@@ -49,7 +49,7 @@ def peak_plans(problem: Problem) -> tuple[Plan, ...]:
 @functools.lru_cache(maxsize=32)
 def safe_plans(problem: Problem) -> tuple[Plan, ...]:
     """Nearly free plans, that rerun nothing from an input which eager would not have saved."""
-    safe = problem.pinning(lambda task: task.fragile)
+    safe = problem.pinning(lambda task: task.reads_unsaved)
     trials = _Frontier(safe, NEARLY_FREE)
     trials.descend(Trial(safe, like_eager(safe)), _STEP / 2)
     return tuple(trials.plans)
@@ -72,15 +72,13 @@ def saved_plans(problem: Problem) -> tuple[Plan, ...]:
     return tuple(plan for plan in plans if plan.time <= slowest)
 
 
-def resume(problem: Problem, limit: int | None, cuts: Mapping[int, tuple[int, ...]]) -> Plan:
+def resume(problem: Problem, limit: int, cuts: Mapping[int, tuple[int, ...]]) -> Plan:
     """The fastest backward from what a forward left that fits the limit, or else the smallest.
 
     `cuts` are those of the backward that this forward was planned with. Eviction alone may not find
     its way back to them.
     """
     eager = Trial(problem, like_eager(problem))
-    if limit is None or eager.plan.peak <= limit:
-        return eager.plan
     # Reruns are forward's ops, so the cap is on the whole step, as it was for the plan.
     slowest = SLOWEST * sum(task.time for task in problem.tasks[: problem.length])
     plans = []

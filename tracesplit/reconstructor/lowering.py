@@ -6,21 +6,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tracesplit.costs import Model, cost_of, device_of
-from tracesplit.costs.estimate import Cost
+from tracesplit.costs import PricedTrace
 from tracesplit.ir import Op, Trace, Value, Variable, primitives
 from tracesplit.ir.checker import check
+from tracesplit.ir.dataflow import last_uses, producers
+from tracesplit.ir.inplace import in_place
 from tracesplit.ir.loops import Loop, Sweep
 from tracesplit.ir.nodes import leaves, map_leaves, rebased
-from tracesplit.ir.randomness import RNG, explicit
+from tracesplit.ir.randomness import RNG, keyed
+from tracesplit.kernels import Cost, cost_of, device_of
 from tracesplit.partitioner import Schedule, simulate
 from tracesplit.reconstructor.saved import Saved, environment, proxify
-from tracesplit.rewrites import in_place
 
 GRADS = Variable("grads")
 
 
-class Entry(NamedTuple):
+class Forecast(NamedTuple):
     live_bytes: int
     """Just before the op."""
     seconds: float
@@ -38,26 +39,26 @@ class Passes:
     """Its leaves, in the order in which the traces pass them."""
     stages: tuple[tuple[int, ...], ...]
     """The inputs whose gradients are final at each yield."""
-    ledger: Mapping[Op, Entry]
+    forecasts: Mapping[Op, Forecast]
     """What the plan expects at the first op of each task."""
 
 
-def reconstruct(model: Model, schedule: Schedule, labels: Mapping[Value, str]) -> Passes:
+def reconstruct(priced: PricedTrace, schedule: Schedule, labels: Mapping[Value, str]) -> Passes:
     """`labels` names the inputs in the saved pytree."""
-    joint = model.joint
-    writer = _Writer(model, schedule)
+    joint = priced.joint
+    writer = _Writer(priced, schedule)
     forward = writer.ops(range(schedule.boundary))
     at_boundary = dict(writer.env)
 
-    wanted = _read_before_made(model, schedule)
+    wanted = _read_before_made(priced, schedule)
     spec = Saved(
-        activations={value.name: value for value in model.values if value in wanted},
+        activations={value.name: value for value in priced.values if value in wanted},
         inputs={labels.get(value, value.name): value for value in joint.inputs if value in wanted},
     )
     writer.env = environment(spec, proxify(spec))
     saved, proxies = tuple(writer.env), tuple(writer.env.values())
     backward = writer.ops(range(schedule.boundary, len(schedule.order)))
-    backward, stages = _with_hand_overs(backward, model, writer.env)
+    backward, stages = _with_hand_overs(backward, priced, writer.env)
 
     returns = (
         joint.outputs,
@@ -67,16 +68,16 @@ def reconstruct(model: Model, schedule: Schedule, labels: Mapping[Value, str]) -
     parameters = {"saved": proxies, "cotangents": joint.cotangents}
     forward_trace = Trace("forward", {"inputs": joint.inputs}, (RNG,), tuple(forward), returns)
     backward_trace = Trace("backward", parameters, (RNG, GRADS), tuple(backward))
-    if model.problem.resumed is None:
+    if priced.problem.resumed is None:
         check(forward_trace)
-    return Passes(forward_trace, check(backward_trace), spec, saved, stages, writer.ledger)
+    return Passes(forward_trace, check(backward_trace), spec, saved, stages, writer.forecasts)
 
 
-def _read_before_made(model: Model, schedule: Schedule) -> set[Value]:
-    made = set(model.joint.cotangents)
+def _read_before_made(priced: PricedTrace, schedule: Schedule) -> set[Value]:
+    made = set(priced.joint.cotangents)
     wanted: set[Value] = set()
     for index in schedule.order[schedule.boundary :]:
-        op = model.ops[index]
+        op = priced.ops[index]
         wanted.update(value for value in op.reads if value not in made)
         made.update(op.defines)
     return wanted
@@ -85,34 +86,34 @@ def _read_before_made(model: Model, schedule: Schedule) -> set[Value]:
 class _Writer:
     """Writes out tasks. Each run of an op after the first defines values of its own."""
 
-    def __init__(self, model: Model, schedule: Schedule) -> None:
-        self.model = model
+    def __init__(self, priced: PricedTrace, schedule: Schedule) -> None:
+        self.priced = priced
         self.order = schedule.order
-        self.simulation = simulate(model.problem, schedule)
-        self.ledger: dict[Op, Entry] = {}
-        self.device = device_of(model.joint)
+        self.simulation = simulate(priced.problem, schedule)
+        self.forecasts: dict[Op, Forecast] = {}
+        self.device = device_of(priced.joint)
         self.loops: dict[Loop, Loop] = {}
         self.env: dict[Value, Value] = {}
         self.runs: Counter[Value] = Counter()
-        if model.problem.resumed is not None:
-            self.runs.update(value for op in model.joint.forward for value in op.defines)
+        if priced.problem.resumed is not None:
+            self.runs.update(producers(priced.joint.forward).keys())
 
     def ops(self, positions: range) -> list[Op]:
         return [op for position in positions for op in self.task(position)]
 
     def task(self, position: int) -> list[Op]:
-        model, index = self.model, self.order[position]
-        op, ops = model.ops[index], []
+        priced, index = self.priced, self.order[position]
+        op, ops = priced.ops[index], []
 
         def is_reused(value: Value) -> bool:
-            return (position, model.number.get(value)) in self.simulation.reused
+            return (position, priced.number.get(value)) in self.simulation.reused
 
         if op.reuse is not None and is_reused(op.reuse.value):
             op = in_place(op)
-        op = explicit(op, again=any(self.runs[value] for value in op.defines))
+        op = keyed(op, is_rerun=any(self.runs[value] for value in op.defines))
         if isinstance(op.target, Loop):
             op = op.replace(target=self.loop(op.target))
-        op = _held_to_layouts(op, model.costs[index])
+        op = _held_to_layouts(op, priced.costs[index])
 
         reads = {value: self.env[value] for value in op.reads if value in self.env}
         for old, new in op.writes:
@@ -133,15 +134,15 @@ class _Writer:
         else:
             self.runs.update(op.defines)
         ops.append(op)
-        self.ledger[ops[0]] = self.entry(position)
+        self.forecasts[ops[0]] = self.forecast(position)
         return ops
 
-    def entry(self, position: int) -> Entry:
-        problem, simulation = self.model.problem, self.simulation
+    def forecast(self, position: int) -> Forecast:
+        problem, simulation = self.priced.problem, self.simulation
         task = problem.tasks[self.order[position]]
         moved = {new for old, new in task.reuses if (position, old) in simulation.reused}
         made = sum(problem.sizes[storage] for storage in task.writes if storage not in moved)
-        return Entry(simulation.memory[position] - task.workspace - made, task.time)
+        return Forecast(simulation.memory[position] - task.workspace - made, task.time)
 
     def loop(self, loop: Loop) -> Loop:
         def lowered(op: Op) -> Op:
@@ -162,16 +163,15 @@ def _held_to_layouts(op: Op, cost: Cost) -> Op:
     """Checks at run time the layouts that no measurement has confirmed."""
     if cost.layouts or not any(leaves(op.results, Value)):
         return op
-    layouts = map_leaves(lambda value: value.layout, op.results, Value)
-    return op.replace(target=primitives.conforming, args=(layouts, op.target, *op.args))
+    return op.with_modes(checks_layouts=True)
 
 
 def _with_hand_overs(
-    ops: Sequence[Op], model: Model, env: Mapping[Value, Value]
+    ops: Sequence[Op], priced: PricedTrace, env: Mapping[Value, Value]
 ) -> tuple[list[Op], tuple[tuple[int, ...], ...]]:
     """A gradient goes out once nothing reads it or its input, since a hook may change both."""
-    joint = model.joint
-    last = {value: i for i, op in enumerate(ops) for value in (*op.defines, *op.reads)}
+    joint = priced.joint
+    last = last_uses(ops)
     due: dict[int, list[Op]] = defaultdict(list)
     for slot, (views, owned) in enumerate(zip(joint.gradients, joint.owners, strict=True)):
         if views:

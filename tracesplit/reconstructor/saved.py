@@ -47,15 +47,15 @@ def proxify(tree: Any) -> Any:
 
 def environment(spec: Saved, saved: Saved) -> dict[Value, Any]:
     """Each value of `spec` with what stands in its place in `saved`: a proxy, or a tensor."""
-    found = {}
+    env = {}
     for part in ("activations", "inputs"):
         expected, given = getattr(spec, part), getattr(saved, part)
         if wrong := expected.keys() ^ given.keys():
             raise ValueError(f"saved.{part} is not this split's: it differs in {sorted(wrong)}.")
         for name, value in expected.items():
             leaf = given[name]
-            found[value] = leaf if isinstance(leaf, Value) else restored(leaf, value, name)
-    return found
+            env[value] = leaf if isinstance(leaf, Value) else restored(leaf, value, name)
+    return env
 
 
 def restored(tensor: Any, value: Value, name: str) -> torch.Tensor:

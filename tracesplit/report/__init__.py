@@ -1,4 +1,7 @@
-"""Explanations of a plan: as data, as text and as a page."""
+"""A choice of plan -> its explanation: as data, as text and as a page.
+
+The text and the page are made from the data alone, and users' names and lines stay text in both.
+"""
 
 import copy
 import html

@@ -5,9 +5,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tracesplit.choice import Candidate, Choice
 from tracesplit.ir import Op
 from tracesplit.partitioner.simulator import Instance
+from tracesplit.planner.choice import Candidate, Choice
 from tracesplit.reconstructor import Passes
 from tracesplit.report.saved_values import SavedValue
 
@@ -56,14 +56,14 @@ def _plain(value: Facts) -> Facts:
 def _timeline(candidate: Candidate) -> Facts:
     """Live bytes during each op, and when that op ends."""
     order, boundary = candidate.plan.schedule
-    tasks = candidate.model.problem.tasks
+    tasks = candidate.priced.problem.tasks
     ends = list(itertools.accumulate(tasks[index].time for index in order))
     return {"seconds": ends, "bytes": candidate.simulate().memory, "forward_ops": boundary}
 
 
 def _at_peak(candidate: Candidate) -> Facts:
     """The kinds add up to the peak."""
-    (plan, model), simulation = candidate, candidate.simulate()
+    (plan, priced), simulation = candidate, candidate.simulate()
     order, boundary = plan.schedule
     position = [*simulation.memory, plan.peak].index(plan.peak)
     values = sorted(_alive(candidate, position), key=lambda value: -value["nbytes"])
@@ -71,11 +71,11 @@ def _at_peak(candidate: Candidate) -> Facts:
     for value in values:
         kinds[value["kind"]] = kinds.get(value["kind"], 0) + value["nbytes"]
     index = order[position] if position < len(order) else None
-    kinds["incoming gradients"] = model.problem.incoming * (position >= boundary)
-    kinds["workspace"] = model.problem.overhead
-    kinds["workspace"] += 0 if index is None else model.problem.tasks[index].workspace
+    kinds["incoming gradients"] = priced.problem.incoming * (position >= boundary)
+    kinds["workspace"] = priced.problem.overhead
+    kinds["workspace"] += 0 if index is None else priced.problem.tasks[index].workspace
     return {
-        **_place(None if index is None else model.ops[index]),
+        **_place(None if index is None else priced.ops[index]),
         "pass": "forward" if position < boundary else "backward",
         "bytes_by_kind": {k: n for k, n in sorted(kinds.items(), key=lambda item: -item[1]) if n},
         "values": values,
@@ -83,13 +83,13 @@ def _at_peak(candidate: Candidate) -> Facts:
 
 
 def _alive(candidate: Candidate, position: int) -> Iterator[Facts]:
-    (plan, model), simulation = candidate, candidate.simulate()
+    (plan, priced), simulation = candidate, candidate.simulate()
     order, boundary = plan.schedule
-    problem, joint = model.problem, model.joint
+    problem, joint = priced.problem, priced.joint
     gradients, outputs = set(joint.gradient_values), set(joint.outputs)
 
     def kind(instance: Instance) -> str:
-        value = model.values[instance.storage]
+        value = priced.values[instance.storage]
         if value in gradients:
             return "finished gradients"
         if instance.birth >= boundary:
@@ -103,7 +103,7 @@ def _alive(candidate: Candidate, position: int) -> Iterator[Facts]:
         is_overwritten = (position, instance.storage) in simulation.reused
         nbytes = problem.sizes[instance.storage]
         if instance.birth <= position <= instance.death and nbytes and not is_overwritten:
-            value = model.values[instance.storage]
+            value = priced.values[instance.storage]
             yield _plain(
                 {
                     "name": value.name,
@@ -111,6 +111,6 @@ def _alive(candidate: Candidate, position: int) -> Iterator[Facts]:
                     "dtype": value.layout.dtype,
                     "nbytes": nbytes,
                     "kind": kind(instance),
-                    **_place(model.ops[order[instance.birth]]),
+                    **_place(priced.ops[order[instance.birth]]),
                 }
             )

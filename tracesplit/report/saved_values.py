@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 
 from tracesplit import costs
-from tracesplit.choice import Choice
-from tracesplit.costs.model import size_on
-from tracesplit.ir import Op, Value
+from tracesplit.ir import Op, Value, dataflow
+from tracesplit.kernels import device_of, size_on
+from tracesplit.planner.choice import Choice
 from tracesplit.reconstructor import Saved
 from tracesplit.report.wording import short_op
 from tracesplit.rewrites.chunking import scaled
@@ -28,26 +28,25 @@ class SavedValue:
 
 
 def saved_values(choice: Choice, spec: Saved) -> tuple[SavedValue, ...]:
-    plan, model = choice.chosen
-    joint, device = model.joint, costs.device_of(model.joint)
-    producer = {value: i for i, op in enumerate(joint.forward) for value in op.defines}
+    plan, priced = choice.chosen
+    joint, device = priced.joint, device_of(priced.joint)
+    producer = dataflow.producers(joint.forward)
     unpacked = {form.packed: form.value for form in joint.forms}
-    reader: dict[Value, int] = {}
-    for index in reversed(plan.schedule.order[plan.schedule.boundary :]):
-        reader.update(dict.fromkeys(model.ops[index].reads, index))
-    direct = {value: op for op in reversed(joint.backward) for value in op.reads}
+    order, boundary = plan.schedule
+    readers = dataflow.readers(priced.ops[index] for index in order[boundary:])
+    direct = dataflow.readers(joint.backward)
 
     def reason(value: Value, op: Op) -> str:
         if value in unpacked:
             ratio = unpacked[value].nbytes / value.nbytes
             return f"packed without loss, {ratio:.0f} times smaller"
-        if value not in reader:
+        if value not in readers:
             return "kept in case backward starts from other outputs"
         if value in direct:
-            use = f"read by {short_op(direct[value].name)}"
+            use = f"read by {short_op(direct[value][0].name)}"
         else:
-            use = f"needed to rerun {short_op(model.ops[reader[value]].name)}"
-        if value in direct and direct[value].target is scaled:
+            use = f"needed to rerun {short_op(readers[value][0].name)}"
+        if value in direct and direct[value][0].target is scaled:
             return "a gradient that was made with the loss, and waits for the cotangent"
         if op.pinned:
             return f"{use}; cannot be rerun: {op.pinned}"
@@ -57,12 +56,12 @@ def saved_values(choice: Choice, spec: Saved) -> tuple[SavedValue, ...]:
             return f"{use}; free, as it is an output"
         return f"{use}; cheaper kept than recomputed"
 
-    found = []
+    values = []
     for name, value in spec.activations.items():
-        op = joint.forward[producer[unpacked.get(value, value)]]
+        op = producer[unpacked.get(value, value)]
         shape, dtype = value.layout.shape, value.layout.dtype
         nbytes = size_on(value, device)
-        found.append(
+        values.append(
             SavedValue(name, shape, dtype, nbytes, op.name, *op.origin[:2], reason(value, op))
         )
-    return tuple(found)
+    return tuple(values)

@@ -1,4 +1,8 @@
-"""Trace -> trace. Only `chunked` changes any bit of a result."""
+"""Joint trace -> joint traces that compute the same in less memory.
+
+Only `chunked` changes any bit of a result. The others drop needless work, or offer the partitioner
+chances that it is free to leave.
+"""
 
 from collections.abc import Sequence
 
@@ -11,20 +15,20 @@ from tracesplit.rewrites.cleanup import (
     without_shape_reads,
 )
 from tracesplit.rewrites.forms import with_forms
-from tracesplit.rewrites.reuse import as_eager_sums, in_place, with_reuse
+from tracesplit.rewrites.reuse import as_eager_sums, with_reuse
 from tracesplit.rewrites.ties import with_stable_ties
 
-__all__ = ["as_eager_sums", "chunked", "in_place", "simplify", "tighten", "with_stable_ties"]
+__all__ = ["as_eager_sums", "chunked", "simplify", "tighten", "with_forms", "with_stable_ties"]
 
 
-def simplify(joint: Joint, spare: Sequence[Op] = (), is_separate: bool = False) -> Joint:
-    """Removes needless reads and ops. `spare` is a backward that must remain possible."""
+def simplify(joint: Joint, other_backward: Sequence[Op] = (), is_separate: bool = False) -> Joint:
+    """Removes needless reads and ops. `other_backward`, from other outputs, remains possible."""
     joint = joint.replace(backward=without_shape_reads(joint.backward))
-    if spare:
-        joint = with_reserve(joint, without_shape_reads(spare), is_separate)
+    if other_backward:
+        joint = with_reserve(joint, without_shape_reads(other_backward), is_separate)
     return without_dead_ops(joint)
 
 
-def tighten(joint: Joint, allow_partial: bool) -> Joint:
-    """Offers the partitioner shorter lifetimes, dead buffers and smaller forms."""
-    return with_forms(with_reuse(reordered(joint)), allow_partial)
+def tighten(joint: Joint) -> Joint:
+    """Shortens lifetimes, and marks the buffers that results could take over."""
+    return with_reuse(reordered(joint))

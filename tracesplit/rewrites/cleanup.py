@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from tracesplit.ir import Joint, Op, Value, View, primitives
+from tracesplit.ir import Joint, Op, Value, primitives
+from tracesplit.ir.dataflow import last_uses, producers
 
 aten = torch.ops.aten
 
@@ -57,17 +58,18 @@ def without_dead_ops(joint: Joint) -> Joint:
     return joint.replace(forward=alive(joint.forward), backward=backward)
 
 
-def with_reserve(joint: Joint, spare: Sequence[Op], is_separate: bool) -> Joint:
-    """Keeps the values from which `spare`, a backward from other outputs, can rebuild its needs.
+def with_reserve(joint: Joint, other_backward: Sequence[Op], is_separate: bool) -> Joint:
+    """Keeps the values from which a backward from other outputs can rebuild what it reads.
 
-    It can count on what the planned backward reads, unless it may run after that one.
+    What the planned backward reads is saved anyway. But with `is_separate` the other backward may
+    run after the planned one has freed that, and so cannot count on it.
     """
-    producer = {value: op for op in joint.forward for value in op.defines}
+    producer = producers(joint.forward)
     inputs = set(joint.inputs)
     seen = (
         set() if is_separate else {v for op in without_dead_ops(joint).backward for v in op.reads}
     )
-    pending = [value for op in spare for value in op.reads]
+    pending = [value for op in other_backward for value in op.reads]
     reserve = []
     while pending:
         value = pending.pop()
@@ -83,15 +85,13 @@ def with_reserve(joint: Joint, spare: Sequence[Op], is_separate: bool) -> Joint:
 def reordered(joint: Joint) -> Joint:
     """Moves each backward op that frees more than it allocates up to where it first can run."""
     ops = joint.backward
-    last_reader = {value: op for op in ops for value in op.reads}
-    kept = {*joint.inputs, *joint.cotangents, *joint.outputs, *joint.gradient_values}
-    local = {value for op in ops for value in op.defines}
+    last, local, kept = last_uses(ops), producers(ops), joint.boundary_values
     place: dict[Op, tuple[int, int]] = {}
     defined: dict[Value, tuple[int, int]] = {}
     touched: dict[Value, tuple[int, int]] = {}
     for index, op in enumerate(ops):
         place[op] = index, index
-        freed = [v for v in op.reads if last_reader[v] is op and v in local and v not in kept]
+        freed = [v for v in op.reads if last[v] == index and v in local and v not in kept]
         gain = sum(value.nbytes for value in freed) - sum(value.nbytes for value in op.defines)
         # An op that reads a saved value stays: moving it could move a rerun with it.
         if gain > 0 and not op.has_effect and all(v in local or v in kept for v in op.reads):
@@ -102,8 +102,3 @@ def reordered(joint: Joint) -> Joint:
         for value in op.reads:
             touched[value] = max(place[op], touched.get(value, place[op]))
     return joint.replace(backward=tuple(sorted(ops, key=place.__getitem__)))
-
-
-def covers(view: View) -> bool:
-    """Whether the view has every byte of its storage, once."""
-    return view.offset == 0 and view.layout.is_dense and view.layout.span == view.value.nbytes

@@ -1,15 +1,13 @@
 """Lossless smaller forms of saved values. The partitioner decides where they pay."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tracesplit.ir import Form, Joint, Layout, Op, Value, View, primitives
-from tracesplit.rewrites.cleanup import covers
+from tracesplit.ir import Form, Joint, Layout, Op, Value, View, dataflow, primitives
 
 aten = torch.ops.aten
 
@@ -63,14 +61,16 @@ def scatter_back(part: Tensor, whole: Layout, stride: tuple[int, ...], offset: i
 
 
 def with_forms(joint: Joint, allow_partial: bool) -> Joint:
-    producer = {value: op for op in joint.forward for value in op.defines}
-    readers: dict[Value, list[Op]] = defaultdict(list)
-    for op in joint.backward:
-        for value in op.reads:
-            readers[value].append(op)
+    """`allow_partial` admits forms that hold only what this backward reads of a value."""
+    producer, readers = dataflow.producers(joint.forward), dataflow.readers(joint.backward)
     forms = []
     for value, op in producer.items():
-        if op.pinned or value.nbytes < _SMALLEST or not covers(value.whole) or value not in readers:
+        if (
+            op.pinned
+            or value.nbytes < _SMALLEST
+            or not value.whole.covers_storage
+            or value not in readers
+        ):
             continue
         form = _mask(value, op, producer) or _indices(value, op)
         if form is None and allow_partial:
@@ -111,7 +111,7 @@ def _fills(op: Op, value: Value, targets: tuple[Any, ...]) -> bool:
     if op.target not in targets:
         return False
     written = op.args[0]
-    return not op.writes or (covers(written) and written.layout.dtype == value.layout.dtype)
+    return not op.writes or (written.covers_storage and written.layout.dtype == value.layout.dtype)
 
 
 def _mask(value: Value, op: Op, producer: dict[Value, Op]) -> Form | None:

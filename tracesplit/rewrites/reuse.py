@@ -3,74 +3,33 @@
 This only marks the chance. The simulator decides, for each run, whether the operand is dead.
 """
 
-from typing import Any
-
 import torch
 
-from tracesplit.ir import Joint, Op, Value, View
-from tracesplit.rewrites.cleanup import covers
+from tracesplit.ir import Joint, Op, View
+from tracesplit.ir.dataflow import last_uses, producers
+from tracesplit.ir.inplace import candidates
 
 aten = torch.ops.aten
-
-_SMALLEST = 1024
-
-_POINTWISE = {
-    aten.add.Tensor: "out",
-    aten.sub.Tensor: "out",
-    aten.mul.Tensor: "out",
-    aten.div.Tensor: "out",
-    aten.pow.Tensor_Scalar: "Tensor_Scalar_out",
-    aten.where.self: "self_out",
-    **{
-        getattr(aten, name).default: "out"
-        for name in ("neg", "exp", "log", "sqrt", "rsqrt", "sin", "cos", "tanh", "sigmoid")
-    },
-    **{getattr(aten, name).default: "out" for name in ("silu", "leaky_relu", "clamp", "erf")},
-    **{
-        getattr(aten, f"{name}_backward").default: "grad_input"
-        for name in ("threshold", "silu", "tanh", "sigmoid", "leaky_relu")
-    },
-}
-"""Ops with the overload that runs the same kernel into a given tensor."""
-
-_ROW_WISE: dict[Any, int] = {
-    aten._softmax.default: 1,
-    aten._log_softmax.default: 1,
-    aten._softmax_backward_data.default: 2,
-    aten._log_softmax_backward_data.default: 2,
-}
-"""On the CPU these read a whole row before they write it. The number is the position of `dim`."""
-
-_FIRST_OPERAND = {
-    aten.mul.Scalar: aten.mul_.Scalar,
-    aten.div.Scalar: aten.div_.Scalar,
-    aten.add.Scalar: aten.add_.Scalar,
-    aten.relu.default: aten.relu_.default,
-    aten.masked_fill.Scalar: aten.masked_fill_.Scalar,
-}
-"""Ops whose `out=` overload makes a temporary, with their in-place twins."""
 
 
 def with_reuse(joint: Joint) -> Joint:
     """Marks each op's best candidate: one that eager would drop there, if there is one."""
-    last_reader = {value: op for op in joint.ops for value in op.reads}
-    last_in_forward = {value: op for op in joint.forward for value in op.reads}
-    kept = {*joint.inputs, *joint.cotangents, *joint.outputs, *joint.gradient_values}
-    from_forward = {value for op in joint.forward for value in op.defines}
+    ops, boundary = joint.ops, len(joint.forward)
+    last, last_in_forward = last_uses(ops), last_uses(joint.forward)
+    kept, from_forward = joint.boundary_values, producers(joint.forward)
 
-    def mark(op: Op, is_backward: bool) -> Op:
+    def mark(position: int, op: Op) -> Op:
         def rank(view: View) -> tuple[bool, bool]:
-            is_last = last_reader[view.value] is op
-            may_be_saved = is_backward and view.value in from_forward
-            return is_last and not may_be_saved, is_last or last_in_forward.get(view.value) is op
+            is_last = last[view.value] == position
+            may_be_saved = position >= boundary and view.value in from_forward
+            ends_forward_use = last_in_forward.get(view.value) == position
+            return is_last and not may_be_saved, is_last or ends_forward_use
 
         views = [view for view in candidates(op) if view.value not in kept]
         return op.replace(reuse=max(views, key=rank)) if views and _rounds_alike(op) else op
 
-    return joint.replace(
-        forward=tuple(mark(op, False) for op in joint.forward),
-        backward=tuple(mark(op, True) for op in joint.backward),
-    )
+    marked = tuple(mark(position, op) for position, op in enumerate(ops))
+    return joint.replace(forward=marked[:boundary], backward=marked[boundary:])
 
 
 def as_eager_sums(joint: Joint) -> Joint:
@@ -84,47 +43,7 @@ def as_eager_sums(joint: Joint) -> Joint:
     return joint.replace(backward=tuple(map(mark, joint.backward)))
 
 
-def candidates(op: Op) -> list[View]:
-    result = op.results
-    if not isinstance(result, Value) or result.nbytes < _SMALLEST:
-        return []
-    if op.target in _POINTWISE:
-        operands = op.operands
-    elif op.target in _FIRST_OPERAND or (op.target in _ROW_WISE and _is_along_rows(op, result)):
-        operands = op.operands[:1]
-    else:
-        return []
-    return [
-        view
-        for view in operands
-        if view.layout == result.layout
-        and view.value.nbytes == result.nbytes
-        and covers(view)
-        and all(other == view for other in op.operands if other.value is view.value)
-    ]
-
-
 def _rounds_alike(op: Op) -> bool:
     """Strided complex products take another path through their kernel when they run in place."""
     is_sum = op.target is aten.add.Tensor and not op.kwargs
     return is_sum or not op.results.layout.dtype.is_complex
-
-
-def _is_along_rows(op: Op, result: Value) -> bool:
-    layout = result.layout
-    is_last = op.args[_ROW_WISE[op.target]] in (-1, len(layout.shape) - 1)
-    return is_last and layout.device.type == "cpu" and layout.stride[-1] == 1
-
-
-def in_place(op: Op) -> Op:
-    """The op, writing over the operand that it has marked."""
-    assert op.reuse is not None
-    target: Any = op.target
-    written = op.replace(results=None, writes=((op.reuse.value, op.results),), reuse=None)
-    if target in _FIRST_OPERAND:
-        return written.replace(target=_FIRST_OPERAND[target])
-    overload = getattr(target.overloadpacket, _POINTWISE.get(target, "out"))
-    keyword = "grad_input" if hasattr(target.overloadpacket, "grad_input") else "out"
-    if target is aten._softmax_backward_data.default:
-        keyword = "grad_input"
-    return written.replace(target=overload, kwargs={**op.kwargs, keyword: op.reuse})

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tracesplit.ir import Joint, Op, Value
+from tracesplit.ir.dataflow import producers
 from tracesplit.ir.operators import argument, family
 
 aten = torch.ops.aten
@@ -42,12 +43,14 @@ _REASON = "it is compared with one of its own elements, and a rerun could round 
 
 
 def with_stable_ties(
-    joint: Joint, spare: Sequence[Op] = (), kept: Collection[Value] | None = None
+    joint: Joint, other_backward: Sequence[Op] = (), kept: Collection[Value] | None = None
 ) -> Joint:
-    """`spare` is another backward that may run. If forward has run, `kept` is what it has left."""
-    producer = {value: op for op in joint.forward for value in op.defines}
+    """`other_backward` may run too. If forward has run, `kept` is what it has left."""
+    producer = producers(joint.forward)
     backward = tuple(_in_one_op(op, producer) for op in joint.backward)
-    pickers = _compared(joint.forward, (*backward, *(_in_one_op(op, producer) for op in spare)))
+    pickers = _compared(
+        joint.forward, (*backward, *(_in_one_op(op, producer) for op in other_backward))
+    )
     held = {op for picker in pickers for op in _rounding_before(picker, producer)}
     if kept is not None:
         held = {op for op in held if any(value in kept for value in op.defines)}
@@ -89,22 +92,22 @@ def _picks(op: Op) -> bool:
 def _compared(forward: Sequence[Op], backward: Sequence[Op]) -> set[Op]:
     """The ops whose picked elements reach a comparison."""
     carries: dict[Value, set[Op]] = {}
-    found: set[Op] = set()
+    compared: set[Op] = set()
     for position, op in enumerate((*forward, *backward)):
         pickers = {picker for value in op.reads for picker in carries.get(value, ())}
         if family(op) in _COMPARES:
             # A picked element beside a constant is no tie.
-            found |= {p for p in pickers if len(op.reads) > 1 or op.reads[0] not in p.defines}
+            compared |= {p for p in pickers if len(op.reads) > 1 or op.reads[0] not in p.defines}
         is_picker = position < len(forward) and _picks(op)
         if is_picker or (pickers and family(op) in _KEEPS_A_TIE):
             floats = (value for value in op.defines if value.layout.dtype.is_floating_point)
             carries.update(dict.fromkeys(floats, pickers | {op} if is_picker else pickers))
-    return found
+    return compared
 
 
 def _rounding_before(picker: Op, producer: dict[Value, Op]) -> set[Op]:
     """The last ops that round the elements from which it picks."""
-    values, seen, found = list(picker.reads), set(picker.reads), set()
+    values, seen, rounding = list(picker.reads), set(picker.reads), set()
     for value in values:
         if value in producer and value.layout.dtype.is_floating_point:
             op = producer[value]
@@ -112,5 +115,5 @@ def _rounding_before(picker: Op, producer: dict[Value, Op]) -> set[Op]:
                 values += [each for each in op.reads if each not in seen]
                 seen.update(op.reads)
             else:
-                found.add(op)
-    return found
+                rounding.add(op)
+    return rounding

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from tracesplit import _torch
-from tracesplit.errors import TraceSplitError
+from tracesplit.errors import RecordingFailed, TraceSplitError, as_original_error
 from tracesplit.ir import Layout, Value, primitives
 from tracesplit.ir.randomness import Draws
-from tracesplit.runtime.resuming import History, Resumed
-from tracesplit.runtime.step import plainly
+from tracesplit.runtime.step import Resumed, Resumer, plainly
 from tracesplit.tracer import Cotangents, wrappers
 from tracesplit.tracer.wrappers import Structure
 
@@ -40,18 +39,18 @@ class Run:
     def take(self, slots: Sequence[int]) -> list[Gradient]:
         """Runs until these inputs' gradients are final, and gives them away."""
         grads = self.grads
-        found: list[Gradient] = []
+        taken: list[Gradient] = []
         for slot in slots:
             structure = self.structures[slot]
             if structure is None:
-                found.append(None)
+                taken.append(None)
                 continue
             while slot not in grads:
                 plainly(self.dtype, next, self.stages)
             leaves = grads.pop(slot)
             is_plain = type(structure) is Layout
-            found.append(leaves[0] if is_plain else wrappers.unflatten(structure, iter(leaves)))
-        return found
+            taken.append(leaves[0] if is_plain else wrappers.unflatten(structure, iter(leaves)))
+        return taken
 
     def finish(self) -> None:
         """Runs the ops after the last gradient, which are there for their effects."""
@@ -83,25 +82,29 @@ def describe(cotangents: Sequence[Gradient]) -> tuple[list[Tensor], Cotangents]:
     return leaves, tuple(structures)
 
 
+@as_original_error()
 def resume(
-    history: History, kept: dict[Value, Tensor], rng: Draws, cotangents: list[Gradient], dtype: Any
+    resumer: Resumer, kept: dict[Value, Tensor], rng: Draws, cotangents: list[Gradient], dtype: Any
 ) -> tuple[Run, Resumed]:
     """Starts a backward for whatever cotangents have come. Empties `kept` and `cotangents`."""
     leaves, structures = describe(cotangents)
     try:
-        resumed = history.backward(structures, leaves, kept)
-    except (RuntimeError, AttributeError, LookupError):
-        # A custom backward that uses up state deep in its ctx cannot be traced for other strides.
-        natural = tuple(s and n for s, n in zip(structures, history.graph.natural, strict=True))
+        resumed = resumer.backward(structures, leaves, kept)
+    except RecordingFailed:
+        # A custom backward that changes an object on its ctx can be recorded only once. That
+        # recording was for the natural strides, so the cotangents are copied to those.
+        natural = tuple(s and n for s, n in zip(structures, resumer.natural, strict=True))
         if natural == structures or not all(type(n) is Layout for n in natural if n):
             raise
         layouts = [layout for layout in natural if isinstance(layout, Layout)]
         leaves = [primitives.conformed(*pair) for pair in zip(leaves, layouts, strict=True)]
-        resumed = history.backward(natural, leaves, kept)
-    saved = [kept[value] for value in resumed.needs]
+        resumed = resumer.backward(natural, leaves, kept)
+    saved = [kept[value] for value in resumed.passes.saved]
     kept.clear()
     cotangents.clear()
-    return Run(resumed.run, resumed.backward.structures, saved, leaves, rng, dtype), resumed
+    return Run(
+        resumed.passes.backward.function, resumed.backward.structures, saved, leaves, rng, dtype
+    ), resumed
 
 
 def is_batched(cotangents: Sequence[Gradient]) -> bool:
@@ -110,25 +113,31 @@ def is_batched(cotangents: Sequence[Gradient]) -> bool:
     )
 
 
+@as_original_error()
 def differentiate(
-    history: History,
+    resumer: Resumer,
     kept: dict[Value, Tensor],
     rng: Draws,
     cotangents: Sequence[Gradient],
+    dtype: torch.dtype,
     targets: Callable[[], list[Tensor]],
 ) -> list[Gradient]:
     """All gradients at once, for batched cotangents or `create_graph`. No budget applies."""
     if is_batched(cotangents):
-        return _for_each(cotangents, lambda one: differentiate(history, kept, rng, one, targets))
+        return _for_each(
+            cotangents, lambda one: differentiate(resumer, kept, rng, one, dtype, targets)
+        )
     create_graph = torch.is_grad_enabled()
     leaves, structures = describe(cotangents)
-    resumed = history.backward(structures, leaves, kept, create_graph)
-    backward, dtype = resumed.backward, history.graph.recorder.default_dtype
-    saved = [kept[value] for value in resumed.needs]
-    run = Run(resumed.run, backward.structures, saved, list(leaves), rng, dtype)
+    resumed = resumer.backward(structures, leaves, kept, create_graph)
+    backward = resumed.backward
+    saved = [kept[value] for value in resumed.passes.saved]
+    run = Run(
+        resumed.passes.backward.function, backward.structures, saved, list(leaves), rng, dtype
+    )
     grads = run.take(range(len(backward.structures)))
     run.finish()
-    if resumed.history is None or not any(backward.has_history):
+    if resumed.next_order is None or not any(backward.has_history):
         return grads
     kept = kept | dict(zip(backward.cotangents, leaves, strict=True))
     results = [
@@ -137,7 +146,8 @@ def differentiate(
         if flag and g is not None
     ]
     edges = [*targets(), *(cotangent for cotangent in cotangents if cotangent is not None)]
-    attached = iter(_torch.direct_apply(_Derivative)((resumed.history, kept, rng, results), *edges))
+    state = resumed.next_order, kept, rng, dtype, results
+    attached = iter(_torch.direct_apply(_Derivative)(state, *edges))
     return [
         next(attached) if flag else g for g, flag in zip(grads, backward.has_history, strict=True)
     ]
@@ -148,7 +158,7 @@ class _Derivative(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, state: Any, *edges: Tensor) -> tuple[Tensor, ...]:
-        ctx.history, kept, ctx.rng, results = state
+        ctx.resumer, kept, ctx.rng, ctx.dtype, results = state
         ctx.values = tuple(kept)
         ctx.save_for_backward(*kept.values(), *edges)
         ctx.set_materialize_grads(False)
@@ -158,7 +168,9 @@ class _Derivative(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Gradient) -> tuple[Gradient, ...]:
         saved = ctx.saved_tensors
         kept, edges = dict(zip(ctx.values, saved, strict=False)), list(saved[len(ctx.values) :])
-        return None, *differentiate(ctx.history, kept, ctx.rng, cotangents, lambda: edges)
+        return None, *differentiate(
+            ctx.resumer, kept, ctx.rng, cotangents, ctx.dtype, lambda: edges
+        )
 
 
 def _for_each(

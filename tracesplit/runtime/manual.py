@@ -11,13 +11,14 @@ from torch import Tensor
 from tracesplit import _torch
 from tracesplit.errors import TraceError, TraceSplitError
 from tracesplit.ir import Layout
-from tracesplit.ir.primitives import Diverged
+from tracesplit.ir.modes import Diverged
 from tracesplit.ir.randomness import Draws, default_generator
 from tracesplit.reconstructor import Saved, environment
 from tracesplit.runtime import backward
 from tracesplit.runtime.backward import Gradient, Run
 from tracesplit.runtime.step import Step
-from tracesplit.tracer import Call, objects, wrappers
+from tracesplit.tracer import Call, wrappers
+from tracesplit.tracer.state import objects
 
 
 class Gradients(NamedTuple):
@@ -59,45 +60,50 @@ def saved_spec(step: Step) -> Saved:
 
 
 def forward(step: Step, call: Call) -> tuple[Any, Saved]:
-    program = step.program
-    if problem := program.guard.explain(call):
+    convention = step.convention
+    if problem := convention.guard.explain(call):
         raise TraceError(f"The call does not fit this split: {problem}. Split it again.")
-    found: Any = program.guard.check(call)
-    if any(found[s.position].device != s.values[0].layout.device for s in program.inputs):
+    bound: Any = convention.guard.check(call)
+    if any(
+        bound[s.position].device != s.values[0].layout.device for s in convention.arguments.plain
+    ):
         raise TraceError("This split was planned on the meta device, and has no data to run on.")
     with torch.no_grad():
         try:
-            outputs, saved, reserve, rng = step.forward(found)
+            outputs, saved, reserve, rng = step.forward(bound)
         except Diverged as fork:
-            where = program.branches[fork.index].source
+            expected, origin = convention.branches[fork.index]
             raise TraceError(
-                f"The call does not fit this split: the tensor value read at {where} is "
-                f"{fork.found}, not {program.expected[fork.index]}. Split it again."
+                f"The call does not fit this split: the tensor value read at {origin.source} is "
+                f"{fork.actual}, not {expected}. Split it again."
             ) from None
         outputs = [output.detach() for output in outputs]
-        step.update_inputs(found, outputs)
+        step.update_inputs(bound, outputs)
     values = (*step.passes.saved, *step.joint.reserve)
     tensors = dict(zip(values, (*saved, *reserve), strict=True))
-    slots = {id(found[source.position]): i for i, source in enumerate(program.sources)}
+    slots = {
+        id(bound[source.position]): i
+        for i, source in enumerate(convention.arguments.differentiable)
+    }
     constants: dict[str, Any] = {
         "draws": {
             key: (slot, str(state.device), bytes(state.get_state().tolist()))
             for key, (slot, state) in rng.states.items()
         },
-        "subclasses": {s.name: _attributes(s.structure) for s in program.subclasses},
+        "subclasses": {s.name: _attributes(s.structure) for s in convention.arguments.subclasses},
         "call": _outline(call[:2], slots),
     }
     spec = saved_spec(step)
     activations = {name: tensors[value] for name, value in spec.activations.items()}
     inputs = {name: tensors[value] for name, value in spec.inputs.items()}
     constants["versions"] = _Versions(activations | inputs)
-    return step.result(found, outputs), Saved(activations, inputs, constants)
+    return step.result(bound, outputs), Saved(activations, inputs, constants)
 
 
 def backward_by_hand(step: Step, saved: Saved, cotangents: Any) -> Gradients:
     if not isinstance(saved, Saved):
         raise TypeError(f"saved must be what forward returned, not {type(saved).__name__}.")
-    program = step.program
+    convention = step.convention
     with torch.no_grad():
         kept = environment(saved_spec(step), saved)
         saved.constants["versions"].check(saved)
@@ -106,12 +112,14 @@ def backward_by_hand(step: Step, saved: Saved, cotangents: Any) -> Gradients:
         rng = _draws(step, saved.constants["draws"])
         if (planned := step.as_planned(leaves, structures)) is not None:
             needed = [kept[value] for value in step.passes.saved]
-            run = Run(step.run_backward, step.structures, needed, planned, rng, step.dtype)
+            run = Run(
+                step.passes.backward.function, step.structures, needed, planned, rng, step.dtype
+            )
         else:
-            run, _ = backward.resume(step.history, kept, rng, given, step.dtype)
-        grads = run.take(range(len(program.sources)))
+            run, _ = backward.resume(step.resumer, kept, rng, given, step.dtype)
+        grads = run.take(range(len(convention.arguments.differentiable)))
         run.finish()
-        for slot, source in enumerate(program.sources):
+        for slot, source in enumerate(convention.arguments.differentiable):
             if (extra := direct.get(source.position)) is not None:
                 grads[slot] = extra if (own := grads[slot]) is None else own + extra
     unplaced = dict(enumerate(grads))
@@ -121,7 +129,9 @@ def backward_by_hand(step: Step, saved: Saved, cotangents: Any) -> Gradients:
         return grads[slot]
 
     args, kwargs = _filled(saved.constants["call"], place)
-    return Gradients(args, kwargs, {program.sources[i].name: g for i, g in unplaced.items()})
+    return Gradients(
+        args, kwargs, {convention.arguments.differentiable[i].name: g for i, g in unplaced.items()}
+    )
 
 
 def _attributes(structure: Any) -> dict[str, Any]:
@@ -130,8 +140,7 @@ def _attributes(structure: Any) -> dict[str, Any]:
 
 
 def _draws(step: Step, states: Mapping[str, tuple[int, str, bytes]]) -> Draws:
-    devices = [g.device for g, _ in step.program.lineage.graph.recorder.inputs.generators]
-    rng = Draws([default_generator(device) for device in devices])
+    rng = Draws([default_generator(each.device) for each in step.convention.arguments.generators])
     for key, (slot, device, state) in states.items():
         generator = torch.Generator(device)
         generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
@@ -178,32 +187,36 @@ class _Passthrough(list[Any]):
 
 def _sorted_cotangents(step: Step, cotangents: Any) -> tuple[list[Gradient], dict[int, Tensor]]:
     """The cotangent of each differentiable output, and of each input that is itself returned."""
-    program = step.program
-    shape = program.result(_Passthrough(), [_Marker(n, True) for n in program.returned], {})
-    found: dict[_Marker, Tensor] = {}
-    _match(shape, cotangents, "cotangents", found)
-    given = [found.get(_Marker(number, True)) for number in program.differentiable]
-    for number, cotangent in zip(program.differentiable, given, strict=True):
-        structure = program.outputs[number].structure
+    convention = step.convention
+    shape = convention.returns.build(
+        _Passthrough(), [_Marker(n, True) for n in convention.returns.used], {}
+    )
+    by_marker: dict[_Marker, Tensor] = {}
+    _match(shape, cotangents, "cotangents", by_marker)
+    given = [by_marker.get(_Marker(number, True)) for number in convention.returns.differentiable]
+    for number, cotangent in zip(convention.returns.differentiable, given, strict=True):
+        structure = convention.returns.outputs[number].structure
         layout = structure.layout if isinstance(structure, wrappers.Wrapper) else structure
         if cotangent is not None and (cotangent.shape, cotangent.dtype) != (
             layout.shape,
             layout.dtype,
         ):
             raise ValueError(f"A cotangent is {Layout.of(cotangent)}, but its output is {layout}.")
-    direct = {m.number: tensor for m, tensor in found.items() if not m.is_output}
-    for update in program.updates:
+    direct = {m.number: tensor for m, tensor in by_marker.items() if not m.is_output}
+    for update in convention.effects.updates:
         if update.has_history and update.position in direct:
-            given[program.differentiable.index(update.output)] = direct.pop(update.position)
+            given[convention.returns.differentiable.index(update.output)] = direct.pop(
+                update.position
+            )
     return given, direct
 
 
-def _match(shape: Any, given: Any, path: str, found: dict[_Marker, Tensor]) -> None:
+def _match(shape: Any, given: Any, path: str, by_marker: dict[_Marker, Tensor]) -> None:
     if given is None or objects.is_value(shape) or objects.is_opaque(shape):
         return
     if isinstance(shape, _Marker):
         if isinstance(given, Tensor):
-            found[shape] = found[shape] + given if shape in found else given
+            by_marker[shape] = by_marker[shape] + given if shape in by_marker else given
         elif shape.is_output:
             raise TypeError(f"{path} must be a tensor or None, not {type(given).__name__}.")
         return
@@ -214,4 +227,4 @@ def _match(shape: Any, given: Any, path: str, found: dict[_Marker, Tensor]) -> N
     elif isinstance(given, Tensor) or not objects.children(given).keys() <= parts.keys():
         raise ValueError(f"{path} must be shaped like the output, which has {list(parts)}.")
     for key, item in objects.children(given).items():
-        _match(parts[key], item, f"{path}[{key!r}]", found)
+        _match(parts[key], item, f"{path}[{key!r}]", by_marker)

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,9 +14,7 @@ from tracesplit.ir.randomness import Draws
 from tracesplit.reconstructor import restored
 from tracesplit.runtime import backward
 from tracesplit.runtime.backward import Finished, Gradient, Run
-
-if TYPE_CHECKING:
-    from tracesplit.runtime.bridge import Chain
+from tracesplit.runtime.chain import Chain
 
 
 class Pending:
@@ -38,7 +36,7 @@ class Pending:
 
     def __init__(
         self,
-        chain: "Chain",
+        chain: Chain,
         sources: list[Tensor],
         saved: list[Tensor],
         reserve: list[Tensor],
@@ -55,7 +53,7 @@ class Pending:
         self.sources = [(weakref.ref(tensor), tensor.grad_fn) for tensor in sources]
         self.reserve = [(tensor, _torch.version(tensor)) for tensor in reserve] if reserve else []
         self.watched = []
-        for index, name in chain.fragile:
+        for index, name in chain.unsaved_inputs:
             self.watched.append((weakref.ref(saved[index]), _torch.version(saved[index]), name))
 
     def unpack(self, holder: Any) -> list[Tensor]:
@@ -81,19 +79,19 @@ class Pending:
                     "from it inside the compiled function, where its gradient cannot be seen. "
                     "Compile the code before and after that tensor separately."
                 )
-        is_late = self.is_released and step.program.lineage.is_divisible
+        is_late = self.is_released and step.convention.lineage.is_divisible
         saved = None if is_late else self.unpack(holder)
         if saved is not None and not torch.is_grad_enabled() and _fit(cotangents, chain.strides):
             leaves = [c for c in cotangents if c is not None]
             cotangents.clear()
             run: Run | Finished = Run(
-                step.run_backward, step.structures, saved, leaves, self.rng, step.dtype
+                step.passes.backward.function, step.structures, saved, leaves, self.rng, step.dtype
             )
         else:
             run = self.start_slowly(saved, cotangents)
         if (self.reserve or not chain.is_single) and not _torch.keeps_graph():
             self.is_released = True
-            if not step.program.lineage.is_divisible:
+            if not step.convention.lineage.is_divisible:
                 self.reserve = []
         return run
 
@@ -108,7 +106,9 @@ class Pending:
         planned = None if is_unbounded else step.as_planned(leaves, structures)
         if saved is not None and planned is not None:
             cotangents.clear()
-            return Run(step.run_backward, step.structures, saved, planned, self.rng, step.dtype)
+            return Run(
+                step.passes.backward.function, step.structures, saved, planned, self.rng, step.dtype
+            )
         del leaves, planned
         kept: dict[Value, Tensor] = dict(zip(step.passes.saved, saved or (), strict=False))
         if saved is not None:
@@ -125,9 +125,11 @@ class Pending:
                     "create_graph" if torch.is_grad_enabled() else "batched cotangents"
                 )
                 return Finished(
-                    backward.differentiate(step.history, kept, self.rng, cotangents, self.targets)
+                    backward.differentiate(
+                        step.resumer, kept, self.rng, cotangents, step.dtype, self.targets
+                    )
                 )
-            run, resumed = backward.resume(step.history, kept, self.rng, cotangents, step.dtype)
+            run, resumed = backward.resume(step.resumer, kept, self.rng, cotangents, step.dtype)
         except TraceSplitError as error:
             if changed:
                 raise _changed(changed[0]) from error
@@ -136,9 +138,9 @@ class Pending:
         return run
 
     def targets(self) -> list[Tensor]:
-        found = []
+        tensors = []
         for (reference, node), source in zip(
-            self.sources, self.chain.step.program.sources, strict=True
+            self.sources, self.chain.step.convention.arguments.differentiable, strict=True
         ):
             tensor = reference()
             if tensor is None or tensor.grad_fn is not node:
@@ -146,8 +148,8 @@ class Pending:
                     f"create_graph needs the input {source.name}, which is gone or was changed in "
                     "place. Keep a reference to it, unchanged, until backward has run."
                 )
-            found.append(tensor)
-        return found
+            tensors.append(tensor)
+        return tensors
 
     def arrive(self, outputs: tuple[int, ...], cotangents: list[Gradient]) -> None:
         task = _torch.backward_id()

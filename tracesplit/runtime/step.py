@@ -1,32 +1,22 @@
 """A planned call: its generated code, and the work around its forward. Autograd is not here."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from tracesplit import _torch
-from tracesplit.choice import Choice
 from tracesplit.errors import TraceError
 from tracesplit.ir import Layout, Value, primitives
-from tracesplit.ir.printer import load, print_trace
+from tracesplit.ir.modes import Diverged, default_dtype
 from tracesplit.ir.randomness import Draws
+from tracesplit.planner.choice import Choice
 from tracesplit.reconstructor import Passes
-from tracesplit.runtime.resuming import History
-from tracesplit.tracer import Cotangents, Program, wrappers
+from tracesplit.tracer import Backward, Cotangents, Program, wrappers
 from tracesplit.tracer.outputs import Output
-
-
-def input_labels(program: Program) -> dict[Value, str]:
-    """The user's name for each input, made unique."""
-    labels: dict[str, Value] = {}
-    for source in program.inputs:
-        (value,) = source.values
-        labels[source.name if source.name not in labels else value.name] = value
-    return {value: label for label, value in labels.items()}
 
 
 def plainly(dtype: torch.dtype, function: Callable[..., Any], *args: Any) -> Any:
@@ -44,38 +34,62 @@ def plainly(dtype: torch.dtype, function: Callable[..., Any], *args: Any) -> Any
         modes.enter_context(_torch.no_autocast())
         modes.enter_context(_torch.no_torch_function())
         if torch.get_default_dtype() is not dtype:
-            modes.enter_context(primitives.default_dtype(dtype))
+            modes.enter_context(default_dtype(dtype))
         with _torch.below_autograd():
             return function(*args)
 
 
+@dataclass(frozen=True, eq=False)
+class Resumed:
+    """A backward that starts from what a forward has kept."""
+
+    passes: Passes
+    backward: Backward
+    peak: int
+    next_order: "Resumer | None"
+    """With `create_graph`: for the derivatives of its gradients."""
+
+
+class Resumer(Protocol):
+    """Gives the backwards that were not planned with the forward."""
+
+    natural: Cotangents
+    """The cotangents that `ones_like` would give."""
+
+    def backward(
+        self,
+        cotangents: Cotangents,
+        leaves: Sequence[Tensor],
+        kept: Mapping[Value, Tensor],
+        create_graph: bool = False,
+    ) -> Resumed:
+        """Raises `RecordingFailed`."""
+
+
 class Step:
     def __init__(
-        self, program: Program, cotangents: Cotangents, choice: Choice, passes: Passes
+        self,
+        program: Program,
+        cotangents: Cotangents,
+        structures: tuple[wrappers.Structure | None, ...],
+        choice: Choice,
+        passes: Passes,
+        resumer: Resumer,
     ) -> None:
+        """`cotangents` are those that it is planned for, and `structures` its gradients'."""
         self.program = program
+        self.convention = convention = program.convention
         self.cotangents = cotangents
+        self.structures = structures
         self.choice = choice
         self.passes = passes
-        self.joint = choice.chosen.model.joint
-        self.structures = program.lineage.graph.backward(cotangents).structures
-        self.dtype = program.default_dtype
-        self.labels = input_labels(program)
-        self.positions = [source.position for source in program.inputs]
+        self.resumer = resumer
+        self.joint = choice.chosen.priced.joint
+        self.dtype = convention.default_dtype
+        self.labels = convention.arguments.labels
+        self.positions = [argument.position for argument in convention.arguments.plain]
         self.position_of = dict(zip(self.joint.inputs, self.positions, strict=True))
-        self.root_number = {value: i for i, value in enumerate(program.roots)}
-
-    @cached_property
-    def run_forward(self) -> Callable[..., Any]:
-        return load(print_trace(self.passes.forward), "forward")
-
-    @cached_property
-    def run_backward(self) -> Callable[..., Iterator[None]]:
-        return load(print_trace(self.passes.backward), "backward")
-
-    @cached_property
-    def history(self) -> History:
-        return History.of(self.program, self.choice)
+        self.root_number = {value: i for i, value in enumerate(self.joint.outputs)}
 
     def as_planned(self, leaves: list[Tensor], given: Cotangents) -> list[Tensor] | None:
         """The cotangents for the planned backward, if it can run from these.
@@ -90,80 +104,81 @@ class Step:
             return None
         return [primitives.conformed(*pair) for pair in zip(leaves, layouts, strict=True)]
 
-    def forward(self, found: list[Any]) -> tuple[list[Tensor], list[Tensor], list[Tensor], Draws]:
+    def forward(self, bound: list[Any]) -> tuple[list[Tensor], list[Tensor], list[Tensor], Draws]:
         """The outputs, the saved tensors, the reserve and the draws.
 
         Raises `Diverged`, with nothing changed, if the data takes another branch than the trace.
         """
-        program = self.program
-        inputs = [*map(found.__getitem__, self.positions)]
-        if program.mutated:
+        convention = self.convention
+        inputs = [*map(bound.__getitem__, self.positions)]
+        if convention.effects.mutated:
             self.refuse_overlaps(inputs)
+        generators = convention.arguments.generators
         rng = Draws(
-            [found[g] if isinstance(g, int) else torch.Generator(g) for g in program.generators]
-            if program.generators
+            [torch.Generator(device) if at is None else bound[at] for at, device in generators]
+            if generators
             else ()
         )
         try:
-            roots, saved, reserve = plainly(self.dtype, self.run_forward, inputs, rng)
-        except primitives.Diverged:
+            roots, saved, reserve = plainly(self.dtype, self.passes.forward.function, inputs, rng)
+        except Diverged:
             rng.roll_back()
             raise
         outputs: list[Tensor] = []
-        for output in program.outputs:
-            outputs.append(self.output(output, roots, found, outputs))
+        for output in convention.returns.outputs:
+            outputs.append(self.output(output, roots, bound, outputs))
         return outputs, saved, reserve, rng
 
-    def root(self, value: Value, roots: list[Tensor], found: list[Any]) -> Tensor:
+    def root(self, value: Value, roots: list[Tensor], bound: list[Any]) -> Tensor:
         number = self.root_number.get(value)
-        return found[self.position_of[value]] if number is None else roots[number]
+        return bound[self.position_of[value]] if number is None else roots[number]
 
     def output(
-        self, output: Output, roots: list[Tensor], found: list[Any], earlier: list[Tensor]
+        self, output: Output, roots: list[Tensor], bound: list[Any], earlier: list[Tensor]
     ) -> Tensor:
         """Outputs share their version counters with what is saved, so that changes are noticed."""
         view = output.views[0]
         if output.is_whole and view.value in self.root_number:
             return roots[self.root_number[view.value]].detach()
         if output.view_kind is not None:
-            base, offset = self.root(view.value, roots, found), view.offset
+            base, offset = self.root(view.value, roots, bound), view.offset
             if output.base is not None:
                 base = earlier[output.base]
-                offset -= self.program.outputs[output.base].views[0].offset
+                offset -= self.convention.returns.outputs[output.base].views[0].offset
             shape, stride, dtype, _, conj, neg = view.layout
             with torch.set_grad_enabled(output.view_kind.name != "NO_GRAD_MODE"):
                 return primitives.strided(base, shape, stride, offset, dtype, conj, neg)
         if type(output.structure) is Layout:
-            tensor = primitives.apply_view(view, self.root(view.value, roots, found)).detach()
+            tensor = primitives.apply_view(view, self.root(view.value, roots, bound)).detach()
         else:
             inner = (
-                primitives.apply_view(v, self.root(v.value, roots, found)) for v in output.views
+                primitives.apply_view(v, self.root(v.value, roots, bound)) for v in output.views
             )
             tensor = wrappers.unflatten(output.structure, map(Tensor.detach, inner))
         return (
             tensor.requires_grad_() if output.requires_grad > output.is_differentiable else tensor
         )
 
-    def update_inputs(self, found: list[Any], outputs: Sequence[Tensor]) -> None:
-        for update in self.program.updates:
+    def update_inputs(self, bound: list[Any], outputs: Sequence[Tensor]) -> None:
+        for update in self.convention.effects.updates:
             if update.has_history:
-                found[update.position].copy_(outputs[update.output])
+                bound[update.position].copy_(outputs[update.output])
             else:
-                found[update.position].data = outputs[update.output]
-        for position, flag in self.program.flags:
-            found[position].requires_grad_(flag)
+                bound[update.position].data = outputs[update.output]
+        for position, flag in self.convention.effects.flags:
+            bound[position].requires_grad_(flag)
 
-    def result(self, found: list[Any], outputs: Sequence[Tensor]) -> Any:
+    def result(self, bound: list[Any], outputs: Sequence[Tensor]) -> Any:
         """Replays the call's effects on Python state, and builds what it returns."""
-        program = self.program
-        context: Any = found, [*map(outputs.__getitem__, program.returned)], {}
-        for effect in program.effects:
+        convention = self.convention
+        context: Any = bound, [*map(outputs.__getitem__, convention.returns.used)], {}
+        for effect in convention.effects.replays:
             effect(*context)
-        return program.result(*context)
+        return convention.returns.build(*context)
 
     def refuse_overlaps(self, inputs: list[Tensor]) -> None:
         """A trace treats its inputs as separate memory, which matters once it changes one."""
-        values, mutated = self.joint.inputs, self.mutated
+        values, mutated = self.joint.inputs, self.convention.effects.mutated
         with _torch.no_torch_function():
             starts = sorted((tensor.data_ptr(), i) for i, tensor in enumerate(inputs))
         reach = {False: (0, 0), True: (0, 0)}
@@ -177,7 +192,3 @@ class Step:
                     "program changes one of them in place. Pass a clone of one."
                 )
             reach[is_mutated] = max(reach[is_mutated], (start + value.nbytes, index))
-
-    @cached_property
-    def mutated(self) -> frozenset[Value]:
-        return frozenset(self.program.mutated)

@@ -1,23 +1,26 @@
-"""Python callable -> one functional trace of forward and backward, with its guards and effects."""
+"""Python call -> a `Program`: its forward, its calling convention, and a recorder of backwards.
 
-from tracesplit.tracer.gradients import Backward, Cotangents, Graph
-from tracesplit.tracer.guards import ambient
+Tracing runs no kernel of the step, but for the slices that compute values which Python reads. It
+leaves the arguments, the generators and all other state as they were, even if it fails.
+"""
+
+from tracesplit.tracer.convention import Convention
+from tracesplit.tracer.gradients import Backward, Cotangents, Differentiator
 from tracesplit.tracer.hollow import active
-from tracesplit.tracer.inference import MOST_CORRECTIONS, relearn
 from tracesplit.tracer.interception import LOCK
 from tracesplit.tracer.program import Program
+from tracesplit.tracer.state.guards import ambient
 from tracesplit.tracer.tracing import Call, trace
 
 __all__ = [
     "LOCK",
-    "MOST_CORRECTIONS",
     "Backward",
     "Call",
+    "Convention",
     "Cotangents",
-    "Graph",
+    "Differentiator",
     "Program",
     "active",
     "ambient",
-    "relearn",
     "trace",
 ]

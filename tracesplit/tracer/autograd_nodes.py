@@ -15,16 +15,16 @@ _SPENT = "_tracesplit_spent"
 
 
 def ancestors(roots: Iterable[Any], ends: Collection[Any] = ()) -> set[Any]:
-    found = set(roots)
-    pending = list(found)
+    reached = set(roots)
+    pending = list(reached)
     while pending:
         current = pending.pop()
         if current not in ends:
             for parent, _ in current.next_functions:
-                if parent is not None and parent not in found:
-                    found.add(parent)
+                if parent is not None and parent not in reached:
+                    reached.add(parent)
                     pending.append(parent)
-    return found
+    return reached
 
 
 @contextlib.contextmanager
@@ -43,15 +43,15 @@ def contexts_restored(roots: Iterable[Any]) -> Iterator[None]:
             )
     states = [vars(node) for node in nodes]
     before = [[(name, item, _copied(item)) for name, item in state.items()] for state in states]
-    contents = [_contents(spare for _, _, spare in entries) for entries in before]
+    contents = [_contents(backup for _, _, backup in entries) for entries in before]
     try:
         yield
     finally:
         for state, entries, old in zip(states, before, contents, strict=True):
             state.clear()
-            for name, item, spare in entries:
-                state[name] = item if _same(_members(item), _members(spare)) else spare
-            if not _same(old, _contents(spare for _, _, spare in entries)):
+            for name, item, backup in entries:
+                state[name] = item if _same(_members(item), _members(backup)) else backup
+            if not _same(old, _contents(backup for _, _, backup in entries)):
                 state[_SPENT] = True
 
 
@@ -71,12 +71,12 @@ def _members(item: Any) -> list[Any]:
 
 
 def _contents(items: Iterable[Any]) -> list[Any]:
-    found, seen = list(items), set()
-    for item in found:
+    reached, seen = list(items), set()
+    for item in reached:
         if id(item) not in seen:
             seen.add(id(item))
-            found += _members(item)
-    return found
+            reached += _members(item)
+    return reached
 
 
 def _same(first: list[Any], second: list[Any]) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tracesplit.tracer import objects
+from tracesplit.tracer.state import objects
 
 
 def fields_of(result: Any) -> dict[Any, Any]:

@@ -11,7 +11,10 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from tracesplit import _torch
-from tracesplit.ir import Layout, Op, Value, View, primitives
+from tracesplit.errors import as_recording_failure
+from tracesplit.ir import Joint, Layout, Op, Value, View, primitives
+from tracesplit.ir.dataflow import producers
+from tracesplit.ir.modes import default_dtype
 from tracesplit.ir.nodes import dense_like
 from tracesplit.tracer import wrappers
 from tracesplit.tracer.autograd_nodes import contexts_restored
@@ -38,17 +41,28 @@ class Backward:
     ops: tuple[Op, ...]
     gradients: tuple[tuple[View, ...], ...]
     structures: tuple[Structure | None, ...]
-    graph: "Graph | None"
+    next_order: "Differentiator | None"
     """With `create_graph`: from the targets and cotangents to the gradients that have history."""
     has_history: tuple[bool, ...]
 
+    def after(self, forward: Joint) -> Joint:
+        """The step that this backward makes with its forward."""
+        return forward.replace(
+            cotangents=self.cotangents,
+            backward=self.ops,
+            gradients=self.gradients,
+            protected=forward.protected.union(*(op.reads for op in self.ops)),
+        )
 
-class Graph:
+
+class Differentiator:
+    """Records the backward of one forward for given cotangents, from its hollow graph."""
+
     def __init__(
         self, recorder: Recorder, outputs: Sequence[Tensor], targets: Sequence[Target]
     ) -> None:
-        self.recorder = recorder
-        self.edges = [get_gradient_edge(output) for output in outputs]
+        self._recorder = recorder
+        self._edges = [get_gradient_edge(output) for output in outputs]
         self.targets = targets
         self.natural: Cotangents = tuple(_natural(wrappers.flatten(t)[1]) for t in outputs)
         """The cotangents that `ones_like` would give."""
@@ -58,15 +72,23 @@ class Graph:
     def backward(
         self, cotangents: Cotangents, create_graph: bool = False, again: bool = False
     ) -> Backward:
+        """Raises `RecordingFailed`. With `again`, an earlier recording is replaced."""
         key = cotangents, create_graph
         if key in self._recorded and not again:
             return self._recorded[key]
-        recorder = self.recorder
-        with LOCK, _torch.no_transforms(), _torch.no_autocast(), intercepting(recorder):
-            forward, values = recorder.ops, [(slot, slot.value) for slot in recorder.slots.values()]
+        recorder = self._recorder
+        with (
+            LOCK,
+            as_recording_failure(),
+            _torch.no_transforms(),
+            _torch.no_autocast(),
+            intercepting(recorder),
+        ):
+            forward = recorder.ops
+            values = [(slot, slot.value) for slot in recorder.storages.slots.values()]
             recorder.ops, recorder.origins.in_backward = [], True
             try:
-                with primitives.default_dtype(recorder.default_dtype):
+                with default_dtype(recorder.default_dtype):
                     self._recorded[key] = self._record(cotangents, create_graph)
             finally:
                 recorder.ops, recorder.origins.in_backward = forward, False
@@ -75,31 +97,31 @@ class Graph:
         return self._recorded[key]
 
     def _record(self, cotangents: Cotangents, create_graph: bool) -> Backward:
-        recorder, values = self.recorder, []
+        recorder, values = self._recorder, []
 
         def cotangent(layout: Layout) -> Tensor:
             tensor = hollow(layout, layout.span)
-            values.append(recorder.add_value(tensor, "cotangent", layout.span))
+            values.append(recorder.storages.add(tensor, "cotangent", layout.span))
             return tensor
 
-        edges = [edge for edge, given in zip(self.edges, cotangents, strict=True) if given]
+        edges = [edge for edge, given in zip(self._edges, cotangents, strict=True) if given]
         with recorder.working():
             seeds = [wrappers.build(given, cotangent) for given in cotangents if given]
             for seed in seeds:
                 seed.requires_grad = create_graph
         wanted = [target.edge for target in self.targets]
-        found: Sequence[Tensor | None] = [None] * len(wanted)
+        grads: Sequence[Tensor | None] = [None] * len(wanted)
         if edges and wanted:
             with contexts_restored(edge.node for edge in edges):
-                found = _torch.run_backward(edges, seeds, wanted, create_graph)
+                grads = _torch.run_backward(edges, seeds, wanted, create_graph)
 
         with recorder.working():
-            made = {value for op in recorder.ops for value in op.defines}
+            made = set(producers(recorder.ops))
             handed: list[View] = []
             gradients, structures = [], []
-            for gradient, target in zip(found, self.targets, strict=True):
+            for gradient, target in zip(grads, self.targets, strict=True):
                 leaves, structure = ([], None) if gradient is None else wrappers.flatten(gradient)
-                views = [recorder.view(recorder.inputs.swap(leaf, recorder)) for leaf in leaves]
+                views = [recorder.view(recorder.inputs.swap(leaf)) for leaf in leaves]
                 if target.layout and isinstance(structure, Layout) and not create_graph:
                     views = [self._storable(views[0], target.layout, made, handed)]
                     made.add(views[0].value)
@@ -109,19 +131,21 @@ class Graph:
                 handed += views
                 gradients.append(tuple(views))
                 structures.append(structure)
-        has_history = tuple(g is not None and g.requires_grad for g in found)
-        graph = None
+        has_history = tuple(g is not None and g.requires_grad for g in grads)
+        next_order = None
         if create_graph:
-            outputs = [g for g in found if g is not None and g.requires_grad]
+            outputs = [g for g in grads if g is not None and g.requires_grad]
             targets = [Target(edge, None) for edge in (*wanted, *map(get_gradient_edge, seeds))]
-            graph = Graph(recorder, outputs, targets)
+            next_order = Differentiator(recorder, outputs, targets)
         ops = tuple(self._with_copies(recorder.ops))
-        return Backward(tuple(values), ops, tuple(gradients), tuple(structures), graph, has_history)
+        return Backward(
+            tuple(values), ops, tuple(gradients), tuple(structures), next_order, has_history
+        )
 
     def _with_copies(self, ops: list[Op]) -> Iterator[Op]:
         """Each copy comes right after its source, so that the source is freed as in eager."""
         copies, self._copies = self._copies, {}
-        made = {value for op in ops for value in op.defines}
+        made = producers(ops)
         yield from (copy for value in copies if value not in made for copy in copies[value])
         for op in ops:
             yield op
@@ -144,7 +168,7 @@ class Graph:
 
     def _copy(self, view: View, layout: Layout | None = None) -> View:
         layout = layout or view.layout._replace(conj=False, neg=False)
-        copy = Value(self.recorder.names.fresh("gradient"), layout, layout.span)
+        copy = Value(self._recorder.storages.names.fresh("gradient"), layout, layout.span)
         self._copies.setdefault(view.value, []).append(
             Op(primitives.relaid, (view, layout.stride), results=copy)
         )

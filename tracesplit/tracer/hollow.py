@@ -4,7 +4,7 @@ They are not torch's `FakeTensor`, because libraries look for that type and take
 """
 
 import threading
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
@@ -12,12 +12,14 @@ from tracesplit import _torch
 from tracesplit.errors import TraceError
 from tracesplit.ir import Layout
 
-if TYPE_CHECKING:
-    from tracesplit.tracer.recorder import Recorder
+
+class Dispatcher(Protocol):
+    def dispatch(self, op: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any: ...
 
 
 class _Active(threading.local):
-    recorder: "Recorder | None" = None
+    recorder: Dispatcher | None = None
+    """That of the trace which this thread is in."""
 
 
 active = _Active()

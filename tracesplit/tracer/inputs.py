@@ -6,22 +6,20 @@ and each real tensor is replaced by its hollow twin on the way into a torch func
 
 import weakref
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from tracesplit import _torch
+from tracesplit.errors import Untraceable
 from tracesplit.ir import Layout, Value
 from tracesplit.ir.randomness import default_generator
 from tracesplit.tracer import wrappers
 from tracesplit.tracer.hollow import Hollow, hollow
-from tracesplit.tracer.inference import Untraceable
-from tracesplit.tracer.snapshot import Kind, Node, Snapshot
-
-if TYPE_CHECKING:
-    from tracesplit.tracer.recorder import Recorder
+from tracesplit.tracer.state.snapshot import Kind, Node, Snapshot
+from tracesplit.tracer.storages import Storages
 
 
 @dataclass(eq=False)
@@ -53,7 +51,8 @@ class Inputs:
     def __init__(self, snapshot: Snapshot, device: torch.device | None) -> None:
         self.snapshot: Snapshot | None = snapshot
         self.device = device
-        self.found: dict[int, Input] = {}
+        self.storages = Storages()
+        self.by_real: dict[int, Input] = {}
         self.by_twin: dict[int, Input] = {}
         self.generators: list[tuple[torch.Generator, Node | None]] = []
         """Each generator with its place in the state. It has none if the call creates it."""
@@ -63,20 +62,20 @@ class Inputs:
     def close(self) -> None:
         """Lets go of the real objects. A backward that is traced later can use no new ones."""
         self.snapshot = None
-        self._remembered = {k: (weakref.ref(i.node.thing), i.twin) for k, i in self.found.items()}
-        self.found, self.by_twin = {}, {}
+        self._remembered = {k: (weakref.ref(i.node.thing), i.twin) for k, i in self.by_real.items()}
+        self.by_real, self.by_twin = {}, {}
         self.generators = [(g, None) for g, _ in self.generators]
 
-    def swap(self, tensor: Tensor, recorder: "Recorder") -> Tensor:
+    def swap(self, tensor: Tensor) -> Tensor:
         if type(tensor) is Hollow:
             return tensor
-        if known := self.found.get(id(tensor)):
+        if known := self.by_real.get(id(tensor)):
             return known.twin
         if (remembered := self._remembered.get(id(tensor))) and remembered[0]() is tensor:
             return remembered[1]
         if _torch.is_batched(tensor):
             inner = _torch.unwrapped(tensor)
-            twin = self.swap(inner, recorder)
+            twin = self.swap(inner)
             if twin is inner:
                 return tensor
             return _torch.add_batch_dim(twin, *_torch.batch_position(tensor))
@@ -84,16 +83,16 @@ class Inputs:
             return tensor
         if _torch.is_wrapper_subclass(tensor) and not tensor.is_nested:
             node = self.snapshot.find(tensor) if self.snapshot else None
-            return tensor if node is None else self._add(node, recorder).twin
-        return self._add(self._locate(tensor), recorder).twin
+            return tensor if node is None else self._add(node).twin
+        return self._add(self._locate(tensor)).twin
 
-    def literal(self, tensor: Tensor, recorder: "Recorder") -> Tensor:
+    def literal(self, tensor: Tensor) -> Tensor:
         """The twin of a tensor that the program has just made from Python data."""
         if type(tensor) is Hollow:
             return tensor
         if self.snapshot is None:
             raise Untraceable("A backward makes a tensor from Python data. Use torch.full")
-        added = self._add(self.snapshot.hold(tensor, "literal"), recorder)
+        added = self._add(self.snapshot.hold(tensor, "literal"))
         added.is_literal = True
         return added.twin
 
@@ -102,11 +101,11 @@ class Inputs:
         return tensor if known is None else known.node.thing
 
     def guard_offset(self, value: Value | None) -> None:
-        for each in self.found.values():
+        for each in self.by_real.values():
             each.offset_matters |= value in each.values
 
     def real_tensors(self) -> dict[Value, Tensor]:
-        return {each.values[0]: each.node.thing for each in self.found.values() if each.is_plain}
+        return {each.values[0]: each.node.thing for each in self.by_real.values() if each.is_plain}
 
     def real_generators(self) -> list[torch.Generator]:
         return [generator for generator, _ in self.generators]
@@ -143,14 +142,14 @@ class Inputs:
             self._has_widened = self.snapshot.find(tensor) is None
         return self.snapshot.find(tensor) or self.snapshot.hold(tensor, "constant")
 
-    def _add(self, node: Node, recorder: "Recorder") -> Input:
+    def _add(self, node: Node) -> Input:
         real = node.thing
         _check_supported(real, node.path)
         with _torch.no_transforms(), torch.inference_mode(False), torch.enable_grad():
             if _torch.is_wrapper_subclass(real):
                 leaves, structure = wrappers.flatten(real)
-                twins = [self.swap(leaf, recorder) for leaf in leaves]
-                values = tuple(recorder.slot(twin).value for twin in twins)
+                twins = [self.swap(leaf) for leaf in leaves]
+                values = tuple(self.storages.slot(twin).value for twin in twins)
                 with torch.no_grad():
                     twin = wrappers.unflatten(structure, iter(twins))
             else:
@@ -160,7 +159,7 @@ class Inputs:
                 offset = real.storage_offset()
                 nbytes = max(real.untyped_storage().nbytes(), layout.span)
                 twin = hollow(layout, nbytes, offset)
-                values = (recorder.add_value(twin, node.path, layout.span, is_input=True),)
+                values = (self.storages.add(twin, node.path, layout.span, is_input=True),)
             if not real.is_leaf:
                 with _torch.no_dispatch_modes():
                     anchor = torch.empty(0, requires_grad=True, device="cpu")
@@ -169,7 +168,7 @@ class Inputs:
                 twin.requires_grad = real.requires_grad
             edge = get_gradient_edge(twin) if real.requires_grad else None
         added = Input(node, twin, values, Layout.of(twin), edge, _torch.version(twin))
-        self.found[id(real)] = self.by_twin[id(twin)] = added
+        self.by_real[id(real)] = self.by_twin[id(twin)] = added
         return added
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -11,11 +11,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from tracesplit import _torch
-from tracesplit.errors import GRAPH_BREAK, TraceError
+from tracesplit.errors import GRAPH_BREAK, TraceError, Untraceable
 from tracesplit.ir import primitives
 from tracesplit.ir.nodes import leaves, map_arguments, map_leaves
 from tracesplit.tracer.hollow import Hollow, active
-from tracesplit.tracer.inference import Untraceable
 from tracesplit.tracer.recorder import Recorder, Recording
 
 LOCK = threading.RLock()
@@ -81,26 +80,26 @@ class _Swapping(TorchFunctionMode):
 
 
 def _swap(tensor: Tensor) -> Tensor:
-    recorder = active.recorder
+    recorder = cast(Recorder | None, active.recorder)
     if recorder is None or type(tensor) is Hollow:
         return tensor
     try:
         with _torch.no_torch_function():
-            return recorder.inputs.swap(tensor, recorder)
+            return recorder.inputs.swap(tensor)
     except Untraceable as problem:
         recorder.refuse(str(problem))
 
 
 def _tolist(tensor: Tensor) -> Any:
-    assert active.recorder is not None
-    with active.recorder.working():
-        return active.recorder.read_value(primitives.tolist, (tensor,), {})
+    recorder = cast(Recorder, active.recorder)
+    with recorder.working():
+        return recorder.read_value(recorder.draft(primitives.tolist, (tensor,), {}))
 
 
 def _from_values(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """`torch.tensor([a, b])` reads its tensors' data directly, so hand it their values."""
-    found = list(leaves(args[-1], Tensor))
-    if found and len(args) == 1 and kwargs.get("dtype") is None:
+    tensors = list(leaves(args[-1], Tensor))
+    if tensors and len(args) == 1 and kwargs.get("dtype") is None:
         with _torch.no_dispatch_modes():
             zeros = map_leaves(lambda t: torch.zeros((), dtype=t.dtype), args[-1], Tensor)
             kwargs = {**kwargs, "dtype": torch.tensor(zeros).dtype}

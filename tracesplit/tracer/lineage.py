@@ -7,16 +7,17 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from tracesplit.errors import RecordingFailed
 from tracesplit.ir import Op
 from tracesplit.tracer import wrappers
 from tracesplit.tracer.autograd_nodes import ancestors
-from tracesplit.tracer.gradients import Cotangents, Graph, Target
+from tracesplit.tracer.gradients import Cotangents, Differentiator, Target
 from tracesplit.tracer.hollow import Hollow
 from tracesplit.tracer.inputs import Input
 from tracesplit.tracer.outputs import Boundary
 
 
-class Group(NamedTuple):
+class OutputGroup(NamedTuple):
     """Differentiable outputs that share autograd nodes, and depend on the same inputs."""
 
     outputs: tuple[int, ...]
@@ -25,8 +26,9 @@ class Group(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Lineage:
-    graph: Graph
-    groups: tuple[Group, ...]
+    """How the differentiable outputs hang together in eager's graph."""
+
+    groups: tuple[OutputGroup, ...]
     nodes: tuple[frozenset[int], ...]
     """For each differentiable output, the autograd nodes that its backward runs."""
     usual: Cotangents
@@ -36,18 +38,18 @@ class Lineage:
     is_divisible: bool
     """Whether eager could run backward from one output, and afterwards from another."""
 
-    def spare_ops(self, cotangents: Cotangents) -> tuple[Op, ...]:
+    def other_backward(self, autograd: Differentiator, cotangents: Cotangents) -> tuple[Op, ...]:
         """The backward from all outputs, if that could need more than the one for `cotangents`."""
         used = [nodes for nodes, given in zip(self.nodes, cotangents, strict=True) if given]
         if self.is_divisible or frozenset().union(*used) != frozenset().union(*self.nodes):
             # An output without a derivative is an error only if it is ever differentiated.
-            with contextlib.suppress(RuntimeError):
-                return self.graph.backward(self.graph.natural).ops
+            with contextlib.suppress(RecordingFailed):
+                return autograd.backward(autograd.natural).ops
         return ()
 
 
-def lineage_of(boundary: Boundary) -> tuple[Lineage, list[Input]]:
-    """The lineage, and the inputs that gradients reach."""
+def lineage_of(boundary: Boundary) -> tuple[Lineage, Differentiator, list[Input]]:
+    """The lineage, the recorder of backwards, and the inputs that gradients reach."""
     pairs = zip(boundary.tensors, boundary.outputs, strict=True)
     tensors, shown = [], []
     for tensor, output in pairs:
@@ -70,27 +72,29 @@ def lineage_of(boundary: Boundary) -> tuple[Lineage, list[Input]]:
         Target(edge, each.layout if hasattr(edge.node, "variable") else None)
         for each, edge in zip(sources, edges, strict=True)
     ]
-    nodes = [frozenset(map(id, found - ends - leaves)) for found in reached]
+    nodes = [frozenset(map(id, upstream - ends - leaves)) for upstream in reached]
     members: dict[tuple[int, frozenset[int]], list[int]] = {}
     for index, component in enumerate(_components(nodes)):
         depends = frozenset(i for i, edge in enumerate(edges) if edge.node in reached[index])
         members.setdefault((component, depends), []).append(index)
-    groups = tuple(Group(tuple(outputs), depends) for (_, depends), outputs in members.items())
+    groups = tuple(
+        OutputGroup(tuple(outputs), depends) for (_, depends), outputs in members.items()
+    )
 
-    graph = Graph(boundary.recorder, tensors, targets)
+    autograd = Differentiator(boundary.recorder, tensors, targets)
     scalar = [
         is_shown and tensor.dim() == 0 for is_shown, tensor in zip(shown, tensors, strict=True)
     ]
     chosen = scalar if any(scalar) else shown if any(shown) else [True] * len(shown)
-    usual = tuple(n if keep else None for n, keep in zip(graph.natural, chosen, strict=True))
+    usual = tuple(n if keep else None for n, keep in zip(autograd.natural, chosen, strict=True))
     is_divisible = len({component for component, _ in members}) > 1
     feeds = tuple(
         (i, j)
         for i, tensor in enumerate(tensors)
-        for j, found in enumerate(reached)
-        if shown[i] and tensor.grad_fn in found and tensor.grad_fn is not tensors[j].grad_fn
+        for j, upstream in enumerate(reached)
+        if shown[i] and tensor.grad_fn in upstream and tensor.grad_fn is not tensors[j].grad_fn
     )
-    return Lineage(graph, groups, tuple(nodes), usual, feeds, is_divisible), sources
+    return Lineage(groups, tuple(nodes), usual, feeds, is_divisible), autograd, sources
 
 
 def _components(sets: list[frozenset[int]]) -> list[int]:

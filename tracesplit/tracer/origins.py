@@ -9,7 +9,7 @@ from torch import nn
 
 from tracesplit import _torch
 from tracesplit.ir import Origin
-from tracesplit.tracer.code import Owner, owner_of
+from tracesplit.tracer.state.code import Owner, owner_of
 
 PathsOf = Callable[[nn.Module], tuple[str, str] | None]
 

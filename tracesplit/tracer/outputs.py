@@ -9,9 +9,9 @@ from torch import Tensor
 from tracesplit import _torch
 from tracesplit.ir import Op, Value, View, primitives
 from tracesplit.tracer import wrappers
-from tracesplit.tracer.guards import Exports
 from tracesplit.tracer.inputs import Input
 from tracesplit.tracer.recorder import Recorder
+from tracesplit.tracer.state.guards import Exports
 from tracesplit.tracer.wrappers import Structure
 
 _OVERWRITTEN = "it reads an input that the call then changes"
@@ -60,7 +60,7 @@ class Boundary:
         self.tensors: list[Tensor] = []
         self.updates: list[Update] = []
         self.mutated: list[Value] = []
-        self.inputs = list(recorder.inputs.found.values())
+        self.inputs = list(recorder.inputs.by_real.values())
         self._index: dict[int, int] = {}
         self._rewritten: set[Value] = set()
 
@@ -71,7 +71,7 @@ class Boundary:
         aliased = {recorder.slot(t).input for each in tensors for t in wrappers.flatten(each)[0]}
         for each in self.inputs:
             if each.is_plain:
-                is_returned = f"n{each.node.index}" in self.exports.positions
+                is_returned = self.exports.has(each.node)
                 self._mutation(each, is_returned or each.values[0] in aliased)
             elif each.edge and each.twin.grad_fn not in (None, each.edge.node):
                 recorder.refuse(
@@ -102,7 +102,9 @@ class Boundary:
         has_history = twin.grad_fn is not None and (not each.edge or twin.grad_fn != each.edge.node)
         is_rebound = recorder.slot(twin).input is not value
         if is_rebound:
-            recorder.detach_from_input(next(s for s in recorder.slots.values() if s.input is value))
+            recorder.detach_from_input(
+                next(s for s in recorder.storages.slots.values() if s.input is value)
+            )
         if has_history or is_rebound:
             position = self.exports.of(each.node)
             self.updates.append(Update(position, len(self.outputs), has_history))
@@ -117,7 +119,7 @@ class Boundary:
             return self._index[id(tensor)]
         recorder = self.recorder
         leaves, structure = wrappers.flatten(tensor)
-        leaves = [recorder.inputs.swap(leaf, recorder) for leaf in leaves]
+        leaves = [recorder.inputs.swap(leaf) for leaf in leaves]
         sources = [recorder.slot(leaf).input for leaf in leaves]
         views = tuple(
             View(source or view.value, view.layout, view.offset)

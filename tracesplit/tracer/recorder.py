@@ -1,29 +1,28 @@
 """Turns the ATen calls on hollow tensors into ops.
 
-The recorder maps each hollow storage to the value that it holds now. View ops are not recorded:
-they run as they are, and an operand is whatever layout the tensor has by then.
+View ops are not recorded: they run as they are, and an operand is the value that its storage holds
+now, in whatever layout the tensor has by then.
 """
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from tracesplit import _torch
-from tracesplit.errors import TraceError
-from tracesplit.ir import Layout, Op, Value, View, primitives
-from tracesplit.ir.names import Names
+from tracesplit.errors import TraceError, Untraceable
+from tracesplit.ir import Layout, Op, View, primitives
 from tracesplit.ir.nodes import leaves, map_arguments, map_leaves
 from tracesplit.ir.randomness import default_generator, reseed
-from tracesplit.tracer import op_table
+from tracesplit.kernels import infer, op_table
+from tracesplit.kernels.facts import Alias, Fresh
 from tracesplit.tracer.hollow import Hollow, as_hollow, hollow
-from tracesplit.tracer.inference import Alias, Fresh, Untraceable, infer
 from tracesplit.tracer.inputs import Inputs
 from tracesplit.tracer.origins import Origins
-from tracesplit.tracer.profiling import ProfileHook
+from tracesplit.tracer.state.profiling import ProfileHook
+from tracesplit.tracer.storages import Slot
 from tracesplit.tracer.value_guards import ValueGuards
 
 MAX_OPS = 200_000
@@ -31,24 +30,13 @@ MAX_OPS = 200_000
 aten = torch.ops.aten
 
 
-@dataclass
-class Slot:
-    """A hollow storage. `start` is the byte at which its value begins."""
-
-    storage: Any
-    value: Value
-    start: int = 0
-    input: Value | None = None
-
-
 class Recorder:
     def __init__(self, inputs: Inputs, origins: Origins) -> None:
         self.inputs = inputs
         self.origins = origins
         self.guards = ValueGuards()
-        self.names = Names()
+        self.storages = inputs.storages
         self.ops: list[Op] = []
-        self.slots: dict[int, Slot] = {}
         self.default_dtype = torch.get_default_dtype()
         self.scalar_bytes = 0
         """Autograd saves the Python numbers in tensor arithmetic as real tensors."""
@@ -61,25 +49,14 @@ class Recorder:
         self.refusal = self.refusal or error
         raise error
 
-    def add_value(self, tensor: Tensor, hint: str, nbytes: int, is_input: bool = False) -> Value:
-        """Names the contents of a hollow tensor's new storage."""
-        value = Value(self.names.fresh(hint), Layout.of(tensor), nbytes)
-        storage = tensor.untyped_storage()
-        start = int(tensor.storage_offset()) * tensor.element_size()
-        slot = Slot(storage, value, start, value if is_input else None)
-        self.slots[_torch.identity(storage)] = slot
-        return value
-
     def slot(self, tensor: Tensor) -> Slot:
-        slot = self.slots.get(_torch.identity(tensor.untyped_storage()))
-        if slot is None:
-            self.refuse("A tensor's storage comes from outside this trace. Pass the tensor itself")
-        return slot
+        try:
+            return self.storages.slot(tensor)
+        except Untraceable as problem:
+            self.refuse(str(problem))
 
     def view(self, tensor: Tensor) -> View:
-        slot = self.slot(tensor)
-        offset = int(tensor.storage_offset()) * tensor.element_size() - slot.start
-        return View(slot.value, Layout.of(tensor), offset if tensor.numel() else 0)
+        return self.slot(tensor).view(tensor)
 
     def append(self, op: Op) -> None:
         if len(self.ops) >= MAX_OPS:
@@ -114,8 +91,8 @@ class Recorder:
         if op is aten.lift_fresh.default:
             if self.origins.in_backward and type(args[0]) is Tensor and not args[0].dim():
                 return self.fill(Layout.of(args[0]), args[0].item(), "literal")
-            return self.record(aten.clone.default, (self.inputs.literal(args[0], self),), {})
-        args, kwargs = map_arguments(lambda t: self.inputs.swap(t, self), args, kwargs, Tensor)
+            return self.record(aten.clone.default, (self.inputs.literal(args[0]),), {})
+        args, kwargs = map_arguments(self.inputs.swap, args, kwargs, Tensor)
         if op_table.reads_offset(op, args, kwargs):
             self.inputs.guard_offset(self.slot(args[0]).input)
         if _torch.is_composite(op) and name not in op_table.VALUE_READERS:
@@ -129,9 +106,10 @@ class Recorder:
         if torch.Tag.inplace_view in op.tags:
             return self.change_metadata(op, args, kwargs)
         if name in op_table.VALUE_READERS:
-            return self.read_value(op, args, kwargs)
+            return self.read_value(self.draft(op, args, kwargs))
         if name == "_linalg_check_errors" and not self.origins.in_backward:
-            if message := self.read_value(primitives.failure, (op, *args), kwargs):
+            check = self.draft(op, args, kwargs).with_modes(catches_failure=True)
+            if message := self.read_value(check):
                 raise torch.linalg.LinAlgError(message)
             return None
         return self.record(op, args, kwargs)
@@ -139,16 +117,16 @@ class Recorder:
     def draft(self, target: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Op:
         return Op(target, *map_arguments(self.view, args, kwargs, Tensor))
 
-    def read_value(self, target: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def read_value(self, reader: Op) -> Any:
         """Gives Python a tensor's real value, and guards the trace on it."""
         if self.origins.in_backward:
             self.refuse(
                 "A backward reads a tensor's value into Python. Use tensor ops such as "
                 "torch.where there, or read the value in forward"
             )
-        found, guard = self.guards.read(self.draft(target, args, kwargs), self.ops, self.inputs)
+        value, guard = self.guards.read(reader, self.ops, self.inputs)
         self.append(guard)
-        return found
+        return value
 
     def change_metadata(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op_table.short_name(op) in ("resize_", "resize_as_"):
@@ -172,7 +150,9 @@ class Recorder:
         layout = layout._replace(conj=False, neg=False)
         tensor = hollow(layout, layout.span)
         args = (layout.shape, layout.stride, fill, layout.dtype, layout.device)
-        self.append(Op(primitives.filled, args, results=self.add_value(tensor, hint, layout.span)))
+        self.append(
+            Op(primitives.filled, args, results=self.storages.add(tensor, hint, layout.span))
+        )
         return tensor
 
     def record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -200,12 +180,12 @@ class Recorder:
         for slot in slots:
             self.detach_from_input(slot)
         draft = self.draft(op, args, kwargs)
-        writes = tuple(self.next_version(slot, name) for slot in slots)
+        writes = tuple(self.storages.next_version(slot, name) for slot in slots)
 
         def result(item: Fresh | Alias) -> Tensor:
             if isinstance(item, Fresh):
                 tensor = hollow(item.layout, item.nbytes)
-                self.add_value(tensor, name, item.nbytes)
+                self.storages.add(tensor, name, item.nbytes)
                 operands.append(tensor)
                 return tensor
             base = operands[item.index]
@@ -218,7 +198,7 @@ class Recorder:
         returned = map_leaves(result, outcome.results, Fresh | Alias)  # type: ignore[arg-type]
         results = self.values_of(outcome.results, returned)
         if not (writes or list(leaves(returned, Tensor)) or returned is None):
-            return self.read_value(op, args, kwargs) if _reads_data(op) else returned
+            return self.read_value(self.draft(op, args, kwargs)) if _reads_data(op) else returned
         draft = draft.replace(results=results, writes=writes, pinned=op_table.why_pinned(op))
         if op_table.is_random(op, args, kwargs):
             generator = generator or default_generator(draft.defines[0].layout.device)
@@ -234,13 +214,12 @@ class Recorder:
         return None
 
     def in_its_modes(self, op: Op) -> Op:
-        """Wraps the few ops that depend on more than their arguments."""
+        """Notes what the few ops that depend on more than their arguments depend on."""
         target: Any = op.target
         if target.namespace in op_table.COLLECTIVE_NAMESPACES:
-            return op.replace(target=primitives.awaited, args=(target, *op.args))
+            return op.with_modes(awaited=True)
         if op_table.short_name(target) in op_table.NEEDS_GRAD_MODE:
-            args = (target, *op.args)
-            return op.replace(target=primitives.with_grad_mode, args=args, generator=None)
+            return op.with_modes(grad_enabled=True).replace(generator=None)
         if torch.get_default_dtype() == self.default_dtype:
             return op
         takes_dtype = any(a.name == "dtype" for a in _torch.schema(target).arguments)
@@ -248,20 +227,14 @@ class Recorder:
             return op.replace(kwargs={**op.kwargs, "dtype": op.defines[0].layout.dtype})
         if op.generator is not None:
             return op
-        args = (torch.get_default_dtype(), target, *op.args)
-        return op.replace(target=primitives.with_default_dtype, args=args)
-
-    def next_version(self, slot: Slot, hint: str) -> tuple[Value, Value]:
-        old = slot.value
-        slot.value = Value(self.names.fresh(hint), old.layout, old.nbytes)
-        return old, slot.value
+        return op.with_modes(default_dtype=torch.get_default_dtype())
 
     def detach_from_input(self, slot: Slot) -> None:
         """Moves a storage that is about to change onto a copy, so that a call can be undone."""
         if slot.input is not None and self.origins.in_backward:
             self.refuse("A backward changes a parameter, buffer or argument. Change it in forward")
         if slot.value is slot.input:
-            old, new = self.next_version(slot, f"{slot.value.name}_copy")
+            old, new = self.storages.next_version(slot, f"{slot.value.name}_copy")
             self.append(Op(primitives.copy_storage, (old.whole,), results=new))
 
     def reseed(self, generator: torch.Generator) -> None:

@@ -1,7 +1,6 @@
 """Recipes that rebuild what a traced call returned or stored, with a later call's real tensors."""
 
 import functools
-import gc
 import types
 from collections.abc import Callable
 from typing import Any
@@ -9,15 +8,13 @@ from typing import Any
 import torch
 
 from tracesplit import _torch
-from tracesplit.tracer import objects
-from tracesplit.tracer.guards import Exports
+from tracesplit.errors import Untraceable
 from tracesplit.tracer.hollow import Hollow
-from tracesplit.tracer.inference import Untraceable
 from tracesplit.tracer.inputs import Inputs
-from tracesplit.tracer.snapshot import Snapshot
-
-Template = Callable[[list[Any], list[Any], dict[int, Any]], Any]
-"""(the guard's objects, the output tensors, objects built so far) -> the object."""
+from tracesplit.tracer.state import objects
+from tracesplit.tracer.state.effects import Template
+from tracesplit.tracer.state.guards import Exports
+from tracesplit.tracer.state.snapshot import Snapshot
 
 
 class Encoder:
@@ -38,7 +35,7 @@ class Encoder:
     def _encode(self, thing: Any) -> Template:
         if node := self.snapshot.find(thing):
             position = self.exports.of(node)
-            return lambda found, tensors, built: found[position]
+            return lambda bound, tensors, built: bound[position]
         if isinstance(thing, str) and "tensor(<traced " in thing:
             raise Untraceable("The program keeps the text of a tensor. Format it outside the call")
         if thing is objects.MISSING or objects.is_value(thing) or objects.is_opaque(thing):
@@ -57,7 +54,7 @@ class Encoder:
         if isinstance(thing, tuple | frozenset):
             return self._call(_maker(type(thing)), *objects.items(thing).values())
         if objects.has_hidden_state(thing) or isinstance(thing, _NOT_REBUILT):
-            if hollows_in(thing):
+            if objects.instances_in(thing, Hollow):
                 raise Untraceable(
                     f"A {type(thing).__name__} leaves the call with a tensor inside, and cannot be "
                     "rebuilt. Use tuples, lists, dicts or objects with attributes"
@@ -78,7 +75,7 @@ class Encoder:
             return _constant(tensor)
         index = len(self.tensors)
         self.tensors.append(tensor)
-        return lambda found, tensors, built: tensors[index]
+        return lambda bound, tensors, built: tensors[index]
 
     def _call(self, function: Callable[..., Any], *args: Any) -> Template:
         parts = [self.encode(arg) for arg in args]
@@ -89,11 +86,11 @@ class Encoder:
         key, new = len(self._known), objects.blank(thing)
         fills: list[tuple[Callable[..., None], Template, Template]] = []
 
-        def build(found: list[Any], tensors: list[Any], built: dict[int, Any]) -> Any:
+        def build(bound: list[Any], tensors: list[Any], built: dict[int, Any]) -> Any:
             if key not in built:
                 built[key] = made = new()
                 for put, name, value in fills:
-                    put(made, name(found, tensors, built), value(found, tensors, built))
+                    put(made, name(bound, tensors, built), value(bound, tensors, built))
             return built[key]
 
         self._known[id(thing)] = thing, build
@@ -139,12 +136,3 @@ def _maker(kind: Any) -> Callable[..., Any]:
 
 def _set_attribute(thing: Any, name: str, value: Any) -> None:
     objects.field(thing, "__dict__")[name] = value
-
-
-def hollows_in(thing: Any, depth: int = 4) -> list[torch.Tensor]:
-    """The traced tensors inside an object that cannot be taken apart."""
-    if isinstance(thing, Hollow):
-        return [thing]
-    if depth == 0 or objects.is_opaque(thing) or isinstance(thing, types.FunctionType):
-        return []
-    return [found for child in gc.get_referents(thing) for found in hollows_in(child, depth - 1)]

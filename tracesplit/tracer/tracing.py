@@ -8,17 +8,30 @@ from typing import Any
 import torch
 
 from tracesplit import _torch
-from tracesplit.ir import primitives
-from tracesplit.tracer import effects, fields, guards, wrappers
+from tracesplit.errors import RecordingFailed, as_original_error
+from tracesplit.ir import Joint
+from tracesplit.ir.interpreter import needed_for
+from tracesplit.tracer import fields, wrappers
+from tracesplit.tracer.convention import (
+    Argument,
+    Arguments,
+    Branch,
+    Convention,
+    Effects,
+    GeneratorArgument,
+    Returns,
+)
+from tracesplit.tracer.hollow import Hollow
 from tracesplit.tracer.inputs import Input, Inputs
 from tracesplit.tracer.interception import LOCK, intercepting
 from tracesplit.tracer.lineage import lineage_of
-from tracesplit.tracer.observer import Observer
 from tracesplit.tracer.origins import Origins
 from tracesplit.tracer.outputs import Boundary
-from tracesplit.tracer.program import Program, Source
+from tracesplit.tracer.program import Program
 from tracesplit.tracer.recorder import Recorder
-from tracesplit.tracer.snapshot import Snapshot
+from tracesplit.tracer.state import effects, guards, objects
+from tracesplit.tracer.state.observer import Observer
+from tracesplit.tracer.state.snapshot import Snapshot
 from tracesplit.tracer.templates import Encoder
 
 Call = tuple[tuple[Any, ...], dict[str, Any], Callable[..., Any]]
@@ -69,29 +82,32 @@ class _Tracing:
         with self.observer.watching():
             result = function(*args, **kwargs)
         with recorder.working():
-            effects.check_memoised(self.snapshot, recorder)
+            _check_memoised(self.snapshot, recorder)
             self.changes = effects.changes(self.snapshot)
             self.counters = self.observer.counters()
             encoder = Encoder(self.snapshot, recorder.inputs, self.exports)
             result = fields.selected(result, outputs)
             self.scalar_fields = fields.scalars_among_others(result)
             self.result = encoder.encode(result)
-            self.effects = [effects.replay_of(c, encoder, self.counters) for c in self.changes]
+            self.replays = [
+                effects.replay_of(change, encoder.encode, self.exports, self.counters)
+                for change in self.changes
+            ]
             self.boundary = Boundary(recorder, self.exports)
             with _torch.no_transforms():
-                self.returned = self.boundary.collect(encoder.tensors)
-                self.lineage, self.sources = lineage_of(self.boundary)
+                self.used = self.boundary.collect(encoder.tensors)
+                self.lineage, self.autograd, self.differentiable = lineage_of(self.boundary)
 
     def backward(self) -> None:
-        with self.observer.watching():
+        with as_original_error(), self.observer.watching():
             try:
-                self.lineage.graph.backward(self.lineage.usual)
-            except RuntimeError:
+                self.autograd.backward(self.lineage.usual)
+            except RecordingFailed:
                 if any(y.is_visible and y.is_differentiable for y in self.boundary.outputs):
                     raise
                 # Only side effects have history, and eager fails only if they are differentiated.
                 self.lineage = replace(self.lineage, usual=(None,) * len(self.lineage.usual))
-            self.lineage.spare_ops(self.lineage.usual)
+            self.lineage.other_backward(self.autograd, self.lineage.usual)
         with self.recorder.working():
             if path := effects.first_difference(self.changes, effects.changes(self.snapshot)):
                 self.recorder.refuse(
@@ -99,48 +115,87 @@ class _Tracing:
                     "Change it in forward, or in a hook on a parameter"
                 )
 
-    def source(self, each: Input) -> Source:
-        structure = wrappers.flatten(each.twin)[1]
-        return Source(each.node.path, self.exports.of(each.node), each.values, structure)
-
     def program(self) -> Program:
         recorder, exports, boundary = self.recorder, self.exports, self.boundary
-        found = list(recorder.inputs.found.values())
-        inputs = tuple(self.source(each) for each in found if each.is_plain)
-        subclasses = tuple(self.source(each) for each in found if not each.is_plain)
-        generators = tuple(
-            exports.of(node) if node else generator.device
-            for generator, node in recorder.inputs.generators
+        inputs = list(recorder.inputs.by_real.values())
+        arguments, changes = self.arguments(inputs), self.effects(inputs)
+        read = {each.node: each.offset_matters for each in inputs}
+        guard = guards.generate(self.snapshot, exports, read, self.counters, bool(self.replays))
+        convention = Convention(
+            guard,
+            tuple(
+                Branch(op.modes.expects.text, op.origin) for op in recorder.ops if op.modes.expects
+            ),
+            arguments,
+            Returns(tuple(boundary.outputs), tuple(self.used), self.result, self.scalar_fields),
+            changes,
+            self.lineage,
+            recorder.default_dtype,
         )
-        flags = tuple(
-            (exports.of(each.node), each.twin.requires_grad)
-            for each in found
-            if each.twin.is_leaf and each.twin.requires_grad != each.node.thing.requires_grad
-        )
-        read = {each.node: each.offset_matters for each in found}
-        program = Program(
-            guard=guards.generate(self.snapshot, exports, read, self.counters, bool(self.effects)),
-            inputs=inputs,
-            subclasses=subclasses,
-            sources=tuple(map(self.source, self.sources)),
-            generators=generators,
-            forward=tuple(recorder.ops),
-            expected=tuple(recorder.guards.expected),
-            branches=tuple(op.origin for op in recorder.ops if op.target is primitives.expect),
-            outputs=tuple(boundary.outputs),
-            returned=tuple(self.returned),
-            result=self.result,
-            scalar_fields=self.scalar_fields,
-            effects=tuple(self.effects),
-            sites=tuple((part.kind, exports.of(part)) for part, _ in self.changes),
-            mutated=tuple(boundary.mutated),
-            updates=tuple(boundary.updates),
-            flags=flags,
-            literals=frozenset(each.values[0] for each in found if each.is_literal),
-            retained=recorder.scalar_bytes + sum(e.layout.span for e in found if e.is_literal),
-            lineage=self.lineage,
-            default_dtype=recorder.default_dtype,
-        )
+        forward = self.forward_trace(arguments, [each for each in inputs if each.is_literal])
         recorder.inputs.close()
         recorder.guards.known.clear()
-        return program
+        return Program(forward, convention, self.autograd)
+
+    def arguments(self, inputs: list[Input]) -> Arguments:
+        exports = self.exports
+
+        def argument(each: Input) -> Argument:
+            structure = wrappers.flatten(each.twin)[1]
+            return Argument(each.node.path, exports.of(each.node), each.values, structure)
+
+        return Arguments(
+            plain=tuple(argument(each) for each in inputs if each.is_plain),
+            subclasses=tuple(argument(each) for each in inputs if not each.is_plain),
+            differentiable=tuple(map(argument, self.differentiable)),
+            generators=tuple(
+                GeneratorArgument(exports.of(node) if node else None, generator.device)
+                for generator, node in self.recorder.inputs.generators
+            ),
+        )
+
+    def effects(self, inputs: list[Input]) -> Effects:
+        exports = self.exports
+        return Effects(
+            replays=tuple(self.replays),
+            sites=tuple((part.kind, exports.of(part)) for part, _ in self.changes),
+            mutated=frozenset(self.boundary.mutated),
+            updates=tuple(self.boundary.updates),
+            flags=tuple(
+                (exports.of(each.node), each.twin.requires_grad)
+                for each in inputs
+                if each.twin.is_leaf and each.twin.requires_grad != each.node.thing.requires_grad
+            ),
+        )
+
+    def forward_trace(self, arguments: Arguments, literals: list[Input]) -> Joint:
+        """Literals and saved Python numbers are real tensors, which count in the first call."""
+        given = dict.fromkeys(argument.values[0] for argument in arguments.plain)
+        returned = (view.value for output in self.boundary.outputs for view in output.views)
+        return Joint(
+            inputs=tuple(given),
+            forward=tuple(self.recorder.ops),
+            outputs=tuple(dict.fromkeys(value for value in returned if value not in given)),
+            cotangents=(),
+            backward=(),
+            gradients=(),
+            owners=tuple(argument.values for argument in arguments.differentiable),
+            protected=frozenset(each.values[0] for each in literals),
+            overhead=self.recorder.scalar_bytes + sum(each.layout.span for each in literals),
+        )
+
+
+def _check_memoised(snapshot: Snapshot, recorder: Recorder) -> None:
+    """A trace recomputes what an `lru_cache` would keep, which is the same only for a constant."""
+    inputs = {
+        v for each in recorder.inputs.by_real.values() if not each.is_literal for v in each.values
+    }
+    for node in snapshot.nodes:
+        if hasattr(type(node.thing), "cache_clear"):
+            cached = objects.instances_in(node.thing, Hollow)
+            ops = needed_for(recorder.ops, [recorder.slot(tensor).value for tensor in cached])
+            if any(op.generator is not None or not inputs.isdisjoint(op.reads) for op in ops):
+                recorder.refuse(
+                    f"{node.path} caches a tensor that is random or made from other tensors. "
+                    "Call it once before the compiled function, or pass its result in"
+                )

@@ -2,9 +2,10 @@
 
 import torch
 
-from tracesplit.ir import Op, Value, interpreter, primitives
+from tracesplit.errors import Untraceable
+from tracesplit.ir import Op, Value, interpreter
+from tracesplit.ir.nodes import Expectation
 from tracesplit.ir.randomness import Draws, preserved
-from tracesplit.tracer.inference import Untraceable
 from tracesplit.tracer.inputs import Inputs
 
 _LARGEST_KEPT = 1024
@@ -12,12 +13,12 @@ _LARGEST_KEPT = 1024
 
 class ValueGuards:
     def __init__(self) -> None:
-        self.expected: list[str] = []
+        self.count = 0
         self.known: dict[Value, torch.Tensor] = {}
 
     def read(self, reader: Op, ops: list[Op], inputs: Inputs) -> tuple[object, Op]:
         """What `reader` returns on the real data, and the op that checks it on later calls."""
-        if any(op.target is primitives.awaited for op in ops):
+        if any(op.modes.awaited for op in ops):
             raise Untraceable(
                 "A tensor's value is read after a collective, so ranks could retrace at different "
                 "times and hang. Read it before the collective, or outside the compiled function"
@@ -34,8 +35,7 @@ class ValueGuards:
         generators = inputs.real_generators()
         with interpreter.plain_kernels(), preserved(generators):
             env = interpreter.run(needed, known, set(reader.reads), Draws(generators))
-            found = interpreter.call(reader, env)
+            result = interpreter.call(reader, env)
         self.known.update((value, env[value]) for value in small)
-        args = (len(self.expected), repr(found), reader.target, *reader.args)
-        self.expected.append(repr(found))
-        return found, Op(primitives.expect, args, reader.kwargs)
+        self.count += 1
+        return result, reader.with_modes(expects=Expectation(self.count - 1, repr(result)))

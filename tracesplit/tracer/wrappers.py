@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tracesplit import _torch
 from tracesplit.ir import Layout
-from tracesplit.tracer.objects import differs
+from tracesplit.tracer.state.objects import context_of, differs
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,12 +38,6 @@ Structure = Layout | Wrapper
 _CONTEXT = "__context__"
 
 
-def context_of(tensor: Any) -> Any:
-    """The attribute names and static context, copied so that later changes show."""
-    names, context = tensor.__tensor_flatten__()
-    return list(names), copy.copy(context) if isinstance(context, dict | list) else context
-
-
 def flatten(tensor: Tensor) -> tuple[list[Tensor], Structure]:
     if not _torch.is_wrapper_subclass(tensor):
         return [tensor], Layout.of(tensor)
@@ -53,8 +47,8 @@ def flatten(tensor: Tensor) -> tuple[list[Tensor], Structure]:
     for name in names:
         item = getattr(tensor, name)
         if isinstance(item, Tensor):
-            found, inner[name] = flatten(item)
-            leaves += found
+            own, inner[name] = flatten(item)
+            leaves += own
         else:
             attributes[name] = item
     return leaves, Wrapper(type(tensor), inner, attributes, Layout.of(tensor))

@@ -1,6 +1,6 @@
-"""Runs the ops around large values in chunks of rows, so that those values never exist whole.
+"""Joint trace -> versions in which the ops around large values run on one chunk of rows at a time.
 
-This changes rounding only. It offers several versions of a trace, and the limits choose among them.
+Those values then never exist whole. Only rounding changes, and the limits choose among versions.
 """
 
 from collections.abc import Collection, Iterator
@@ -12,7 +12,7 @@ from tracesplit.rewrites.chunking.dimensions import Dimensions
 from tracesplit.rewrites.chunking.folding import Draft, in_each_pass, in_one_sweep
 from tracesplit.rewrites.chunking.one_sweep import scaled
 from tracesplit.rewrites.chunking.preparation import prepared
-from tracesplit.rewrites.chunking.regions import Graph, Region, Scale, best_region
+from tracesplit.rewrites.chunking.regions import Edges, Region, Scale, best_region
 from tracesplit.rewrites.cleanup import with_reserve, without_dead_ops
 
 _SMALLEST = 32 * 1024
@@ -20,8 +20,9 @@ _SMALLEST = 32 * 1024
 _TIERS = 3
 _SAME_TIER = 0.6
 _NEARLY_HALF, _NEARLY_ALL = 0.4, 0.9
-"""A value is large beside another if it has this share of its elements. The first takes in both
-halves of a gated MLP. The second is tried if the first connects too much."""
+"""A region grows from a seed through the values that have at least this share of its elements.
+`_NEARLY_HALF` lets a gated MLP's two halves join their product. Where that joins more ops than one
+loop can take, `_NEARLY_ALL` is tried."""
 _FINER = 4
 _MOST_CHUNKS = 256
 
@@ -33,18 +34,18 @@ def chunked(joint: Joint, fixed: Collection[Op]) -> list[Joint]:
     """
     start = without_dead_ops(prepared(joint, _SMALLEST, fixed))
     tiers = list(_Tiers(start, fixed, allow_one_sweep=True))
-    found = [_with_loops(tier, nbytes) for tier in tiers for nbytes in tier.chunk_sizes]
+    versions = [_with_loops(tier, nbytes) for tier in tiers for nbytes in tier.chunk_sizes]
     if tiers and any(op.target is scaled for op in tiers[-1].joint.backward):
         # Gradients that are made early are held for longer, so the smallest plan may not want them.
         apart = list(_Tiers(start, fixed, allow_one_sweep=False))
-        found += [_with_loops(tier, tier.chunk_sizes[-1]) for tier in apart[:1] + apart[1:][-1:]]
+        versions += [_with_loops(tier, tier.chunk_sizes[-1]) for tier in apart[:1] + apart[1:][-1:]]
     # A backward that was not planned, such as one with `create_graph`, starts from the whole ops.
     reserves = (
-        with_reserve(joint.replace(backward=f.backward), joint.backward, False) for f in found
+        with_reserve(joint.replace(backward=f.backward), joint.backward, False) for f in versions
     )
     return [
         each.replace(reserve=tuple(dict.fromkeys((*joint.reserve, *extra.reserve))))
-        for each, extra in zip(found, reserves, strict=True)
+        for each, extra in zip(versions, reserves, strict=True)
     ]
 
 
@@ -62,7 +63,7 @@ class _Tiers:
         self.joint = joint
         self.folds = (in_one_sweep, in_each_pass) if allow_one_sweep else (in_each_pass,)
         self.dimensions: dict[Op, Dimensions | None] = dict.fromkeys(fixed)
-        self.graph = Graph(joint, self.dimensions)
+        self.edges = Edges(joint, self.dimensions)
         made = (value for op in reversed(joint.forward) for value in op.defines)
         self.seeds = sorted(made, key=lambda value: -value.nbytes)
         self.tried: set[Value] = set()
@@ -84,21 +85,21 @@ class _Tiers:
 
     def next_seed(self) -> Value | None:
         for value in self.seeds:
-            op = self.graph.producer.get(value)
+            op = self.edges.producer.get(value)
             if value.nbytes < _SMALLEST:
                 break
-            if value not in self.tried and op is not None and self.graph.dimensions(op):
+            if value not in self.tried and op is not None and self.edges.dimensions(op):
                 return value
         return None
 
     def fold(self, seed: Value) -> bool:
         for region in self.regions(seed):
             for fold in self.folds:
-                if folded := fold(self.joint, region, self.graph):
+                if folded := fold(self.joint, region, self.edges):
                     self.tried.add(seed)
-                    self.joint, self.graph = folded, Graph(folded, self.dimensions)
+                    self.joint, self.edges = folded, Edges(folded, self.dimensions)
                     return True
-        self.tried.update(self.graph.around(seed, Scale(seed.layout.numel * _NEARLY_ALL)))
+        self.tried.update(self.edges.around(seed, Scale(seed.layout.numel * _NEARLY_ALL)))
         return False
 
     def regions(self, seed: Value) -> Iterator[Region]:
@@ -106,14 +107,14 @@ class _Tiers:
         scales = [Scale(half), Scale(seed.layout.numel * _NEARLY_ALL)]
         views = (
             view
-            for value in self.graph.around(seed, scales[0])
-            for op in self.graph.readers[value]
+            for value in self.edges.around(seed, scales[0])
+            for op in self.edges.readers[value]
             for view in op.operands
             if view.value is value
         )
         if any(view.layout.numel <= half for view in views):  # Such as one sequence at a time.
             scales.insert(0, Scale(half, seed.layout.shape[-1]))
-        regions = (best_region(self.graph, self.graph.around(seed, s), s) for s in scales)
+        regions = (best_region(self.edges, self.edges.around(seed, s), s) for s in scales)
         return filter(None, regions)
 
 
@@ -121,7 +122,8 @@ def _with_loops(tier: _Tier, nbytes: int) -> Joint:
     def finished(op: Op) -> Op:
         if not isinstance(draft := op.target, Draft):
             return op
-        # Little else is live beside an earlier tier's loop, and thin matmuls are slow.
+        # A loop from an earlier tier gets larger chunks: few values are live beside it, so it has
+        # the room, and matmuls on few rows are slow.
         whole = draft.group.largest.nbytes
         own = max(nbytes * _FINER, whole // _MOST_CHUNKS) if whole > tier.size else nbytes
         return op.replace(target=loop_of(draft.group, draft.results, chunk_rows(draft.group, own)))

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from tracesplit.ir import Layout, Op, Value, View, primitives
+from tracesplit.ir.dataflow import dead_after, producers
+from tracesplit.ir.inplace import candidates
 from tracesplit.ir.loops import Loop, Sweep
 from tracesplit.ir.nodes import dense_like, map_leaves
 from tracesplit.ir.operators import family
 from tracesplit.rewrites.chunking.dimensions import takes_any_strides
-from tracesplit.rewrites.chunking.grouping import Group
+from tracesplit.rewrites.chunking.grouping import LoopGroup
 from tracesplit.rewrites.chunking.regions import Member
 from tracesplit.rewrites.chunking.rows import (
     Rows,
@@ -25,7 +27,6 @@ from tracesplit.rewrites.chunking.rows import (
     with_length,
 )
 from tracesplit.rewrites.forms import cast
-from tracesplit.rewrites.reuse import candidates
 
 aten = torch.ops.aten
 
@@ -43,13 +44,13 @@ def add_wide(total: Tensor, part: Tensor) -> None:
         piece.add_(addend)
 
 
-def chunk_rows(group: Group, nbytes: int) -> int:
+def chunk_rows(group: LoopGroup, nbytes: int) -> int:
     """The number of rows at which the group's largest value takes about `nbytes`."""
     count = max(math.ceil(group.largest.nbytes / nbytes), 2)
     return math.ceil(group.rows[group.largest].size / count)
 
 
-def loop_of(group: Group, results: tuple[Value, ...], size: int) -> Loop:
+def loop_of(group: LoopGroup, results: tuple[Value, ...], size: int) -> Loop:
     """A loop that takes `group.reads`, and makes `results` in chunks of `size` rows."""
     totals = {value: value if value in group.rows else _running_sum(value) for value in results}
     origin = group.members[0].op.origin
@@ -84,7 +85,7 @@ def _running_sum(value: Value) -> Value:
 class _Body:
     """The ops for one chunk."""
 
-    def __init__(self, group: Group, totals: dict[Value, Value], chunk: range) -> None:
+    def __init__(self, group: LoopGroup, totals: dict[Value, Value], chunk: range) -> None:
         self.group, self.totals, self.chunk = group, totals, chunk
         self.ops: list[Op] = []
         self.parts: dict[Value, Value] = {}
@@ -94,14 +95,13 @@ class _Body:
         for member in self.group.members:
             self.origin = member.op.origin
             self.member(member)
-        last_reader = {value: op for op in self.ops for value in op.reads}
-        made = {value for op in self.ops for value in op.defines}
+        made = producers(self.ops)
 
-        def reusing(op: Op) -> Op:
-            dead = (v for v in candidates(op) if v.value in made and last_reader[v.value] is op)
-            return op.replace(reuse=next(dead, None))
+        def reusing(op: Op, dead: list[Value]) -> Op:
+            views = (view for view in candidates(op) if view.value in made and view.value in dead)
+            return op.replace(reuse=next(views, None))
 
-        return tuple(map(reusing, self.ops))
+        return tuple(map(reusing, self.ops, dead_after(self.ops)))
 
     def emit(self, target: Any, *args: Any, results: Value | None = None) -> None:
         self.ops.append(Op(target, args, results=results, origin=self.origin))
@@ -132,8 +132,8 @@ class _Body:
         layout = value.layout
         if rows := self.group.rows.get(value):
             size = len(clipped(rows, self.chunk))
-            if found := carried(value.whole, rows):
-                shape = with_length(layout.shape, found[0], found[1].resized(size))
+            if carrier := carried(value.whole, rows):
+                shape = with_length(layout.shape, carrier[0], carrier[1].resized(size))
                 layout = dense_like(layout, shape)
             else:
                 shape = (layout.numel // rows.size * size,)

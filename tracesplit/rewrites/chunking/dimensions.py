@@ -35,7 +35,7 @@ def result_views(op: Op) -> list[View]:
 
 
 def dimensions_of(op: Op) -> Dimensions | None:
-    if op.has_effect or "out" in op.kwargs:
+    if op.has_effect or not op.is_plain or "out" in op.kwargs:
         return None
     if op.writes and (len(op.defines) > 1 or op.writes[0][0] is not op.operands[0].value):
         return None
@@ -112,8 +112,8 @@ def _extremum(op: Op) -> Dimensions | None:
 
 
 def _sum(op: Op) -> Dimensions | None:
-    found = _along(op)
-    return found and Dimensions([range(len(found.operands[0]))], found.results)
+    along = _along(op)
+    return along and Dimensions([range(len(along.operands[0]))], along.results)
 
 
 def _likelihood(op: Op) -> Dimensions | None:

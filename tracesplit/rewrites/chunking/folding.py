@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tracesplit.ir import Joint, Op, Value
-from tracesplit.rewrites.chunking.grouping import Group, grouped
+from tracesplit.rewrites.chunking.grouping import LoopGroup, grouped
 from tracesplit.rewrites.chunking.one_sweep import hoisted, scaled
-from tracesplit.rewrites.chunking.regions import Graph, Region
+from tracesplit.rewrites.chunking.regions import Edges, Region
 
 _MOST_WORK = 3
 """A region is left alone if its loops would run its ops more than this many times over."""
@@ -19,7 +19,7 @@ _FARTHEST = 256
 class Draft:
     """The target of a loop's op, until its chunk size is chosen."""
 
-    group: Group
+    group: LoopGroup
     results: tuple[Value, ...]
 
     __name__ = "loop"
@@ -28,43 +28,43 @@ class Draft:
         raise NotImplementedError
 
 
-def in_each_pass(joint: Joint, region: Region, graph: Graph) -> Joint | None:
+def in_each_pass(joint: Joint, region: Region, edges: Edges) -> Joint | None:
     """Backward's loops recompute the hidden values, and outputs that the caller may change."""
-    forward = grouped(joint.forward, region, graph)
-    backward = grouped(joint.backward, region, graph, set(joint.outputs) - joint.protected)
-    groups = [item for item in (*forward, *backward) if isinstance(item, Group)]
+    forward = grouped(joint.forward, region, edges)
+    backward = grouped(joint.backward, region, edges, set(joint.outputs) - joint.protected)
+    groups = [item for item in (*forward, *backward) if isinstance(item, LoopGroup)]
     if not 0 < sum(len(group.members) for group in groups) <= _MOST_WORK * len(region.members):
         return None
-    read = _read_by((*forward, *backward), graph)
+    read = _read_by((*forward, *backward), edges)
     forward_ops, backward_ops = (
-        tuple(_op(item, read) if isinstance(item, Group) else item for item in items)
+        tuple(_op(item, read) if isinstance(item, LoopGroup) else item for item in items)
         for items in (forward, backward)
     )
     return joint.replace(forward=forward_ops, backward=backward_ops)
 
 
-def in_one_sweep(joint: Joint, region: Region, graph: Graph) -> Joint | None:
+def in_one_sweep(joint: Joint, region: Region, edges: Edges) -> Joint | None:
     """One loop in forward that also makes the gradients, if the step starts from a scalar."""
     if [value.layout.shape for value in joint.cotangents] != [()]:
         return None
     boundary = len(joint.forward)
-    places = [graph.position[op] for op in region.members]
+    places = [edges.position[op] for op in region.members]
     early, late = [p for p in places if p < boundary], [p for p in places if p >= boundary]
     if not early or not late or min(late) - max(early) > _FARTHEST:
         return None
-    items = grouped(joint.ops, region, graph)
-    loops = [(i, item) for i, item in enumerate(items) if isinstance(item, Group)]
+    items = grouped(joint.ops, region, edges)
+    loops = [(i, item) for i, item in enumerate(items) if isinstance(item, LoopGroup)]
     if len(loops) != 1:
         return None
     ((place, group),) = loops
 
     def of_pass(part: Sequence[Any], is_forward: bool) -> list[Op]:
-        return [op for op in part if (graph.position[op] < boundary) == is_forward]
+        return [op for op in part if (edges.position[op] < boundary) == is_forward]
 
     before, after = items[:place], items[place + 1 :]
     if (moved := hoisted(joint, of_pass(before, False), group)) is None:
         return None
-    loop = _op(group, _read_by(items, graph)).reading(moved.renamed)
+    loop = _op(group, _read_by(items, edges)).reading(moved.renamed)
     units = {
         value: Value(f"{value.name}__unscaled", value.layout, value.nbytes)
         for value in loop.defines
@@ -81,11 +81,11 @@ def in_one_sweep(joint: Joint, region: Region, graph: Graph) -> Joint | None:
     )
 
 
-def _read_by(items: Sequence[Op | Group], graph: Graph) -> set[Value]:
-    return graph.kept.union(*(item.reads for item in items))
+def _read_by(items: Sequence[Op | LoopGroup], edges: Edges) -> set[Value]:
+    return edges.kept.union(*(item.reads for item in items))
 
 
-def _op(group: Group, read: Collection[Value]) -> Op:
+def _op(group: LoopGroup, read: Collection[Value]) -> Op:
     results = tuple(value for value in group.own if value in read)
     maker = next(member.op for member in group.members if group.largest in member.rows)
     args = tuple(value.whole for value in group.reads)

@@ -11,12 +11,12 @@ from functools import cached_property
 from typing import Any
 
 from tracesplit.ir import Op, Value
-from tracesplit.rewrites.chunking.regions import Graph, Member, Region
+from tracesplit.rewrites.chunking.regions import Edges, Member, Region
 from tracesplit.rewrites.chunking.rows import Rows
 
 
 @dataclass(frozen=True, eq=False)
-class Group:
+class LoopGroup:
     """A loop before its chunk size is chosen."""
 
     members: tuple[Member, ...]
@@ -34,18 +34,18 @@ class Group:
 
     @cached_property
     def reads(self) -> tuple[Value, ...]:
-        found = (v for m in self.members for v in m.op.reads if not self.is_streamed(m, v))
-        return tuple(dict.fromkeys(found))
+        whole = (v for m in self.members for v in m.op.reads if not self.is_streamed(m, v))
+        return tuple(dict.fromkeys(whole))
 
 
 def grouped(
-    ops: Sequence[Op], region: Region, graph: Graph, again: Collection[Value] = ()
-) -> list[Op | Group]:
+    ops: Sequence[Op], region: Region, edges: Edges, again: Collection[Value] = ()
+) -> list[Op | LoopGroup]:
     """The ops, with the region's in loops. `again` are also recomputed where they are needed."""
     places = [position for position, op in enumerate(ops) if op in region.members]
     if not places:
         return list(ops)
-    scan = _Scan(region, graph, region.hidden.union(again))
+    scan = _Scan(region, edges, region.hidden.union(again))
     for op in ops[places[0] : places[-1] + 1]:
         scan.visit(op)
     scan.close()
@@ -53,8 +53,8 @@ def grouped(
 
 
 class _Scan:
-    def __init__(self, region: Region, graph: Graph, rebuilt: frozenset[Value]) -> None:
-        self.region, self.graph, self.rebuilt = region, graph, rebuilt
+    def __init__(self, region: Region, edges: Edges, rebuilt: frozenset[Value]) -> None:
+        self.region, self.edges, self.rebuilt = region, edges, rebuilt
         self.done: list[Any] = []
         self.open()
 
@@ -62,8 +62,8 @@ class _Scan:
         self.roots: list[Op] = []
         self.passed: list[Op] = []
         """The ops since the first root, but for those that make only hidden values."""
-        self.riders: dict[Op, Member] = {}
-        """Small ops that can run inside the loop, if a root needs them."""
+        self.small_ops: dict[Op, Member] = {}
+        """Ops outside the region that can run inside the loop, if a root needs them."""
         self.streamed: dict[Value, Rows] = {}
         self.late: set[Value] = set()
         """The values that exist only once the loop has ended."""
@@ -84,10 +84,10 @@ class _Scan:
     def visit_outsider(self, op: Op) -> None:
         streamed = [value for value in op.reads if value in self.streamed]
         if streamed and not any(map(self.region.scale.is_large, op.defines)):
-            rider = self.graph.member(op, streamed[0], self.streamed[streamed[0]])
-            if rider and not self.is_blocked(rider):
-                self.riders[op] = rider
-                return self.enter(rider)
+            small_op = self.edges.member(op, streamed[0], self.streamed[streamed[0]])
+            if small_op and not self.is_blocked(small_op):
+                self.small_ops[op] = small_op
+                return self.enter(small_op)
         (self.passed if self.roots else self.done).append(op)
         if streamed or not self.late.isdisjoint(op.reads):
             self.late.update(op.defines)
@@ -114,33 +114,35 @@ class _Scan:
             if hidden:
                 own = [v for op in self.passed if op in inside for v in op.defines]
                 largest = max(hidden, key=lambda value: value.nbytes)
-                self.place(Group(tuple(members), tuple(own), largest), inside)
+                self.place(LoopGroup(tuple(members), tuple(own), largest), inside)
             else:
                 self.done += self.passed
         self.open()
 
     def needed(self) -> list[Member]:
         """The roots and what they are computed from, each after its operands."""
-        members = self.region.members | self.riders
-        found = {root: members[root] for root in self.roots}
-        pending = list(found.values())
+        members = self.region.members | self.small_ops
+        included = {root: members[root] for root in self.roots}
+        pending = list(included.values())
         while pending:
             member = pending.pop()
             for value in member.op.reads:
-                source = self.graph.producer.get(value)
-                if source is None or source in found or source not in members:
+                source = self.edges.producer.get(value)
+                if source is None or source in included or source not in members:
                     continue
                 rows = members[source].rows.get(value)
-                is_inside = value in self.rebuilt or source in self.riders
+                is_inside = value in self.rebuilt or source in self.small_ops
                 if is_inside and rows and member.can_stream(value, rows):
-                    found[source] = members[source]
+                    included[source] = members[source]
                     pending.append(members[source])
-        return sorted(found.values(), key=lambda member: self.graph.position[member.op])
+        return sorted(included.values(), key=lambda member: self.edges.position[member.op])
 
-    def place(self, group: Group, inside: set[Op]) -> None:
+    def place(self, group: LoopGroup, inside: set[Op]) -> None:
         """The loop stands where its last root stood. Ops that need it move after it."""
         end = self.passed.index(self.roots[-1])
         others = [op for op in self.passed[:end] if op not in inside]
-        waiting = {op for op in others if op in self.riders or self.late.intersection(op.defines)}
+        waiting = {
+            op for op in others if op in self.small_ops or self.late.intersection(op.defines)
+        }
         self.done += [op for op in others if op not in waiting]
         self.done += [group, *(op for op in others if op in waiting), *self.passed[end + 1 :]]

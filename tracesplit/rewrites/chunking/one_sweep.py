@@ -13,7 +13,7 @@ from torch import Tensor
 from tracesplit.ir import Joint, Op, Value, View, primitives
 from tracesplit.ir.nodes import map_leaves
 from tracesplit.ir.operators import argument, family
-from tracesplit.rewrites.chunking.grouping import Group
+from tracesplit.rewrites.chunking.grouping import LoopGroup
 
 _PRODUCTS = frozenset({"mul", "mm", "bmm"})
 _LINEAR_IN_FIRST = frozenset(
@@ -40,7 +40,7 @@ class Hoisted(NamedTuple):
     """The values, there and in the loop, that are proportional to the cotangent."""
 
 
-def hoisted(joint: Joint, before: Sequence[Op], group: Group) -> Hoisted | None:
+def hoisted(joint: Joint, before: Sequence[Op], group: LoopGroup) -> Hoisted | None:
     """`before` are the backward ops that come before the loop. None if they cannot be moved."""
     (cotangent,) = joint.cotangents
     wanted, needed = set(group.reads), []
@@ -52,7 +52,7 @@ def hoisted(joint: Joint, before: Sequence[Op], group: Group) -> Hoisted | None:
     linear = {cotangent}
     zeros: set[Value] = set()
     for op in (*needed, *(member.op for member in group.members)):
-        if op.has_effect:
+        if op.has_effect or not op.is_plain:
             return None
         if not linear.isdisjoint(op.reads):
             if not _is_linear(op, linear, zeros):

@@ -9,7 +9,6 @@ from tracesplit import _torch
 from tracesplit.ir import Joint, Layout, Op, Value, View, primitives
 from tracesplit.ir.operators import argument
 from tracesplit.rewrites.chunking.dimensions import ELEMENTWISE_LOSSES
-from tracesplit.rewrites.cleanup import covers
 
 aten = torch.ops.aten
 
@@ -24,7 +23,7 @@ def prepared(joint: Joint, smallest: int, fixed: Collection[Op]) -> Joint:
 
     def rewritten(ops: tuple[Op, ...]) -> Iterator[Op]:
         for op in ops:
-            is_open = op not in fixed and not op.pinned
+            is_open = op not in fixed and op.is_plain and not op.pinned
             if not renamed.keys().isdisjoint(op.reads):
                 op = op.reading(renamed)
             if not is_open or all(value.nbytes < smallest for value in (*op.reads, *op.defines)):
@@ -66,7 +65,7 @@ def _is_mask_draw(op: Op, blank: Collection[Value]) -> bool:
     if op.target is not aten.bernoulli_.float or op.reads[0] not in blank:
         return False
     view = op.args[0]
-    is_whole = view == view.value.whole and covers(view)
+    is_whole = view == view.value.whole and view.covers_storage
     return is_whole and view.layout.device.type == "cpu" and view.layout.dtype.itemsize > 1
 
 

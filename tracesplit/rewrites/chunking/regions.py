@@ -1,16 +1,16 @@
 """Finds the ops around a large value that all treat the same rows independently."""
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tracesplit.ir import Joint, Op, Value, View
+from tracesplit.ir import Joint, Op, Value, View, dataflow
 from tracesplit.rewrites.chunking.dimensions import Dimensions, dimensions_of, result_views
 from tracesplit.rewrites.chunking.rows import Rows, Span, carried, rows_of
 
 _LARGEST = 400
-"""Ops in a region. Past this the values are not peaks, but the level of the whole network."""
+"""Values in a region. If more are about as large as the seed, chunking some would gain little."""
 _FINE_ENOUGH = 64
 
 
@@ -54,16 +54,13 @@ class Region:
     scale: Scale
 
 
-class Graph:
-    """A joint trace's edges."""
+class Edges:
+    """Who makes and reads each value of a joint trace, and how each op carries dimensions."""
 
     def __init__(self, joint: Joint, dimensions: dict[Op, Dimensions | None]) -> None:
-        self.producer = {value: op for op in joint.ops for value in op.defines}
+        self.producer = dataflow.producers(joint.ops)
         self.position = {op: i for i, op in enumerate(joint.ops)}
-        self.readers: dict[Value, list[Op]] = defaultdict(list)
-        for op in joint.ops:
-            for value in op.reads:
-                self.readers[value].append(op)
+        self.readers = dataflow.readers(joint.ops)
         self.kept = {*joint.outputs, *joint.gradient_values, *joint.reserve}
         self._dimensions = dimensions
 
@@ -79,10 +76,10 @@ class Graph:
         results = result_views(op)
         views = zip((*op.operands, *results), (*table.operands, *table.results), strict=True)
         view, labels = next(pair for pair in views if pair[0].value is value)
-        found = carried(view, rows)
-        if found is None or (label := labels[found[0]]) is None:
+        carrier = carried(view, rows)
+        if carrier is None or (label := labels[carrier[0]]) is None:
             return None
-        span, made = found[1], {}
+        span, made = carrier[1], {}
         for result, dim in zip(results, _places(table.results, label), strict=True):
             if dim is None and op.writes:
                 return None
@@ -95,14 +92,14 @@ class Graph:
 
     def around(self, seed: Value, scale: Scale) -> list[Value]:
         """The large values that ops of the table connect to the seed."""
-        found, seen = [seed], {seed}
-        for value in found:
+        connected, seen = [seed], {seed}
+        for value in connected:
             for op in (self.producer[value], *self.readers[value]):
                 for other in (*op.reads, *op.defines) if self.dimensions(op) else ():
                     if other not in seen and self.is_large(other, scale):
                         seen.add(other)
-                        found.append(other)
-        return found
+                        connected.append(other)
+        return connected
 
     def is_large(self, value: Value, scale: Scale) -> bool:
         return scale.is_large(value) and value in self.producer
@@ -112,7 +109,7 @@ def _places(tensors: Collection[Collection[Hashable]], label: Hashable) -> tuple
     return tuple(list(labels).index(label) if label in list(labels) else None for labels in tensors)
 
 
-def best_region(graph: Graph, values: list[Value], scale: Scale) -> Region | None:
+def best_region(edges: Edges, values: list[Value], scale: Scale) -> Region | None:
     """Of the ways to cut these values into rows, the one that hides the most bytes."""
     if len(values) > _LARGEST:
         return None
@@ -123,15 +120,15 @@ def best_region(graph: Graph, values: list[Value], scale: Scale) -> Region | Non
         rows = min(min(member.span.size for member in members), _FINE_ENOUGH)
         return sum(value.nbytes for value in region.hidden), rows, -sum(sums)
 
-    regions = (_grown(graph, *start, scale) for start in _starts(graph, values))
+    regions = (_grown(edges, *start, scale) for start in _starts(edges, values))
     return max((region for region in regions if region.hidden), key=merit, default=None)
 
 
-def _starts(graph: Graph, values: list[Value]) -> Iterator[tuple[Value, Rows]]:
+def _starts(edges: Edges, values: list[Value]) -> Iterator[tuple[Value, Rows]]:
     """Each dimension of each distinct shape in which the values are seen."""
     shapes = set()
     for value in values:
-        seen: list[View] = [v for op in graph.readers[value] for v in op.operands]
+        seen: list[View] = [v for op in edges.readers[value] for v in op.operands]
         for view in (value.whole, *(view for view in seen if view.value is value)):
             shape = tuple(sorted(view.layout.shape))
             if shape not in shapes:
@@ -141,31 +138,31 @@ def _starts(graph: Graph, values: list[Value]) -> Iterator[tuple[Value, Rows]]:
                         yield value, rows
 
 
-def _grown(graph: Graph, seed: Value, rows: Rows, scale: Scale) -> Region:
+def _grown(edges: Edges, seed: Value, rows: Rows, scale: Scale) -> Region:
     members: dict[Op, Member] = {}
     queue, seen = deque([(seed, rows)]), {seed}
     while queue:
         value, rows = queue.popleft()
-        for op in (graph.producer[value], *graph.readers[value]):
-            if op in members or (member := graph.member(op, value, rows)) is None:
+        for op in (edges.producer[value], *edges.readers[value]):
+            if op in members or (member := edges.member(op, value, rows)) is None:
                 continue
             members[op] = member
             read = [
                 (view.value, rows_of(view, dim, member.span))
                 for view, dim in zip(op.operands, member.dims, strict=True)
-                if dim is not None and graph.is_large(view.value, scale)
+                if dim is not None and edges.is_large(view.value, scale)
             ]
             overwritten = [(old, member.rows[new]) for old, new in op.writes]
             for other, own in (*member.rows.items(), *overwritten, *read):
-                if own and other not in seen and graph.is_large(other, scale):
+                if own and other not in seen and edges.is_large(other, scale):
                     seen.add(other)
                     queue.append((other, own))
     hidden = frozenset(
         value
         for member in members.values()
         for value, own in member.rows.items()
-        if graph.is_large(value, scale)
-        and value not in graph.kept
-        and all(op in members and members[op].can_stream(value, own) for op in graph.readers[value])
+        if edges.is_large(value, scale)
+        and value not in edges.kept
+        and all(op in members and members[op].can_stream(value, own) for op in edges.readers[value])
     )
     return Region(members, hidden, scale)

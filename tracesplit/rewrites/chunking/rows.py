@@ -7,7 +7,6 @@ Views merge and split dimensions, so the rows may be one factor of a dimension: 
 from typing import NamedTuple
 
 from tracesplit.ir import Value, View
-from tracesplit.rewrites.cleanup import covers
 
 
 class Rows(NamedTuple):
@@ -41,33 +40,34 @@ def carried(view: View, rows: Rows) -> tuple[int, Span] | None:
     layout = view.layout
     period, offset = rows.stride * rows.size, view.offset // layout.dtype.itemsize
     row, reach = divmod(offset % period, rows.stride)
-    found = None
+    carrier = None
     for dim, (length, step) in enumerate(zip(layout.shape, layout.stride, strict=True)):
         if length == 1 or step % period == 0:
             continue
         inner, misfit = divmod(rows.stride, step)
         if (length - 1) * step < rows.stride:
             reach += (length - 1) * step
-        elif found or misfit or length % inner:
+        elif carrier or misfit or length % inner:
             return None
         elif row + length // inner <= rows.size:
-            found = dim, Span(1, length // inner, inner, rows.first + row)
+            carrier = dim, Span(1, length // inner, inner, rows.first + row)
             reach += rows.stride - step
         elif row == 0 and length * step % period == 0:
-            found = dim, Span(length * step // period, rows.size, inner, rows.first)
+            carrier = dim, Span(length * step // period, rows.size, inner, rows.first)
             reach += rows.stride - step
         else:
             return None
-    return found if reach < rows.stride else None
+    return carrier if reach < rows.stride else None
 
 
 def rows_of(view: View, dim: int, span: Span) -> Rows | None:
     """The rows of a storage, given where one view of it carries them."""
     value, layout = view.value, view.layout
     stride, total = layout.stride[dim] * span.inner, value.layout.numel
-    if not stride or not covers(value.whole):
+    if not stride or not value.whole.covers_storage:
         return None
-    # A view of one sequence could be a window on the rows of all. The storage's shape decides.
+    # A view of one sequence of a batch fits two periods: that sequence's rows, or all rows of the
+    # batch. The period that the storage's own shape has is tried first.
     own = [
         n * s for n, s in zip(value.layout.shape, value.layout.stride, strict=True) if s == stride
     ]

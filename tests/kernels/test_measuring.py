@@ -1,0 +1,61 @@
+import threading
+import time
+
+import pytest
+import torch
+from torch import nn
+
+import tracesplit
+from tests.oracles import rand, step_peak
+from tests.timings import measuring, run_with_real_clock
+from tracesplit.kernels.facts import FACTS, Basis, Cost
+
+
+@torch.library.custom_op("tests::slow", mutates_args=())
+def slow(x: torch.Tensor) -> torch.Tensor:
+    time.sleep(0.02)
+    return torch.cat([x] * 16)[: len(x)].clone()
+
+
+slow.register_fake(torch.empty_like)
+slow.register_autograd(lambda ctx, grad: grad)
+
+
+def test_an_ops_time_and_workspace_come_from_running_it(monkeypatch):
+    monkeypatch.setattr(measuring, "_run", run_with_real_clock)
+    x = rand(1024)
+    tracesplit.split(lambda x: slow(x).sum(), (x,))
+    costs = [fact for fact in FACTS.tables[Basis.RUN].values() if isinstance(fact, Cost)]
+    cost = max(costs, key=lambda cost: cost.workspace)
+    assert cost.time >= 0.02 and cost.workspace == 16 * x.nbytes
+
+
+compiled_sine = tracesplit.compile(lambda x: x.sin())
+
+
+@torch.library.custom_op("tests::sine", mutates_args=())
+def sine(x: torch.Tensor) -> torch.Tensor:
+    with torch.enable_grad():
+        return compiled_sine(x.detach())
+
+
+sine.register_fake(torch.empty_like)
+
+
+def test_an_op_that_calls_a_compiled_function_can_be_measured():
+    x, found = rand(8), []
+    fast = tracesplit.compile(lambda x: x * sine(x.detach()))
+    caller = threading.Thread(target=lambda: found.append(fast(x)), daemon=True)
+    caller.start()
+    caller.join(120)
+    assert torch.equal(*found, x * x.sin())
+
+
+@pytest.mark.filterwarnings("ignore:TF32")
+def test_what_was_measured_with_one_library_is_not_trusted_with_another():
+    conv, x = nn.Conv2d(8, 8, 7, padding=3), torch.randn(4, 8, 64, 64)
+    with_onednn = tracesplit.split(conv, (x,))
+    with torch.backends.mkldnn.flags(enabled=False):
+        fast = tracesplit.compile(conv)
+        peak = step_peak(fast, x)
+    assert with_onednn.peak_bytes < peak <= tracesplit.last_split(fast).peak_bytes

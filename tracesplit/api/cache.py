@@ -1,0 +1,189 @@
+"""The traces of one compiled callable, and how a call finds its own."""
+
+import logging
+import os
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tracesplit import _torch, kernels, pipeline
+from tracesplit.errors import BudgetError, RecordingFailed, TraceError
+from tracesplit.ir.modes import Diverged
+from tracesplit.options import Options, format_bytes
+from tracesplit.runtime import bridge
+from tracesplit.runtime.chain import Chain
+from tracesplit.runtime.step import Step
+from tracesplit.tracer import LOCK, Call, Cotangents, active, ambient
+
+MAX_TRACES = 64
+_RETRACES_BEFORE_WARNING = 16
+_MOST_ATTEMPTS = 8
+
+logger = logging.getLogger("tracesplit")
+
+Path = tuple[str, ...]
+"""The tensor values that a call was seen to have, in the order in which Python reads them."""
+
+
+class CachedTrace:
+    """One trace, with a plan for each kind of backward that it has met."""
+
+    def __init__(self, step: Step, cache: "Cache") -> None:
+        self.program = step.program
+        self.guard = step.convention.guard
+        self.branches = step.convention.branches
+        self.expected: Path = tuple(branch.expected for branch in self.branches)
+        self.options = cache.options
+        self.listener: Any = _Listener(weakref.ref(self), cache.options, cache.warned)
+        self.chains = {step.cotangents: Chain(step, self.listener)}
+        self.current = self.chains[step.cotangents]
+        self.wanted: Cotangents | None = None
+
+    def switch(self, bound: list[Any]) -> None:
+        """Takes up the plan for the cotangents that the last backward brought."""
+        with LOCK:
+            wanted, self.wanted = self.wanted, None
+            if wanted is None:
+                return
+            if wanted not in self.chains:
+                try:
+                    step = pipeline.replan(self.program, wanted, bound, self.options)
+                    self.chains[wanted] = Chain(step, self.listener)
+                except BudgetError:
+                    if _subset(wanted) != _subset(self.current.step.cotangents):
+                        raise
+                    self.chains[wanted] = self.current
+                except RecordingFailed:
+                    self.chains[wanted] = self.current  # Its backward cannot be traced again.
+            self.current = self.chains[wanted]
+
+    def contradicts(self, paths: list[Path]) -> bool:
+        expected = self.expected
+        return any(
+            expected[: len(seen) - 1] == seen[:-1] and expected[: len(seen)] != seen
+            for seen in paths
+        )
+
+
+class _Listener:
+    """Hears from backward. A graph holds it, so it must not hold the cache."""
+
+    def __init__(self, trace: weakref.ref[CachedTrace], options: Options, warned: set[Any]) -> None:
+        self.trace, self.options, self.warned = trace, options, warned
+
+    def unplanned(self, step: Step, cotangents: Cotangents, peak: int) -> None:
+        if (trace := self.trace()) is not None:
+            trace.wanted = cotangents
+        limit = step.choice.limit("peak")
+        is_other = _subset(cotangents) != _subset(step.cotangents)
+        if limit is not None and (is_other or peak > limit):
+            cause = "from other outputs" if is_other else "with other strides in its cotangents"
+            _warn_once(
+                self.warned,
+                _subset(cotangents),
+                f"Backward ran {cause} than planned, and may exceed the budget this once: about "
+                f"{format_bytes(peak)} for {format_bytes(limit)}. Later calls plan for it.",
+            )
+
+    def unbounded(self, cause: str) -> None:
+        _warn_unbounded(self.warned, cause)
+
+
+def _subset(cotangents: Cotangents) -> tuple[bool, ...]:
+    return tuple(cotangent is not None for cotangent in cotangents)
+
+
+def _warn_once(warned: set[Any], key: Any, message: str) -> None:
+    if key not in warned:
+        warned.add(key)
+        warnings.warn(f"tracesplit: {message}", stacklevel=5)
+
+
+def _warn_unbounded(warned: set[Any], cause: str) -> None:
+    message = f"The budget does not apply under {cause}. The results are still right."
+    _warn_once(warned, "unbounded", message)
+
+
+class Cache:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.traces: tuple[CachedTrace, ...] = ()
+        """The most recently used first. Replaced whole, so that threads need no lock to read it."""
+        self.last: Step | None = None
+        self.splits: dict[Step, Any] = {}
+        self.warned: set[Any] = set()
+        self.times_traced = 0
+        self.calls = 0
+
+    def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if _torch.is_tracing_with_dynamo():
+            return torch.compiler.disable(self.call)(function, args, kwargs)
+        if not torch.is_grad_enabled() or active.recorder is not None or _is_disabled():
+            return function(*args, **kwargs)
+        state = ambient()
+        if state[3] is None or _torch.forward_ad_active():
+            _warn_unbounded(self.warned, "torch.func transforms other than vmap, or forward AD")
+            return function(*args, **kwargs)
+        self.calls += 1
+        call = args, kwargs, function
+        paths: list[Path] = []
+        for _ in range(_MOST_ATTEMPTS):
+            traces = self.traces
+            for trace in traces:
+                if trace.guard.ambient != state or (paths and trace.contradicts(paths)):
+                    continue
+                bound = trace.guard.check(call)
+                if isinstance(bound, int):
+                    continue
+                if trace.wanted is not None:
+                    trace.switch(bound)
+                chain = trace.current
+                try:
+                    result = bridge.call(chain, bound)
+                except Diverged as fork:
+                    paths.append((*trace.expected[: fork.index], fork.actual))
+                    continue
+                if trace is not self.traces[0]:
+                    self.traces = (trace, *(e for e in self.traces if e is not trace))
+                self.last = chain.step
+                return result
+            if kernels.is_measuring():  # Called by a custom op, for a thread that holds the lock.
+                return function(*args, **kwargs)
+            with LOCK:
+                if traces is self.traces:
+                    self.add(call, paths)
+                    paths = []
+        raise TraceError(
+            "The program branches on a value that differs each time it is computed from the same "
+            "inputs. Remove the branch, or do not read uninitialised memory."
+        )
+
+    def add(self, call: Call, paths: list[Path]) -> None:
+        cause = self.cause(call, paths)
+        logger.info("tracing %s: %s", getattr(call[2], "__qualname__", "a callable"), cause)
+        trace = CachedTrace(pipeline.prepare(call, self.options), self)
+        self.traces = (trace, *self.traces[: MAX_TRACES - 1])
+        self.times_traced += 1
+        is_frequent = self.times_traced > MAX_TRACES or 2 * self.times_traced > self.calls
+        if self.times_traced > _RETRACES_BEFORE_WARNING and is_frequent:
+            _warn_once(
+                self.warned,
+                "retracing",
+                f"Traced {self.times_traced} times in {self.calls} calls, most recently because "
+                f"{cause}. Pad inputs to a few shapes, pass changing numbers as tensors, and keep "
+                ".item() and changing state outside the compiled function.",
+            )
+
+    def cause(self, call: Call, paths: list[Path]) -> str:
+        for trace in self.traces if paths else ():
+            if not trace.guard.explain(call) and trace.contradicts(paths[-1:]):
+                where = trace.branches[len(paths[-1]) - 1].origin.source
+                return f"the tensor value read at {where} is now {paths[-1][-1][:60]}"
+        return self.traces[0].guard.explain(call) if self.traces else "it is the first call"
+
+
+def _is_disabled() -> bool:
+    return os.environ.get("TRACESPLIT_DISABLE", "0") not in ("", "0")

@@ -1,0 +1,121 @@
+"""The public functions."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar, overload
+
+import torch
+from torch import nn
+
+from tracesplit import _torch, pipeline
+from tracesplit.api.callables import compile_target, parts_of, uncompiled
+from tracesplit.api.results import Split
+from tracesplit.options import Options
+
+Target = TypeVar("Target", bound=Callable[..., Any])
+
+_NO_TARGET: Any = object()
+_GO_OUTSIDE = {
+    "DistributedDataParallel": "DistributedDataParallel(tracesplit.compile(model))",
+    "FSDPModule": "fully_shard(tracesplit.compile(block)) for each block",
+}
+
+
+@overload
+def compile(target: Target, /, **options: Any) -> Target: ...
+
+
+@overload
+def compile(**options: Any) -> Callable[[Target], Target]: ...
+
+
+def compile(target: Any = _NO_TARGET, /, **options: Any) -> Any:
+    """Makes a function, method or module run its forward and backward inside a memory budget.
+
+    Use it as `compile(model, budget="1GiB")`, as `@compile` or as `@compile(budget="40%")`.
+    A module comes back as an instance of its own class that shares all state with the original.
+
+    Options:
+        budget: Limit on the step's peak: bytes, `"1.5GiB"`, `"40%"` of eager's, or `"min"`.
+            The default is the least peak within 2% of eager's time.
+        saved_budget: Limit on the bytes held between the passes, in the same spellings.
+        save: Module patterns or ATen ops that are never rerun.
+        recompute: Module patterns or ATen ops whose results are never held for backward.
+        exact: If False, large intermediates may be computed in chunks, which changes rounding.
+        outputs: The fields of the result to return, such as `["loss"]`. The others are None.
+        executor: `"torch"`, or `"inductor"` to fuse ops, which needs `exact=False`.
+    """
+    if target is _NO_TARGET:
+        Options.parse(options)
+        return functools.partial(compile, **options)
+    if isinstance(target, staticmethod | classmethod):
+        return type(target)(compile(target.__func__, **options))
+    _check_target(target)
+    return compile_target(target, options)
+
+
+def split(
+    target: Callable[..., Any],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    device: torch.device | str | None = None,
+    **options: Any,
+) -> Split:
+    """Traces and plans `target(*args, **kwargs)` without running it.
+
+    It takes the options of `compile`. With `device`, tensors on the meta device are planned as if
+    they were there, with estimated costs.
+    """
+    _check_target(target)
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple, such as (x,), not {type(args).__name__}.")
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}.")
+    plain = uncompiled(target)
+    parsed = Options.parse(options if plain is target else parts_of(target)[2] | options)
+    is_bare = isinstance(plain, nn.Module) and not _torch.has_hooks(plain)
+    function = plain.forward if is_bare else plain
+    call = tuple(args), dict(kwargs or {}), function
+    with torch.inference_mode(False):
+        return Split(pipeline.prepare(call, parsed, _resolved(device)), function)
+
+
+def last_split(compiled: Callable[..., Any]) -> Split | None:
+    """The split of the latest call that had one, or None if there has been no such call."""
+    cache, function, _ = parts_of(compiled)
+    if cache.last is None:
+        return None
+    if cache.last not in cache.splits:
+        live = {chain.step for trace in cache.traces for chain in trace.chains.values()}
+        cache.splits = {step: each for step, each in cache.splits.items() if step in live}
+        cache.splits[cache.last] = Split(cache.last, function)
+    return cache.splits[cache.last]
+
+
+def _check_target(target: Any) -> None:
+    if isinstance(target, type) or not callable(target):
+        raise TypeError(
+            f"Expected a function or a module instance, not {target!r}. "
+            'Options go by name, as in compile(model, budget="1GiB").'
+        )
+    if isinstance(target, torch.jit.ScriptModule):
+        raise TypeError("A TorchScript module cannot be compiled. Pass the module it was made of.")
+    for module in target.modules() if isinstance(target, nn.Module) else ():
+        for kind in type(module).__mro__:
+            if kind.__module__.startswith("torch.") and kind.__name__ in _GO_OUTSIDE:
+                raise TypeError(
+                    f"Compile first, and wrap afterwards: {_GO_OUTSIDE[kind.__name__]}."
+                )
+
+
+def _resolved(device: torch.device | str | None) -> torch.device | None:
+    if device is None:
+        return None
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(
+            f"device={device!r} is not available here ({error}). torch picks kernels by asking the "
+            'device, so plan with device="cpu": the sizes of activations are the same.'
+        ) from None

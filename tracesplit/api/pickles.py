@@ -1,0 +1,17 @@
+"""Keeps the module paths that are named in users' pickles importable after their modules move."""
+
+import sys
+
+from tracesplit.api import backend, callables, results, verification
+
+_MOVED = {
+    "tracesplit.backend": backend,
+    "tracesplit.results": results,
+    "tracesplit.runtime.callables": callables,
+    "tracesplit.verification": verification,
+}
+
+
+def keep_old_paths() -> None:
+    """Importing such a path imports the package first, and then finds the module in place."""
+    sys.modules.update(_MOVED)

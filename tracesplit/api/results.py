@@ -1,0 +1,93 @@
+"""`Split`: a traced and planned call, for reading and for running by hand."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from tracesplit.ir import Trace
+from tracesplit.options import format_bytes
+from tracesplit.reconstructor import Saved
+from tracesplit.report import Report, progress
+from tracesplit.report.facts import facts_of
+from tracesplit.report.saved_values import SavedValue, saved_values
+from tracesplit.runtime import manual
+from tracesplit.runtime.manual import Gradients
+from tracesplit.runtime.step import Step
+
+
+@dataclass(frozen=True)
+class FrontierPlan:
+    peak_bytes: int
+    relative_time: float
+    """Predicted step time over eager's."""
+
+
+class Split:
+    """A forward and a backward that fit the limits. All figures are predictions."""
+
+    def __init__(self, step: Step, function: Callable[..., Any]) -> None:
+        self._step = step
+        self._function = function
+        self._choice = step.choice
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Saved]:
+        """The outputs, without gradient history, and the pytree of what backward reads."""
+        return manual.forward(self._step, (args, kwargs, self._function))
+
+    def backward(self, saved: Saved, cotangents: Any) -> Gradients:
+        """The gradients. `cotangents` is shaped like the outputs, with None for those unused."""
+        return manual.backward_by_hand(self._step, saved, cotangents)
+
+    @property
+    def forward_trace(self) -> Trace:
+        return self._step.passes.forward
+
+    @property
+    def backward_trace(self) -> Trace:
+        return self._step.passes.backward
+
+    @property
+    def peak_bytes(self) -> int:
+        return self._choice.chosen.plan.peak
+
+    @property
+    def eager_peak_bytes(self) -> int:
+        return self._choice.eager.plan.peak
+
+    @property
+    def min_peak_bytes(self) -> int:
+        return min(self._choice.smallest.plan.peak, self.peak_bytes)
+
+    @property
+    def saved_bytes(self) -> int:
+        return sum(value.nbytes for value in self.saved_values)
+
+    @cached_property
+    def saved_values(self) -> tuple[SavedValue, ...]:
+        return saved_values(self._choice, manual.saved_spec(self._step))
+
+    @property
+    def frontier(self) -> tuple[FrontierPlan, ...]:
+        """The undominated plans, from the smallest to the fastest."""
+        choice = self._choice
+        return tuple(FrontierPlan(p.peak, choice.relative_time(p)) for p, _ in choice.frontier)
+
+    @cached_property
+    def optimality_gap(self) -> float:
+        """The most of the step's predicted time that a better plan within the limits could save."""
+        time = self._choice.chosen.plan.time
+        return 1 - self._choice.least_time() / time if time else 0.0
+
+    def report(self) -> Report:
+        """Where the memory goes, as text, as a page or as data."""
+        with progress.shown() as shown:
+            shown.stage = "searching the other plans"
+            return Report(facts_of(self._choice, self._step.passes, self.saved_values))
+
+    def __repr__(self) -> str:
+        return (
+            f"Split(peak {format_bytes(self.peak_bytes)} of eager's "
+            f"{format_bytes(self.eager_peak_bytes)}, saved {format_bytes(self.saved_bytes)}, "
+            f"time {self._choice.relative_time(self._choice.chosen.plan):.2f}x)"
+        )

@@ -1,0 +1,88 @@
+"""The ops that can write their result over an operand, and their in-place forms."""
+
+from typing import Any
+
+import torch
+
+from tracesplit.ir.nodes import Op, Value, View
+
+aten = torch.ops.aten
+
+_SMALLEST = 1024
+
+_POINTWISE = {
+    aten.add.Tensor: "out",
+    aten.sub.Tensor: "out",
+    aten.mul.Tensor: "out",
+    aten.div.Tensor: "out",
+    aten.pow.Tensor_Scalar: "Tensor_Scalar_out",
+    aten.where.self: "self_out",
+    **{
+        getattr(aten, name).default: "out"
+        for name in ("neg", "exp", "log", "sqrt", "rsqrt", "sin", "cos", "tanh", "sigmoid")
+    },
+    **{getattr(aten, name).default: "out" for name in ("silu", "leaky_relu", "clamp", "erf")},
+    **{
+        getattr(aten, f"{name}_backward").default: "grad_input"
+        for name in ("threshold", "silu", "tanh", "sigmoid", "leaky_relu")
+    },
+}
+"""Ops with the overload that runs the same kernel into a given tensor."""
+
+_ROW_WISE: dict[Any, int] = {
+    aten._softmax.default: 1,
+    aten._log_softmax.default: 1,
+    aten._softmax_backward_data.default: 2,
+    aten._log_softmax_backward_data.default: 2,
+}
+"""On the CPU these read a whole row before they write it. The number is the position of `dim`."""
+
+_FIRST_OPERAND = {
+    aten.mul.Scalar: aten.mul_.Scalar,
+    aten.div.Scalar: aten.div_.Scalar,
+    aten.add.Scalar: aten.add_.Scalar,
+    aten.relu.default: aten.relu_.default,
+    aten.masked_fill.Scalar: aten.masked_fill_.Scalar,
+}
+"""Ops whose `out=` overload makes a temporary, with their in-place twins."""
+
+
+def candidates(op: Op) -> list[View]:
+    """The operands that could take the result."""
+    result = op.results
+    if not isinstance(result, Value) or result.nbytes < _SMALLEST or not op.is_plain:
+        return []
+    if op.target in _POINTWISE:
+        operands = op.operands
+    elif op.target in _FIRST_OPERAND or (op.target in _ROW_WISE and _is_along_rows(op, result)):
+        operands = op.operands[:1]
+    else:
+        return []
+    return [
+        view
+        for view in operands
+        if view.layout == result.layout
+        and view.value.nbytes == result.nbytes
+        and view.covers_storage
+        and all(other == view for other in op.operands if other.value is view.value)
+    ]
+
+
+def _is_along_rows(op: Op, result: Value) -> bool:
+    layout = result.layout
+    is_last = op.args[_ROW_WISE[op.target]] in (-1, len(layout.shape) - 1)
+    return is_last and layout.device.type == "cpu" and layout.stride[-1] == 1
+
+
+def in_place(op: Op) -> Op:
+    """The op, writing over the operand that it has marked."""
+    assert op.reuse is not None
+    target: Any = op.target
+    written = op.replace(results=None, writes=((op.reuse.value, op.results),), reuse=None)
+    if target in _FIRST_OPERAND:
+        return written.replace(target=_FIRST_OPERAND[target])
+    overload = getattr(target.overloadpacket, _POINTWISE.get(target, "out"))
+    keyword = "grad_input" if hasattr(target.overloadpacket, "grad_input") else "out"
+    if target is aten._softmax_backward_data.default:
+        keyword = "grad_input"
+    return written.replace(target=overload, kwargs={**op.kwargs, keyword: op.reuse})

@@ -1,0 +1,101 @@
+"""Costs from shapes alone, for ops that are too large to run, on the meta device, or failing."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from tracesplit import _torch
+from tracesplit.ir import Op, primitives
+from tracesplit.kernels.facts import Cost
+
+
+class _Speed(NamedTuple):
+    """Orders of magnitude: plans depend only on the ratios between ops."""
+
+    flops: float
+    bytes: float
+    draws: float
+
+
+_HOST = _Speed(flops=1.5e11, bytes=1.5e10, draws=2e8)
+_ACCELERATOR = _Speed(flops=1e14, bytes=1e12, draws=1e11)
+_CALL_TIME = 3e-6
+_SCALAR_BYTES = 64
+"""Room for the tensors that a kernel makes of Python numbers."""
+
+
+def _matmul(position: int) -> Callable[[Op], float]:
+    def flops(op: Op) -> float:
+        result = op.defines[0].layout if op.defines else op.args[0].layout
+        return 2 * result.numel * op.args[position].layout.shape[-1]
+
+    return flops
+
+
+def _convolution(op: Op) -> float:
+    return 2 * op.defines[0].layout.numel * math.prod(op.args[1].layout.shape[1:])
+
+
+def _convolution_backward(op: Op) -> float:
+    return 4 * op.args[0].layout.numel * math.prod(op.args[2].layout.shape[1:])
+
+
+def _attention(op: Op) -> float:
+    is_backward = "backward" in op.name
+    query, key = (view.layout for view in op.operands[is_backward : is_backward + 2])
+    return (10 if is_backward else 4) * query.numel * key.shape[-2]
+
+
+_FLOPS: dict[str, Callable[[Op], float]] = {
+    **dict.fromkeys(("mm", "bmm", "_grouped_mm"), _matmul(0)),
+    **dict.fromkeys(("addmm", "baddbmm", "addmm_", "baddbmm_"), _matmul(1)),
+    "convolution": _convolution,
+    "convolution_backward": _convolution_backward,
+}
+_NO_WORKSPACE = frozenset(
+    {"sum", "mean", "cat", "clone", "copy_", "_to_copy", "embedding", "embedding_dense_backward"}
+    | {"_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"}
+    | {"nll_loss_forward", "nll_loss_backward", "slice_backward", "select_backward", "bernoulli_"}
+    | {"stack", "gather", "scatter_add", "index", "index_put"}
+    | {"native_layer_norm", "constant_pad_nd", "zeros", "ones", "full", "empty", "fill_", "zero_"}
+)
+
+
+def copy_time(nbytes: int, device: torch.device) -> float:
+    return _CALL_TIME + 2 * nbytes / _speed(device).bytes
+
+
+def _speed(device: torch.device) -> _Speed:
+    return _HOST if device.type in ("cpu", "meta") else _ACCELERATOR
+
+
+def estimate(op: Op, device: torch.device) -> Cost:
+    target: Any = op.target
+    is_kernel = isinstance(target, _torch.OpOverload)
+    name = target.overloadpacket.__name__ if is_kernel else ""
+    read = sum(min(v.layout.span, v.layout.numel * v.layout.dtype.itemsize) for v in op.operands)
+    made = sum(value.nbytes for value in op.defines)
+    speed = _speed(device)
+    flops = _attention if "scaled_dot_product" in name else _FLOPS.get(name)
+    time = _CALL_TIME + (read + made) / speed.bytes + (flops(op) / speed.flops if flops else 0)
+    if op.generator is not None and not flops:
+        time += sum(value.layout.numel for value in op.defines) / speed.draws
+
+    if target is primitives.filled:
+        return Cost(time if op.args[2] is not None else _CALL_TIME, _SCALAR_BYTES, True)
+    if target in (primitives.copy_storage, primitives.relaid, primitives.write_back):
+        return Cost(time, 0, True)
+    dense = [(view.layout.numel * view.layout.dtype.itemsize, view.layout) for view in op.operands]
+    if is_kernel and torch.Tag.pointwise in target.tags:
+        result = max((v.layout.dtype for v in op.defines), key=lambda d: d.itemsize, default=None)
+        casts = [layout.numel for _, layout in dense if result and layout.dtype != result]
+        workspace = sum(casts) * (result.itemsize if result else 0)
+    elif name in _NO_WORKSPACE or (flops and "convolution" not in name):
+        workspace = sum(size for size, layout in dense if not layout.is_dense)
+    elif is_kernel:  # Also a collective, which is never measured: gloo copies its input or result.
+        workspace = sum(size for size, _ in dense) + made
+    else:
+        workspace = made // 4 + read // 4
+    return Cost(time, workspace + _SCALAR_BYTES)

@@ -1,0 +1,20 @@
+"""Program, cotangents and limits -> the plan to run, for a whole step or for a backward alone.
+
+It decides which rewrites apply and what is measured when. The limits select among plans, and a
+larger limit never selects one that is predicted to be slower.
+"""
+
+from tracesplit.planner.choice import Candidate, Choice
+from tracesplit.planner.confirming import Planner, confirmed
+from tracesplit.planner.resuming import BackwardPlanner, FinishedForward
+from tracesplit.planner.steps import StepPlanner
+
+__all__ = [
+    "BackwardPlanner",
+    "Candidate",
+    "Choice",
+    "FinishedForward",
+    "Planner",
+    "StepPlanner",
+    "confirmed",
+]

@@ -1,0 +1,165 @@
+"""The plans for one trace, and the one among them that the limits select."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from functools import cached_property
+from typing import NamedTuple
+
+from tracesplit import partitioner
+from tracesplit.costs import PricedTrace
+from tracesplit.errors import BudgetError
+from tracesplit.ir import Op
+from tracesplit.options import Limit, Options, format_bytes
+from tracesplit.partitioner import Plan, Simulation
+from tracesplit.partitioner.plan import undominated
+from tracesplit.partitioner.search import NEARLY_FREE, SLOWEST
+
+
+class Candidate(NamedTuple):
+    plan: Plan
+    priced: PricedTrace
+
+    def simulate(self) -> Simulation:
+        return partitioner.simulate(self.priced.problem, self.plan.schedule)
+
+    def op_at_peak(self) -> Op | None:
+        memory = self.simulate().memory
+        return (
+            self.priced.ops[self.plan.schedule.order[memory.index(max(memory))]] if memory else None
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """Searches run when their plans are first wanted, and never look at the limits."""
+
+    versions: tuple[PricedTrace, ...]
+    """The trace as it was recorded, and then its chunked versions."""
+    eager: Candidate
+    options: Options
+    searched: dict[PricedTrace, list[Candidate]] = field(default_factory=dict)
+
+    @property
+    def base_time(self) -> float:
+        return self.versions[0].problem.base_time
+
+    def relative_time(self, plan: Plan) -> float:
+        return plan.time / self.base_time if self.base_time else 1.0
+
+    def safe_plans(self, priced: PricedTrace) -> list[Candidate]:
+        return [Candidate(plan, priced) for plan in partitioner.safe_plans(priced.problem)]
+
+    def plans(self, priced: PricedTrace) -> list[Candidate]:
+        if priced not in self.searched:
+            candidates = [
+                Candidate(plan, priced) for plan in partitioner.peak_plans(priced.problem)
+            ]
+            self.searched[priced] = self.quick(priced, [*self.safe_plans(priced), *candidates])
+        return self.searched[priced]
+
+    def quick(self, priced: PricedTrace, candidates: list[Candidate]) -> list[Candidate]:
+        slowest = math.inf if priced is self.versions[0] else SLOWEST * self.base_time
+        return [each for each in candidates if each.plan.time <= slowest]
+
+    @cached_property
+    def frontier(self) -> list[Candidate]:
+        candidates = (each for priced in self.versions for each in self.plans(priced))
+        return undominated(candidates, lambda each: each.plan)
+
+    @cached_property
+    def smallest(self) -> Candidate:
+        candidates: list[Candidate] = []
+        for priced in sorted(self.versions, key=lambda priced: priced.problem.floor):
+            if all(priced.problem.floor <= each.plan.peak for each in candidates):
+                candidates += self.plans(priced)
+        return min(candidates, key=lambda each: each.plan[:2])
+
+    @cached_property
+    def chosen(self) -> Candidate:
+        if not self.options.has_limit:
+            return self.nearly_free()
+        if self.options.saved_budget is not None:
+            return self.within_both()
+        limit = self.limits["peak"]
+        return self.fastest(limit) if isinstance(limit, int) else self.smallest
+
+    def nearly_free(self) -> Candidate:
+        candidates = self.safe_plans(self.versions[0])
+        slowest = max(self.base_time * NEARLY_FREE, candidates[-1].plan.time)
+        for priced in self.versions[1:]:
+            if priced.problem.base_time <= slowest and not priced.reads_unsaved_inputs():
+                candidates += self.safe_plans(priced)
+        return min(
+            (e for e in candidates if e.plan.time <= slowest), key=lambda each: each.plan[:2]
+        )
+
+    def fastest(self, limit: int) -> Candidate:
+        """Skips the search of a version that is too large to fit or too slow to win."""
+        fitting: list[Candidate] = []
+        for priced in sorted(self.versions, key=lambda priced: priced.problem.base_time):
+            problem = priced.problem
+            if problem.floor <= limit and all(problem.base_time <= e.plan.time for e in fitting):
+                fitting += [each for each in self.plans(priced) if each.plan.peak <= limit]
+        if not fitting:
+            raise self.refusal("peak", limit, [self.smallest])
+        return min(fitting, key=lambda each: (each.plan.time, each.plan.peak))
+
+    def within_both(self) -> Candidate:
+        fitting = list(self.frontier)
+        for priced in self.versions:
+            plans = partitioner.saved_plans(priced.problem)
+            fitting += self.quick(priced, [Candidate(plan, priced) for plan in plans])
+        for name, limit in sorted(self.limits.items(), key=lambda item: item[1] == "min"):
+            if isinstance(limit, str):
+                limit = min(getattr(each.plan, name) for each in fitting)
+            if limit is not None:
+                within = [each for each in fitting if getattr(each.plan, name) <= limit]
+                if not within:
+                    raise self.refusal(name, limit, fitting)
+                fitting = within
+        return min(fitting, key=lambda each: (each.plan.time, each.plan.peak))
+
+    @cached_property
+    def limits(self) -> dict[str, int | str | None]:
+        """By field of `Plan`, with shares turned into bytes."""
+        return {
+            "saved": in_bytes(self.options.saved_budget, self.eager.plan.saved),
+            "peak": in_bytes(self.options.budget, self.eager.plan.peak),
+        }
+
+    def limit(self, name: str) -> int | None:
+        """A limit in bytes. `"min"` is what the chosen plan needs."""
+        limit = self.limits[name]
+        return getattr(self.chosen.plan, name) if isinstance(limit, str) else limit
+
+    def least_time(self) -> float:
+        """No plan within the limits is faster, for any version of the trace."""
+        plan = self.chosen.plan
+        peak = self.limit("peak") if self.options.has_limit else plan.peak
+        best = plan.time
+        for problem in (priced.problem for priced in self.versions):
+            if problem.base_time < best and (peak is None or problem.floor <= peak):
+                best = min(best, partitioner.least_time(problem, peak, self.limit("saved")))
+        return best
+
+    def refusal(self, name: str, limit: int, pool: Sequence[Candidate]) -> BudgetError:
+        smallest = min(pool, key=lambda each: each.plan.peak)
+        op = smallest.op_at_peak()
+        kernel, source = (op.name, op.origin.source) if op else ("", "")
+        least = min(getattr(each.plan, name) for each in pool)
+        option = "budget" if name == "peak" else "saved_budget"
+        message = (
+            f"No plan fits {option}={format_bytes(limit)} ({limit:,} bytes). "
+            f"The smallest that can be met is {format_bytes(least)} ({least:,} bytes)."
+        )
+        if name == "peak" and op:
+            place = " in ".join(filter(None, (kernel, op.origin.module)))
+            message += f" That peak is set by {place}{f' at {source}' if source else ''}."
+        message += f' Raise the limit, pass {option}="min", or use a smaller batch.'
+        return BudgetError(message, smallest.plan.peak, kernel, source)
+
+
+def in_bytes(limit: Limit, eager: int) -> int | str | None:
+    return int(limit * eager) if isinstance(limit, Fraction) else limit

@@ -1,0 +1,126 @@
+"""Plans a whole step: the rewrites of its trace, and what is measured when."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from tracesplit import costs, kernels, partitioner, rewrites
+from tracesplit.errors import BudgetError
+from tracesplit.ir import Joint, Op
+from tracesplit.ir.dataflow import producers
+from tracesplit.ir.loops import unrolled
+from tracesplit.options import Options
+from tracesplit.planner.choice import Candidate, Choice, in_bytes
+from tracesplit.tracer import Backward, Cotangents, Program
+
+_ALWAYS_MEASURED = 2**30
+"""Without chunking, ops up to this size are measured even for a smaller budget. Such a budget is
+refused, and the error can then name the smallest peak exactly."""
+
+
+class StepPlanner:
+    choice: Choice
+    """Set by `choose`."""
+
+    def __init__(
+        self,
+        program: Program,
+        cotangents: Cotangents,
+        bound: list[Any],
+        options: Options,
+        again: bool = False,
+    ) -> None:
+        self.program, self.cotangents, self.options = program, cotangents, options
+        self.at_hand = program.convention.arguments.tensors(bound)
+        self.has_data = not any(tensor.is_meta for tensor in self.at_hand.values())
+        self.backward: Backward = program.autograd.backward(cotangents, again=again)
+        self.recorded = self.backward.after(program.forward)
+        self.device = kernels.device_of(self.recorded)
+        self.versions = self.rewritten()
+        self.ops = [op for joint in self.versions for op in costs.all_ops(joint)]
+
+    def rewritten(self) -> list[Joint]:
+        """The trace as it was recorded, and then its chunked versions."""
+        joint, lineage = self.recorded, self.program.convention.lineage
+        save, recompute = self.options.save, self.options.recompute
+        costs.check_patterns(joint.forward, "save", save)
+        costs.check_patterns(joint.forward, "recompute", recompute)
+        other_backward = lineage.other_backward(self.program.autograd, self.cotangents)
+        if not self.options.exact:
+            joint = rewrites.with_stable_ties(joint, other_backward)
+        joint = rewrites.simplify(joint, other_backward, lineage.is_divisible)
+        overridden = {op for op in joint.forward if costs.overridden(op, save, recompute)}
+        unpacked = producers(overridden)
+
+        def finished(version: Joint) -> Joint:
+            version = rewrites.with_forms(rewrites.tighten(version), not other_backward)
+            return version.replace(forms=tuple(f for f in version.forms if f.value not in unpacked))
+
+        chunked = [] if self.options.exact else rewrites.chunked(joint, overridden)
+        return [finished(version) for version in (joint, *chunked)]
+
+    def measure(self) -> list[Op]:
+        if not self.has_data:
+            return []
+        kernels.measure(self.ops, self.at_hand, self.device, self.ceiling())
+        if len(self.versions) > 1:
+            kernels.extrapolate(self.ops, self.device)
+        recorded = self.versions[0].ops
+        return [op for op in recorded if kernels.cost_of(op, self.device).layouts is False]
+
+    def ceiling(self) -> int:
+        """The most that measuring may take, before it is known what the step will take."""
+        budget = self.options.budget
+        if len(self.versions) == 1:
+            return max(budget, _ALWAYS_MEASURED) if isinstance(budget, int) else sys.maxsize
+        needs = map(self.largest_footprint, self.versions)
+        budget = self.in_bytes().budget
+        # Half of the budget is left for workspace, which is not known yet.
+        return max(min(needs), budget // 2 if isinstance(budget, int) else 0)
+
+    def largest_footprint(self, joint: Joint) -> int:
+        ops = unrolled(costs.all_ops(joint))
+        return max((kernels.footprint(op, self.at_hand) for op in ops), default=0)
+
+    def eager(self) -> Candidate:
+        priced = costs.priced_as_eager(rewrites.as_eager_sums(self.recorded))
+        return Candidate(partitioner.eager_plan(priced.problem), priced)
+
+    def choose(self) -> Candidate:
+        """The chosen plan's ops fit, so those that were estimated can now be measured."""
+        save, recompute = self.options.save, self.options.recompute
+        while True:
+            versions = (costs.price(joint) for joint in self.versions)
+            versions = (costs.with_overrides(priced, save, recompute) for priced in versions)
+            self.choice = Choice(tuple(versions), self.eager(), self.options)
+            plan, priced = chosen = self.choice.chosen
+            if len(self.versions) == 1 or not self.has_data:
+                return chosen
+            wanted = (priced.ops, plan.peak), (self.ops, plan.peak // 2)
+            new = [kernels.measure(ops, self.at_hand, self.device, most) for ops, most in wanted]
+            if not any(new):
+                return chosen
+
+    def in_bytes(self) -> Options:
+        """The options, with shares of this program's memory turned into bytes."""
+        eager, options = self.eager().plan, self.options
+        limits: dict[str, Any] = {
+            "budget": in_bytes(options.budget, eager.peak),
+            "saved_budget": in_bytes(options.saved_budget, eager.saved),
+        }
+        return dataclasses.replace(options, **limits)
+
+    def way_out(self, planner_for: Callable[[Options], "StepPlanner"]) -> str:
+        """Names the options with which limits that were refused would be met."""
+        scalars = list(self.program.convention.returns.scalar_fields)
+        changes: list[dict[str, Any]] = [{"outputs": scalars}] if scalars else []
+        if self.options.exact:
+            changes += [{"exact": False}, *({"exact": False, **each} for each in changes)]
+        for change in changes:
+            with contextlib.suppress(BudgetError):
+                planner_for(dataclasses.replace(self.in_bytes(), **change)).choose()
+                spelled = " and ".join(f"{name}={value!r}" for name, value in change.items())
+                return f"It can be met with {spelled}."
+        return ""

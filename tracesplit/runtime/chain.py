@@ -1,0 +1,60 @@
+"""The shape of the chain of autograd Functions for one step, worked out once."""
+
+from typing import Protocol
+
+import torch
+
+from tracesplit.ir import Layout, primitives
+from tracesplit.runtime.step import Step
+from tracesplit.tracer import Cotangents
+
+
+class Listener(Protocol):
+    """Hears of a backward that ran outside its plan."""
+
+    def unplanned(self, step: Step, cotangents: Cotangents, peak: int) -> None: ...
+
+    def unbounded(self, cause: str) -> None: ...
+
+
+class Chain:
+    def __init__(self, step: Step, listener: Listener) -> None:
+        self.step = step
+        self.listener = listener
+        convention, passes = step.convention, step.passes
+        groups = convention.lineage.groups
+        self.sources = [source.position for source in convention.arguments.differentiable]
+        self.exits = [
+            [convention.returns.differentiable[i] for i in group.outputs] for group in groups
+        ]
+        self.groups = groups
+        idle = set(range(len(self.sources))).difference(*passes.stages)
+        self.links: list[tuple[frozenset[int], tuple[int, ...]]] = []
+        """In backward's order: the exits that lead to a link, and the inputs that it serves."""
+        for stage in (*passes.stages, sorted(idle)):
+            by_exits: dict[frozenset[int], list[int]] = {}
+            for slot in stage:
+                exits = frozenset(i for i, group in enumerate(groups) if slot in group.sources)
+                by_exits.setdefault(exits, []).append(slot)
+            self.links += [(exits, tuple(slots)) for exits, slots in by_exits.items()]
+        self.is_single = len(groups) == 1
+        self.first = self.links.pop(0)[1] if self.is_single and self.links else ()
+        self.views = [
+            (i, o.view_kind)
+            for i, o in enumerate(convention.returns.outputs)
+            if o.view_kind is not None
+        ]
+        self.unsaved_inputs = [
+            (i, step.labels[value])
+            for i, value in enumerate(passes.saved)
+            if value in step.labels and value not in step.joint.protected
+        ]
+        """Saved inputs that eager would not have saved, and that the caller may think free."""
+        self.feeds: dict[int, list[int]] = {}
+        for first, later in convention.lineage.feeds:
+            self.feeds.setdefault(convention.returns.differentiable[first], []).append(later)
+        last = passes.backward.ops[-1:]
+        self.has_tail = any(op.target is not primitives.hand_over for op in last)
+        self.strides = [c.stride if type(c) is Layout else c for c in step.cotangents]
+        devices = (source.values[0].layout.device for source in convention.arguments.differentiable)
+        self.device = next((d for d in devices if d.type != "cpu"), torch.device("cpu"))

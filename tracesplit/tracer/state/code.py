@@ -1,0 +1,89 @@
+"""What a piece of code can reach, judged by the names in it. No bytecode is interpreted."""
+
+import dis
+import enum
+import functools
+import os
+import sysconfig
+from collections import Counter
+from dataclasses import dataclass
+from types import CodeType
+
+import torch
+
+_OWN = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
+
+_REFLECTION = frozenset(
+    {"getattr", "setattr", "hasattr", "vars", "__dict__", "attrgetter", "__reduce_ex__"}
+    | {"globals", "eval", "format", "format_map"}
+)
+_ATTRIBUTE_HOOKS = frozenset({"__getattr__", "__getattribute__", "__setattr__", "__delattr__"})
+_NAME_OPS = frozenset({*dis.hasname, *dis.hasfree})
+
+
+class Owner(enum.Enum):
+    TRACESPLIT = enum.auto()
+    TORCH = enum.auto()
+    PYTHON = enum.auto()
+    USER = enum.auto()
+    """Everyone else, libraries included."""
+
+
+@functools.cache
+def owner_of(filename: str) -> Owner:
+    if filename.startswith((_OWN, "<tracesplit")):
+        return Owner.TRACESPLIT
+    if filename.startswith(_TORCH):
+        return Owner.TORCH
+    is_installed = "site-packages" in filename or "dist-packages" in filename
+    if filename.startswith("<frozen") or (filename.startswith(_STANDARD) and not is_installed):
+        return Owner.PYTHON
+    return Owner.USER
+
+
+@dataclass(frozen=True)
+class Reach:
+    names: frozenset[str]
+    """Attributes, globals and cells that it mentions, and strings that could name one."""
+    globals: frozenset[str]
+    imports: frozenset[str]
+    counted: frozenset[str]
+    """Names that it mentions only as `name += constant`."""
+    is_reflective: bool
+    """It can read attributes by computed names."""
+
+
+@functools.lru_cache(maxsize=8192)
+def reach_of(code: CodeType) -> Reach:
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    mentions = Counter(step.argval for step in steps if step.opcode in _NAME_OPS)
+    constants = [c for item in code.co_consts for c in (item if type(item) is tuple else (item,))]
+    mentions.update(c for c in constants if isinstance(c, str) and c.isidentifier())
+    increments = Counter(filter(None, (_incremented(steps, i) for i in range(len(steps) - 3))))
+    is_reflective = not _REFLECTION.isdisjoint(code.co_names) or any(
+        step.opname == "MATCH_CLASS" for step in steps
+    )
+    return Reach(
+        names=frozenset({*mentions, *code.co_names, *code.co_freevars}),
+        globals=frozenset(s.argval for s in steps if s.opname.endswith(("_GLOBAL", "_NAME"))),
+        imports=frozenset(s.argval for s in steps if s.opname == "IMPORT_NAME"),
+        counted=frozenset(name for name, n in increments.items() if mentions[name] == 2 * n),
+        is_reflective=is_reflective and code.co_name not in _ATTRIBUTE_HOOKS,
+    )
+
+
+def _incremented(steps: list[dis.Instruction], at: int) -> str | None:
+    load, constant, add, *rest = steps[at : at + 5]
+    if add.opname != "BINARY_OP" or add.argrepr not in ("+=", "-="):
+        return None
+    store = rest[-1] if rest[0].opname == "SWAP" else rest[0]
+    is_counter = (
+        load.opname in ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF")
+        and constant.opname in ("LOAD_CONST", "LOAD_SMALL_INT")
+        and type(constant.argval) is int
+        and store.opname == load.opname.replace("LOAD", "STORE")
+        and store.argval == load.argval
+    )
+    return load.argval if is_counter else None

@@ -1,0 +1,264 @@
+"""Generates the check that a later call finds the state that the traced one found."""
+
+import operator
+import types
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tracesplit import _torch
+from tracesplit.tracer.state import objects
+from tracesplit.tracer.state.snapshot import Edge, Kind, Node, Snapshot, referent
+
+_LONGEST_SPELLED_OUT = 8
+
+
+def ambient() -> tuple[Any, ...]:
+    """The global switches that decide which ops a program runs, and their workspace."""
+    return (
+        torch.get_default_dtype(),
+        _autocast() if _torch.any_autocast() else None,
+        _function_modes() if _torch.function_mode_count() else None,
+        _torch.vmap_levels() if _torch.transforms_active() else (),
+        _torch.kernel_switches(),
+        torch.get_num_threads(),
+    )
+
+
+_AMBIENT_NAMES = (
+    "the default dtype",
+    "autocast",
+    "the default device",
+    "vmap",
+    "torch.backends",
+    "the number of threads",
+)
+
+
+def _autocast() -> tuple[Any, ...]:
+    kinds = [kind for kind in ("cpu", "cuda", "xpu", "mps") if torch.is_autocast_enabled(kind)]
+    return torch.is_autocast_cache_enabled(), [(k, torch.get_autocast_dtype(k)) for k in kinds]
+
+
+def _function_modes() -> list[Any]:
+    return [(type(mode), getattr(mode, "device", None)) for mode in _torch.function_modes()]
+
+
+@dataclass(frozen=True)
+class Guard:
+    ambient: tuple[Any, ...]
+    check: Callable[[tuple[Any, ...]], list[Any] | int]
+    """(args, kwargs, function) -> the objects that a run needs, or the check that failed."""
+    reasons: tuple[str, ...]
+
+    def explain(self, call: tuple[Any, ...]) -> str:
+        """What differs in a call that this guard rejects."""
+        for name, traced, current in zip(_AMBIENT_NAMES, self.ambient, ambient(), strict=True):
+            if traced != current:
+                return f"{name} changed"
+        result = self.check(call)
+        return self.reasons[result] if isinstance(result, int) else ""
+
+
+class Exports:
+    """The parts of the state that the guard hands to the runtime, by position."""
+
+    def __init__(self) -> None:
+        self.positions: dict[str, int] = {}
+
+    def of(self, node: Node) -> int:
+        return self.positions.setdefault(f"n{node.index}", len(self.positions))
+
+    def has(self, node: Node) -> bool:
+        return f"n{node.index}" in self.positions
+
+    def counter(self, part: Node, key: str) -> int:
+        return self.positions.setdefault(_counter_name(part, key), len(self.positions))
+
+
+def _counter_name(part: Node, key: str) -> str:
+    return f"count{part.index}_{list(part.before).index(key)}"
+
+
+def generate(
+    snapshot: Snapshot,
+    exports: Exports,
+    read: dict[Node, bool],
+    counters: Collection[tuple[Node, str]],
+    has_effects: bool,
+) -> Guard:
+    """`read` has the tensors that the program used, and whether their storage offsets matter."""
+    writer = _Writer(read, counters)
+    for step in snapshot.steps:
+        if isinstance(step, Edge):
+            writer.edge(step)
+        else:
+            writer.start(step, is_call=step is snapshot.call)
+    distinct = [
+        f"n{node.index}"
+        for node in snapshot.nodes
+        if snapshot.find(node.thing) is node
+        and (
+            has_effects or not (objects.container_type(node.thing) or node.parent is snapshot.call)
+        )
+    ]
+    if len(distinct) > 1:
+        ids = f"len(set(map(id, ({', '.join(distinct)}))))"
+        writer.fail_if(f"{ids} != {len(distinct)}", "two objects that were distinct are now one")
+    return writer.finish(f"[{', '.join(exports.positions)}]")
+
+
+_DESCRIBE = operator.attrgetter("shape", "dtype", "device", "requires_grad", "is_leaf")
+
+
+class _Writer:
+    """Users' keys and values reach the generated code as constants, never as text."""
+
+    def __init__(self, read: dict[Node, bool], counters: Collection[tuple[Node, str]]) -> None:
+        self.read = read
+        self.counters = counters
+        self.lines: list[str] = []
+        self.reasons: list[str] = []
+        self.in_bulk: set[Node] = set()
+        self.is_under_vmap = _torch.transforms_active()
+        self.namespace: dict[str, Any] = {
+            "differs": objects.differs,
+            "field": objects.field,
+            "cell": objects.cell,
+            "referent": referent,
+            "describe": _DESCRIBE,
+            "context": objects.context_of,
+            "batching": _torch.batch_position,
+        }
+        self.constants: dict[int, str] = {}
+
+    def constant(self, thing: Any) -> str:
+        name = self.constants.setdefault(id(thing), f"c{len(self.constants)}")
+        self.namespace[name] = thing
+        return name
+
+    def emit(self, line: str, reason: str) -> None:
+        self.lines.append(line)
+        self.reasons.append(reason)
+
+    def fail_if(self, condition: str, reason: str) -> None:
+        self.emit(f"if {condition}: return {len(self.lines)}", reason)
+
+    def finish(self, result: str) -> Guard:
+        body = "".join(f"        {line}\n" for line in self.lines)
+        text = (
+            f"def check(n0):\n    try:\n{body}"
+            "    except Exception as error:\n        return error.__traceback__.tb_lineno - 3\n"
+            f"    return {result}\n"
+        )
+        exec(compile(text, "<tracesplit guard>", "exec"), self.namespace)
+        return Guard(ambient(), self.namespace.pop("check"), tuple(self.reasons))
+
+    def start(self, node: Node, is_call: bool) -> None:
+        """Binds a part, or an object that the trace holds, and checks its shape."""
+        name, thing = f"n{node.index}", node.thing
+        changed = f"{node.path or 'the call'} has other"
+        if is_call:
+            self.emit("v0 = n0", "")
+        elif node.kind is Kind.OBJECT:
+            self.emit(f"{name} = {self.constant(thing)}", "")
+            self.tensor(node)
+        elif node.kind is Kind.NAMESPACE:
+            self.emit(f"{name} = {self.constant(thing)}", "")
+            if isinstance(thing, type):
+                view = self.constant(vars(thing))
+                self.fail_if(
+                    f"len(v{node.index} := {view}) != {len(node.before)}", f"{changed} attributes"
+                )
+        elif node.parent is not None and node.kind is Kind.ATTRIBUTES:
+            fetched = f"({name} := n{node.parent.index}.__dict__)"
+            test = f"{fetched}.keys() != {self.constant(frozenset(node.before))}"
+            self.fail_if(test if node.before else fetched, f"{changed} attributes")
+        elif node.parent is not None:
+            self.emit(f"{name} = n{node.parent.index}", "")
+            if node.kind is Kind.ITEMS:
+                self.items(node, f"{changed} items")
+
+    def items(self, node: Node, reason: str) -> None:
+        name, values, kind = f"n{node.index}", f"v{node.index}", type(node.thing)
+        base = objects.container_type(node.thing)
+        exact = self.constant(base)
+        if not node.before:
+            self.fail_if(name if kind is base else f"{exact}.__len__({name})", reason)
+            return
+        if issubclass(base, dict):
+            keys = self.constant(tuple(node.before))
+            self.fail_if(f"tuple({exact}.keys({name})) != {keys}", reason)
+            if not all(type(key) is str for key in node.before):
+                self.fail_if(f"differs(tuple({exact}.keys({name})), {keys})", reason)
+            self.emit(f"{values} = tuple({exact}.values({name}))", reason)
+        else:
+            fetched = name if kind in (list, tuple) else f"tuple({exact}.__iter__({name}))"
+            self.fail_if(f"len({values} := {fetched}) != {len(node.before)}", reason)
+        contents = tuple(node.before.values())
+        if len(contents) > _LONGEST_SPELLED_OUT and all(map(objects.is_value, contents)):
+            self.in_bulk.add(node)
+            self.fail_if(f"differs(tuple({values}), {self.constant(contents)})", reason)
+
+    def fetch(self, edge: Edge) -> str:
+        part, name = edge.part, f"n{edge.part.index}"
+        if part.kind is Kind.ITEMS:
+            return f"v{part.index}[{edge.position}]"
+        if part.kind is Kind.CELLS:
+            return f"cell({name}, {edge.position})"
+        if part.kind is Kind.FIELDS and type(part.thing) in (types.FunctionType, types.MethodType):
+            return f"{name}.{edge.key}"
+        if part.kind is Kind.FIELDS:
+            return f"field({name}, {self.constant(edge.key)})"
+        if part.kind is Kind.REFERENT:
+            return f"referent({name})"
+        table = f"v{part.index}" if isinstance(part.thing, type) else name
+        return f"{table}[{self.constant(edge.key)}]"
+
+    def edge(self, edge: Edge) -> None:
+        if edge.part in self.in_bulk:
+            return
+        fetched, node, thing = self.fetch(edge), edge.node, edge.thing
+        path = edge.path or "the function"
+        if edge.part.kind is not Kind.ITEMS and (edge.part, edge.key) in self.counters:
+            name = _counter_name(edge.part, edge.key)
+            self.fail_if(f"type({name} := {fetched}) is not int", f"{path} is of another type")
+        elif node is None:
+            expected = self.constant(thing)
+            if thing is None or type(thing) is bool or objects.is_opaque(thing):
+                self.fail_if(f"{fetched} is not {expected}", f"{path} changed")
+            else:
+                test = f"(x := {fetched}) is not {expected} and differs(x, {expected})"
+                self.fail_if(test, f"{path} changed")
+        elif not edge.is_first:
+            self.fail_if(f"{fetched} is not n{node.index}", f"{path} is not {node.path} any more")
+        elif objects.has_hidden_state(thing):
+            test = f"(n{node.index} := {fetched}) is not {self.constant(thing)}"
+            self.fail_if(test, f"{path} is another object")
+        else:
+            test = f"type(n{node.index} := {fetched}) is not {self.constant(type(thing))}"
+            self.fail_if(test, f"{path} is of another type")
+            self.tensor(node)
+
+    def tensor(self, node: Node) -> None:
+        name, tensor, path = f"n{node.index}", node.thing, node.path
+        if not isinstance(tensor, torch.Tensor):
+            return
+        if self.is_under_vmap:
+            batching = self.constant(_torch.batch_position(tensor))
+            self.fail_if(f"batching({name}) != {batching}", f"{path} is batched differently")
+        if _torch.is_wrapper_subclass(tensor):
+            context = self.constant(objects.context_of(tensor))
+            self.fail_if(f"differs(context({name}), {context})", f"{path} has other attributes")
+        if node not in self.read:
+            return
+        test = f"describe({name}) != {self.constant(_DESCRIBE(tensor))}"
+        self.fail_if(test, f"{path} has another shape, dtype, device or requires_grad")
+        test = f"{name}.stride() != {tensor.stride()} or {name}.is_neg() != {tensor.is_neg()}"
+        if tensor.is_complex():
+            test += f" or {name}.is_conj() != {tensor.is_conj()}"
+        if self.read[node]:
+            test += f" or {name}.storage_offset() != {tensor.storage_offset()}"
+        self.fail_if(test, f"{path} has other strides")

@@ -1,0 +1,324 @@
+"""The Python state that a traced call can reach, as it was before the call.
+
+Containers, cells and slots are followed whole. An attribute or a global is followed once code that
+names it starts to run, which is before that code can change it. So state that the program never
+mentions, such as a trainer attached to a model, causes no retrace. Guards are generated from the
+snapshot, and effects are found by comparing it with the state after the call.
+"""
+
+import enum
+import inspect
+import operator
+import sys
+import types
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from tracesplit import _torch
+from tracesplit.errors import TraceError
+from tracesplit.tracer.state import objects
+from tracesplit.tracer.state.code import Owner, owner_of
+
+MAX_NESTING = 100
+MAX_OBJECTS = 1_000_000
+
+
+class Kind(enum.Enum):
+    """An OBJECT node is a whole object. The others are its parts, which hold further objects."""
+
+    OBJECT = enum.auto()
+    ITEMS = enum.auto()
+    ATTRIBUTES = enum.auto()
+    FIELDS = enum.auto()
+    CELLS = enum.auto()
+    REFERENT = enum.auto()
+    NAMESPACE = enum.auto()
+    """The globals of a module, or the attributes of a class."""
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    index: int
+    kind: Kind
+    thing: Any
+    path: str
+    parent: "Node | None"
+    depth: int = 0
+    """How many containers deep in the arguments it is; 0 outside them."""
+    before: dict[Any, Any] = field(default_factory=dict)
+    positions: dict[Any, int] = field(default_factory=dict)
+    followed: set[Any] = field(default_factory=set)
+    parts: list["Node"] = field(default_factory=list)
+    state: Any = None
+    """For a NumPy generator."""
+
+
+class Edge(NamedTuple):
+    """`thing` was found at `key` of a part. `node` is None for a constant."""
+
+    part: Node
+    key: Any
+    thing: Any
+    node: Node | None
+    path: str
+    is_first: bool = False
+    """Whether this is how `node` was found."""
+
+    @property
+    def position(self) -> int:
+        return self.part.positions[self.key]
+
+
+def referent(thing: Any) -> Any:
+    if isinstance(thing, torch.Tensor):
+        return _torch.unwrapped(thing)
+    return next(get(thing) for kind, get in objects.REFERENCES.items() if isinstance(thing, kind))
+
+
+def _fields(thing: Any) -> dict[str, Any]:
+    names = objects.field_names(type(thing))
+    if _torch.is_wrapper_subclass(thing):
+        names += tuple(thing.__tensor_flatten__()[0])
+    return {name: objects.field(thing, name) for name in names}
+
+
+READERS: dict[Kind, Callable[[Any], dict[Any, Any]]] = {
+    Kind.ITEMS: objects.items,
+    Kind.ATTRIBUTES: dict,
+    Kind.FIELDS: _fields,
+    Kind.CELLS: objects.cells,
+    Kind.REFERENT: lambda thing: {None: referent(thing)},
+    Kind.NAMESPACE: lambda thing: dict(vars(thing) if isinstance(thing, type) else thing),
+}
+
+
+class Snapshot:
+    def __init__(self, call: tuple[Any, ...]) -> None:
+        self.nodes: list[Node] = []
+        self.steps: list[Node | Edge] = []
+        """Every node without a parent, part and edge, each after what it is reached through."""
+        self.names: set[str] = {*_torch.MODULE_TABLES, "training", "forward", "__wrapped__"}
+        self.modules: list[types.ModuleType] = []
+        """Modules that were reached as values, so that any code might use them."""
+        self._objects: dict[int, Node] = {}
+        self._namespaces: dict[int, Node] = {}
+        self._waiting: dict[str, list[Node]] = defaultdict(list)
+        self._todo: list[tuple[Node, Any]] = []
+        self._labels = _parameter_names(call[2])
+        self.call = self._node(Kind.ITEMS, call, "", None)
+        self._drain()
+        self.follow(self.namespace(_torch.GLOBAL_HOOKS[0]), _torch.GLOBAL_HOOKS[1])
+
+    def close(self) -> None:
+        """Nodes form cycles, which must not keep the user's objects alive."""
+        for node in self.nodes:
+            node.thing = node.parent = None
+            node.before, node.positions, node.followed = {}, {}, set()
+        self.steps.clear()
+
+    def find(self, thing: Any) -> Node | None:
+        return self._objects.get(id(thing))
+
+    def module_paths(self, module: torch.nn.Module) -> tuple[str, str] | None:
+        """The module's path, and its path within the outermost module that holds it."""
+        own = outermost = node = self.find(module)
+        while node is not None:
+            outermost = node if isinstance(node.thing, torch.nn.Module) else outermost
+            node = node.parent
+        if own is None or outermost is None:
+            return None
+        return own.path, own.path.removeprefix(outermost.path).lstrip(".")
+
+    def hold(self, thing: Any, path: str) -> Node:
+        """Adds an object that nothing leads to. The trace will keep it alive."""
+        node = self._object(thing, path, None, 0)
+        self.steps.append(node)
+        self._take_apart(node)
+        self._drain()
+        return node
+
+    def namespace(self, thing: Any) -> Node:
+        if id(thing) not in self._namespaces:
+            path = thing.__name__ if isinstance(thing, type) else ""
+            self._namespaces[id(thing)] = self._node(Kind.NAMESPACE, thing, path, None)
+        return self._namespaces[id(thing)]
+
+    def follow(self, part: Node, keys: Iterable[Any]) -> None:
+        self._todo += [(part, key) for key in sorted(keys, reverse=True) if key in part.before]
+        self._drain()
+
+    def mention(self, names: Iterable[str]) -> None:
+        """Follows these attributes, on the objects found so far and on those found later."""
+        for name in sorted(set(names) - self.names):
+            self.names.add(name)
+            self._todo += [(part, name) for part in reversed(self._waiting.pop(name, ()))]
+        self._drain()
+
+    def widen(self, node: Node) -> None:
+        """Follows all attributes of an object, named or not."""
+        for part in node.parts:
+            if part.kind is Kind.ATTRIBUTES and len(part.followed) < len(part.before):
+                self._todo += [(part, key) for key in reversed(part.before)]
+        self._drain()
+
+    def _node(self, kind: Kind, thing: Any, path: str, parent: Node | None) -> Node:
+        node = Node(len(self.nodes), kind, thing, path, parent, parent.depth if parent else 0)
+        self.nodes.append(node)
+        if len(self.nodes) > MAX_OBJECTS:
+            raise TraceError(
+                f"The function reaches more than {MAX_OBJECTS:,} objects, {path} among them. "
+                "Pass it only the batch that it needs."
+            )
+        if kind is Kind.OBJECT:
+            return node
+        node.before = READERS[kind](thing)
+        if kind in (Kind.ITEMS, Kind.CELLS):
+            node.positions = {key: position for position, key in enumerate(node.before)}
+        self.steps.append(node)
+        if parent:
+            parent.parts.append(node)
+        if kind is Kind.ATTRIBUTES:
+            self._follow_by_name(node, wide=bool(parent and _torch.pytree_node(parent.thing)))
+        elif kind is not Kind.NAMESPACE:
+            self._todo += [(node, key) for key in reversed(node.before)]
+        return node
+
+    def _follow_by_name(self, part: Node, wide: bool = False) -> None:
+        for key in reversed(part.before):
+            if wide or key in self.names:
+                self._todo.append((part, key))
+            else:
+                self._waiting[key].append(part)
+
+    def _object(self, thing: Any, path: str, part: Node | None, depth: int) -> Node:
+        node = self._node(Kind.OBJECT, thing, path, part)
+        node.depth, node.state = depth, objects.numpy_state(thing)
+        if not isinstance(thing, tuple | types.MethodType):  # Their identity means nothing.
+            self._objects[id(thing)] = node
+        return node
+
+    def _drain(self) -> None:
+        while self._todo:
+            part, key = self._todo.pop()
+            if key not in part.followed:
+                part.followed.add(key)
+                self._visit(part, key, part.before[key])
+
+    def _visit(self, part: Node, key: Any, thing: Any) -> None:
+        path = self._path(part, key)
+        if objects.is_numpy(thing, "ndarray") and not self.find(thing):
+            self.steps.append(Edge(part, key, thing.copy(), None, path))
+        elif thing is objects.MISSING or objects.is_value(thing) or objects.is_opaque(thing):
+            self.steps.append(Edge(part, key, thing, None, path))
+            if isinstance(thing, type):
+                self._visit_class(thing)
+            elif isinstance(thing, types.ModuleType) and part.kind is not Kind.NAMESPACE:
+                self.modules.append(thing)
+                space = self.namespace(vars(thing))
+                self._todo += [(space, name) for name in self.names & space.before.keys()]
+        elif known := self.find(thing):
+            self.steps.append(Edge(part, key, thing, known, path))
+            self._refuse_cycle(part, known)
+        else:
+            is_argument = part.depth > 0 or (part is self.call and key < 2)
+            depth = is_argument and part.depth + (part.kind is Kind.ITEMS)
+            if depth > MAX_NESTING + 1:
+                raise TraceError(
+                    f"An argument is nested more than {MAX_NESTING} deep. Pass a flatter structure."
+                )
+            node = self._object(thing, path, part, depth)
+            self.steps.append(Edge(part, key, thing, node, path, is_first=True))
+            self._take_apart(node)
+
+    def _take_apart(self, node: Node) -> None:
+        thing, path = node.thing, node.path
+        self._visit_class(type(thing))
+        if isinstance(thing, torch.nn.Module):
+            node.depth = 0
+        if isinstance(thing, operator.attrgetter):
+            self.mention(name for text in thing.__reduce__()[1] for name in text.split("."))
+        attributes = objects.attributes(thing)
+        if attributes is not None and not getattr(type(thing), "_hides_attributes", False):
+            self._node(Kind.ATTRIBUTES, attributes, path, node)
+        if objects.container_type(thing):
+            self._node(Kind.ITEMS, thing, path, node)
+        if _fields(thing):
+            self._node(Kind.FIELDS, thing, path, node)
+        if isinstance(thing, types.FunctionType) and thing.__closure__:
+            self._node(Kind.CELLS, thing, path, node)
+        is_batched = isinstance(thing, torch.Tensor) and _torch.is_batched(thing)
+        if is_batched or isinstance(thing, tuple(objects.REFERENCES)):
+            self._node(Kind.REFERENT, thing, path, node)
+
+    def _visit_class(self, kind: type) -> None:
+        for base in kind.__mro__:
+            if id(base) in self._namespaces:
+                continue
+            if is_users(base):
+                self._follow_by_name(self.namespace(base))
+            elif issubclass(base, torch.nn.Module) and isinstance(
+                vars(base).get("forward"), types.FunctionType
+            ):
+                self._todo.append((self.namespace(base), "forward"))
+
+    def _refuse_cycle(self, part: Node, known: Node) -> None:
+        node: Node | None = part
+        while known.depth and node is not None and node.kind in (Kind.ITEMS, Kind.OBJECT):
+            if node is known:
+                raise TraceError(
+                    f"The argument {known.path} contains itself. Pass a structure without a cycle."
+                )
+            node = node.parent
+
+    def _path(self, part: Node, key: Any) -> str:
+        if part is self.call or part.kind is Kind.REFERENT:
+            return part.path
+        if part.kind is Kind.CELLS:
+            return key
+        holder = part.parent.parent if part.parent else None
+        if holder is self.call and part.kind is Kind.ITEMS:
+            is_labelled = isinstance(key, int) and key < len(self._labels)
+            return (
+                self._labels[key] if is_labelled else key if isinstance(key, str) else f"arg{key}"
+            )
+        if part.kind is Kind.ITEMS and not _is_module_table(part):
+            return f"{part.path}[{key!r}]" if objects.is_value(key) else f"{part.path}[...]"
+        if key in _torch.MODULE_TABLES or key in ("__self__", "__func__", "_original"):
+            return part.path
+        return f"{part.path}.{key}" if part.path else str(key)
+
+
+def _is_module_table(part: Node) -> bool:
+    holder = part.parent.parent if part.parent else None
+    return holder is not None and any(
+        holder.before.get(name) is part.thing for name in _torch.MODULE_TABLES
+    )
+
+
+def is_users(kind: type) -> bool:
+    if "_traced_fields" in vars(kind):
+        return False
+    name = kind.__module__ if isinstance(kind.__module__, str) else ""
+    filename = getattr(sys.modules.get(name), "__file__", None)
+    if filename is None:
+        return name.partition(".")[0] not in (
+            *sys.stdlib_module_names,
+            "torch",
+            "pybind11_builtins",
+        )
+    return owner_of(filename) is Owner.USER
+
+
+def _parameter_names(function: Any) -> tuple[str, ...]:
+    function = function.forward if isinstance(function, torch.nn.Module) else function
+    is_bound = isinstance(function, types.MethodType)
+    function = inspect.unwrap(function.__func__ if is_bound else function)
+    code = getattr(function, "__code__", None)
+    if not isinstance(code, types.CodeType):
+        return ()
+    names = code.co_varnames[is_bound : code.co_argcount]
+    return tuple("" if name == "self" else name for name in names)
