@@ -46,6 +46,19 @@ def mlp(depth=6, width=64, dropout=0.1):
     return nn.Sequential(*(layer for block in layers for layer in block))
 
 
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.norm = mlp(), nn.BatchNorm1d(64)
+
+    def forward(self, x, scale=1.0):
+        return (self.norm(self.body(x)) * scale).square().mean()
+
+    @tracesplit.compile(budget="min")
+    def decorated(self, x):
+        return self.forward(x)
+
+
 def tensors(tree):
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 

@@ -84,22 +84,34 @@ def kernel_switches() -> tuple[bool, ...]:
     )
 
 
-def kernel_settings() -> tuple[Any, ...]:
-    """The global switches by which an op picks its library, its algorithm and its workspace."""
-    return (
-        torch.get_num_threads(),
-        _C._get_mkldnn_enabled(),
-        _C._get_mkldnn_deterministic(),
-        _C._get_nnpack_enabled(),
-        _C._get_cudnn_enabled(),
-        _C._get_cudnn_benchmark(),
-        _C._get_cudnn_deterministic(),
-        _C._get_deterministic_algorithms(),
-        *(_C._get_fp32_precision_getter(*place) for place in _PRECISIONS),
-    )
+def _determinism() -> tuple[bool, bool]:
+    return _C._get_deterministic_algorithms(), _C._get_deterministic_algorithms_warn_only()
 
+
+SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], None]]] = {
+    "threads": (torch.get_num_threads, torch.set_num_threads),
+    "mkldnn": (_C._get_mkldnn_enabled, _C._set_mkldnn_enabled),
+    "mkldnn.deterministic": (_C._get_mkldnn_deterministic, _C._set_mkldnn_deterministic),
+    "nnpack": (_C._get_nnpack_enabled, _C._set_nnpack_enabled),
+    "cudnn": (_C._get_cudnn_enabled, _C._set_cudnn_enabled),
+    "cudnn.benchmark": (_C._get_cudnn_benchmark, _C._set_cudnn_benchmark),
+    "cudnn.deterministic": (_C._get_cudnn_deterministic, _C._set_cudnn_deterministic),
+    "deterministic": (
+        _determinism,
+        lambda flags: _C._set_deterministic_algorithms(flags[0], warn_only=flags[1]),
+    ),
+}
+"""The global switches by which an op picks its library and algorithm, with getters and setters."""
 
 _PRECISIONS = [(library, op) for library in ("cuda", "mkldnn") for op in ("matmul", "conv", "rnn")]
+
+
+def kernel_settings() -> dict[str, Any]:
+    return {name: get() for name, (get, _) in SETTINGS.items()}
+
+
+def float32_precisions() -> tuple[str, ...]:
+    return tuple([_C._get_fp32_precision_getter(*place) for place in _PRECISIONS])
 
 
 @contextlib.contextmanager

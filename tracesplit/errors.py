@@ -42,7 +42,7 @@ class RecordingFailed(Exception):
     """Recording a backward, or correcting it, raised `error`. Users see that error, never this.
 
     The user's own op or backward can raise anything. This type lets a caller with a way around
-    catch just those failures, and neither a bug of ours nor a lack of memory.
+    catch just that, and neither a lack of memory nor a failure of a later stage.
     """
 
     def __init__(self, error: Exception) -> None:
@@ -74,4 +74,11 @@ def as_original_error() -> Iterator[None]:
     try:
         yield
     except RecordingFailed as failure:
-        raise failure.error from failure.error.__cause__
+        error = failure.error
+    else:
+        return
+    context = error.__context__
+    try:
+        raise error
+    finally:
+        error.__context__ = context  # Raising it here has put the wrapper in its place.

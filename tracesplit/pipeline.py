@@ -58,7 +58,7 @@ def replan(program: Program, cotangents: Cotangents, bound: list[Any], options: 
         return _step(planner, shown)
 
 
-class Resumer:
+class UnplannedBackwards:
     """Plans the backwards that a finished forward meets unplanned, each kind once."""
 
     def __init__(self, forward: FinishedForward) -> None:
@@ -87,7 +87,7 @@ class Resumer:
                 planner = confirmed(record)
                 chosen, passes = _lowered(planner, {}, shown)
             longer = forward.followed_by(planner.backward)
-            next_order = Resumer(longer) if longer else None
+            next_order = UnplannedBackwards(longer) if longer else None
             resumed = Resumed(passes, planner.backward, chosen.plan.peak, next_order)
             self.known[key] = resumed
         return dataclasses.replace(resumed, peak=max(resumed.peak, planner.planning_peak(chosen)))
@@ -108,7 +108,7 @@ def _step(planner: StepPlanner, shown: Progress) -> Step:
         shown.stage = "compiling kernels"
         fusion.require_compiler(planner.device)
         passes = fusion.fused(passes, chosen.plan.peak, planner.at_hand, planner.device)
-    resumer = Resumer(FinishedForward.of(program, planner.choice))
+    resumer = UnplannedBackwards(FinishedForward.of(program, planner.choice))
     structures = planner.backward.structures
     return Step(program, planner.cotangents, structures, planner.choice, passes, resumer)
 

@@ -4,28 +4,14 @@ import pickle
 
 import pytest
 import torch
-from torch import nn
 
 import tracesplit
-from tests.oracles import assert_identical, mlp, rand, step_peak
+from tests.oracles import Net, assert_identical, mlp, rand, step_peak
 from tracesplit.options import Options
 
 
 def wave(x):
     return x.sin().cos().sum()
-
-
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.body, self.norm = mlp(), nn.BatchNorm1d(64)
-
-    def forward(self, x, scale=1.0):
-        return (self.norm(self.body(x)) * scale).square().mean()
-
-    @tracesplit.compile(budget="min")
-    def decorated(self, x):
-        return self.forward(x)
 
 
 def test_every_spelling_of_compile_splits_the_call():
@@ -118,20 +104,6 @@ def test_without_gradients_or_when_disabled_the_call_is_plain(monkeypatch):
     monkeypatch.setenv("TRACESPLIT_DISABLE", "1")
     fast(rand(3))
     assert tracesplit.last_split(fast) is None
-
-
-def test_overrides():
-    net, x = Net(), torch.randn(512, 64)
-    split = tracesplit.split(net, (x,), budget="min", save=[torch.ops.aten.addmm])
-    assert "addmm.default" not in str(split.backward_trace)
-    split = tracesplit.split(net, (x,), recompute=["body.*"])
-    assert {value.module for value in split.saved_values} <= {"", "norm"}
-    assert tracesplit.verify(tracesplit.compile(net, recompute=["body"], save=["body.3"]), x)
-    for pattern in ("body", "net.body"):
-        split = tracesplit.split(lambda x: net(x), (x,), recompute=[pattern])
-        assert {value.module for value in split.saved_values} <= {"net", "net.norm"}
-    with pytest.raises(ValueError, match="matches nothing"):
-        tracesplit.split(net, (x,), save=["bdoy"])
 
 
 def test_a_model_on_the_meta_device_plans_like_a_real_one():

@@ -31,7 +31,7 @@ def always_fusing(monkeypatch):
 @pytest.mark.usefixtures("always_fusing")
 def test_segments_of_random_programs_compute_what_their_ops_do(monkeypatch):
     monkeypatch.setattr("tracesplit._torch.inductor", lambda function, layouts: function)
-    monkeypatch.setattr("tracesplit.fusion.kernels._kernels", {})
+    monkeypatch.setattr("tracesplit.fusion.segments._kernels", {})
     codes = [random_programs.check_inexact(seed, executor="inductor") for seed in range(150)]
     assert sum("fused_" in code for code in codes) > 30
 

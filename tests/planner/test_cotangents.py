@@ -170,3 +170,37 @@ def test_running_out_of_memory_while_recording_is_not_taken_for_an_untraceable_b
 
     with pytest.raises(error, match="no room"):
         tracesplit.compile(Failing.apply)(rand(8)).sum().backward()
+
+
+@BUDGETS
+@pytest.mark.filterwarnings("ignore:TF32", "error:tracesplit")
+def test_a_switch_that_the_call_sets_holds_for_the_op_and_for_its_correction(budget):
+    def story(wrap):
+        conv = nn.Conv2d(8, 8, 3)
+
+        def function(x):
+            with torch.backends.mkldnn.flags(enabled=False):
+                y = conv(x).roll(1, 2)  # Its fake kernel is wrong about channels-last strides.
+            return torch.dropout(y, 0.5, True).sin().sum()
+
+        x = torch.randn(4, 8, 32, 32).contiguous(memory_format=torch.channels_last)
+        loss = wrap(function)(x)
+        return loss, torch.autograd.grad(loss, conv.bias)
+
+    same_story(story, budget)
+
+
+def test_an_error_in_a_custom_backward_keeps_its_type_and_its_context():
+    class Failing(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.sin())
+
+        @staticmethod
+        def backward(ctx, grad):
+            try:
+                return {}["key"]
+            except KeyError:
+                raise ValueError("mine")  # noqa: B904
+
+    with pytest.raises(ValueError, match="mine") as raised:
+        tracesplit.compile(Failing.apply)(rand(8))
+    assert isinstance(raised.value.__context__, KeyError)

@@ -10,6 +10,7 @@ from torch import nn
 from tracesplit import _torch, pipeline
 from tracesplit.api.callables import compile_target, parts_of, uncompiled
 from tracesplit.api.results import Split
+from tracesplit.errors import is_out_of_memory
 from tracesplit.options import Options
 
 Target = TypeVar("Target", bound=Callable[..., Any])
@@ -115,6 +116,8 @@ def _resolved(device: torch.device | str | None) -> torch.device | None:
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError) as error:
+        if is_out_of_memory(error):
+            raise
         raise ValueError(
             f"device={device!r} is not available here ({error}). torch picks kernels by asking the "
             'device, so plan with device="cpu": the sizes of activations are the same.'

@@ -14,4 +14,7 @@ _MOVED = {
 
 def keep_old_paths() -> None:
     """Importing such a path imports the package first, and then finds the module in place."""
-    sys.modules.update(_MOVED)
+    for path, module in _MOVED.items():
+        parent, _, name = path.rpartition(".")
+        sys.modules[path] = module
+        setattr(sys.modules[parent], name, module)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from tracesplit.fusion import matmuls
-from tracesplit.fusion.kernels import Segment, is_fusable, kernel_op, require_compiler
+from tracesplit.fusion.segments import Segment, is_fusable, kernel_op, require_compiler
 from tracesplit.ir import Op, Trace, Value
 from tracesplit.ir.checker import check
 from tracesplit.ir.dataflow import last_uses

@@ -18,7 +18,7 @@ def onednn_matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Te
 
 def alternative(op: Op, room: int) -> Op | None:
     """The op as a call of oneDNN, if it can be one and is likely to fit in `room` more bytes."""
-    if op.target not in (aten.mm.default, aten.addmm.default) or op.kwargs or not op.is_plain:
+    if op.target not in (aten.mm.default, aten.addmm.default) or op.kwargs or op.has_modes:
         return None
     *bias, left, right = op.operands
     result = op.results.layout

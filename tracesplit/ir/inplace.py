@@ -50,7 +50,7 @@ _FIRST_OPERAND = {
 def candidates(op: Op) -> list[View]:
     """The operands that could take the result."""
     result = op.results
-    if not isinstance(result, Value) or result.nbytes < _SMALLEST or not op.is_plain:
+    if not isinstance(result, Value) or result.nbytes < _SMALLEST or op.has_modes:
         return []
     if op.target in _POINTWISE:
         operands = op.operands

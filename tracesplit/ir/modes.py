@@ -1,7 +1,7 @@
 """An op's modes, as the wrappers that the printer and the interpreter put around its target."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -26,19 +26,21 @@ def expanded(op: Op) -> tuple[Callable[..., Any], tuple[Any, ...]]:
 def _wrappers(op: Op) -> Iterator[tuple[Any, ...]]:
     """From the innermost to the outermost."""
     modes = op.modes
+    if modes.draw is not None:  # First, since it looks at the op to see if that takes a generator.
+        key, is_rerun = modes.draw
+        yield (redraw, RNG, key) if is_rerun else (draw, RNG, key, op.generator)
     if modes.grad_enabled:
         yield (with_grad_mode,)
     if modes.default_dtype is not None:
         yield with_default_dtype, modes.default_dtype
+    if modes.settings:
+        yield with_settings, modes.settings
     if modes.awaited:
         yield (awaited,)
     if modes.catches_failure:
         yield (failure,)
     if modes.expects is not None:
         yield expect, *modes.expects
-    if modes.draw is not None:
-        key, is_rerun = modes.draw
-        yield (redraw, RNG, key) if is_rerun else (draw, RNG, key, op.generator)
     if modes.checks_layouts:
         yield conforming, map_leaves(lambda value: value.layout, op.results, Value)
 
@@ -75,6 +77,23 @@ def with_default_dtype(
     dtype: torch.dtype, op: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     with default_dtype(dtype):
+        return op(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def settings(switches: Iterable[tuple[str, Any]]) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        for name, value in switches:
+            get, put = _torch.SETTINGS[name]
+            undo.callback(put, get())
+            put(value)
+        yield
+
+
+def with_settings(
+    switches: Iterable[tuple[str, Any]], op: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    with settings(switches):
         return op(*args, **kwargs)
 
 

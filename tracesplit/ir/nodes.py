@@ -143,6 +143,8 @@ class Modes(NamedTuple):
     grad_enabled: bool = False
     default_dtype: torch.dtype | None = None
     """Set if it is not that of the rest of the trace."""
+    settings: tuple[tuple[str, Any], ...] = ()
+    """The switches, such as oneDNN's, that the program had set otherwise than its caller."""
     awaited: bool = False
     """A collective, which is run to its end."""
     catches_failure: bool = False
@@ -153,7 +155,7 @@ class Modes(NamedTuple):
     """No measurement has confirmed the layouts of its results."""
 
 
-PLAIN = Modes()
+_NO_MODES = Modes()
 
 
 @dataclass(frozen=True, eq=False)
@@ -172,7 +174,7 @@ class Op:
     """Why the op must run exactly once and in its place, if it must."""
     reuse: View | None = None
     """An operand that can take the result, if nothing reads it later."""
-    modes: Modes = PLAIN
+    modes: Modes = _NO_MODES
 
     @cached_property
     def operands(self) -> tuple[View, ...]:
@@ -196,9 +198,9 @@ class Op:
         return bool(self.pinned) or self.generator is not None or not self.defines
 
     @property
-    def is_plain(self) -> bool:
-        """Whether calling its target is all there is to it, so that a rewrite may replace it."""
-        return self.modes == PLAIN
+    def has_modes(self) -> bool:
+        """If so there is more to it than a call of its target, and no rewrite may replace it."""
+        return self.modes != _NO_MODES
 
     def replace(self, **changes: Any) -> "Op":
         return dataclasses.replace(self, **changes)

@@ -62,11 +62,20 @@ def outcome_key(op: Op) -> Key:
 def cost_key(op: Op) -> Key:
     """It has the traced results, since a cost also says whether the real ones are the same."""
     results = tuple((value.layout, value.nbytes) for value in leaves(op.results, Value))
-    return Cost, signature(op, exact_floats=False), _settings(op), results
+    return (
+        Cost,
+        signature(op, exact_floats=False),
+        _settings(op),
+        _torch.float32_precisions(),
+        results,
+    )
 
 
 def _settings(op: Op) -> tuple[Any, ...]:
-    return op.modes.default_dtype or torch.get_default_dtype(), _torch.kernel_settings()
+    """Those under which the op runs: the caller's, but for what its modes set."""
+    switches = _torch.kernel_settings()
+    switches.update(op.modes.settings)
+    return op.modes.default_dtype or torch.get_default_dtype(), *switches.values()
 
 
 class Facts:

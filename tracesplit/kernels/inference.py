@@ -13,7 +13,7 @@ from tracesplit import _torch
 from tracesplit.errors import GRAPH_BREAK, Untraceable, as_recording_failure
 from tracesplit.ir import Layout, Op, Value, View, primitives
 from tracesplit.ir.interpreter import plain_kernels
-from tracesplit.ir.modes import default_dtype
+from tracesplit.ir.modes import default_dtype, settings
 from tracesplit.ir.nodes import leaves, map_arguments, map_leaves, signature
 from tracesplit.ir.randomness import default_generator, preserved, takes_generator
 from tracesplit.kernels import op_table
@@ -34,9 +34,15 @@ def correct(ops: Iterable[Op], at_hand: Mapping[Value, torch.Tensor]) -> set[Key
     """Learns these ops' outcomes from their real kernels. Gives the keys of those that differ."""
     keys = set()
     for op in ops:
+        if not isinstance(op.target, _torch.OpOverload):
+            continue  # A rewrite made it, so no recording asks for its outcome.
         key = outcome_key(op)
         if FACTS.from_run(key) is None:
-            with as_recording_failure(), default_dtype(op.modes.default_dtype):
+            with (
+                as_recording_failure(),
+                default_dtype(op.modes.default_dtype),
+                settings(op.modes.settings),
+            ):
                 FACTS.add(key, _on_real_kernel(op, at_hand), Basis.RUN)
         traced = [Fresh(value.layout, value.nbytes) for value in leaves(op.results, Value)]
         if traced != list(leaves(FACTS.best(key).results, Fresh)):

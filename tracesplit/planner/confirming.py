@@ -45,14 +45,16 @@ def confirmed(record: Callable[[bool], AnyPlanner]) -> AnyPlanner:
         wrong = planner.measure()
         try:
             keys = kernels.correct(wrong, planner.at_hand)
-            if keys <= corrected:
+            if not keys:
                 return planner
+            if keys <= corrected:
+                break
             corrected |= keys
             planner = record(True)
         except RecordingFailed as failure:
             _warn(wrong[0], f"tracing again raised {failure.error!r}")
             return planner
-    _warn(wrong[0], f"{_MOST_RECORDINGS} traces did not correct all such ops")
+    _warn(wrong[0], "tracing again did not correct that")
     return planner
 
 

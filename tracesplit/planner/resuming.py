@@ -66,7 +66,7 @@ class BackwardPlanner:
         self.device = kernels.device_of(self.joint)
 
     def rewritten(self) -> Joint:
-        """What forward has kept is in the reserve meanwhile, so that no rewrite drops its ops."""
+        """Values in the reserve count as needed, so listing kept ones there protects their ops."""
         joint, kept = self.backward.after(self.forward.joint), self.kept
         forms = tuple(form for form in joint.forms if form.packed in kept)
         reserve = (*kept.intersection(producers(joint.forward)), *(form.value for form in forms))
@@ -126,7 +126,7 @@ def _cuts_like(planned: Candidate, priced: costs.PricedTrace) -> dict[int, tuple
 
 
 def _landmarks(priced: costs.PricedTrace) -> dict[int, tuple[frozenset[Value], int]]:
-    """A name for each backward op, by task number, that another backward would give its like too.
+    """A name for each backward op, by task number, that finds its match in another backward.
 
     Two recordings share no op, only forward's values. So the name is the set of those that the op
     reads, and the number of earlier ops that read the same set.

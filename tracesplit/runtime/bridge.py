@@ -144,7 +144,8 @@ class Exit(torch.autograd.Function):
         else:
             _ = ctx.saved_tensors  # Raises in a second backward.
             pending.arrive(chain.groups[group].outputs, cotangents)
-        # A real token keeps the links on the device's own autograd thread.
+        # Autograd runs a node on the thread of its incoming gradient's device, and on the CPU's
+        # thread if that is None. An empty tensor keeps the links on the device's thread.
         token = None if chain.device.type == "cpu" else torch.empty(0, device=chain.device)
         tokens = [token] * (count - len(grads) - (pending.holder is not None))
         return None, *grads, *tokens, *[None] * (pending.holder is not None)

@@ -28,10 +28,10 @@ class Chain:
             [convention.returns.differentiable[i] for i in group.outputs] for group in groups
         ]
         self.groups = groups
-        idle = set(range(len(self.sources))).difference(*passes.stages)
+        without_gradient = set(range(len(self.sources))).difference(*passes.stages)
         self.links: list[tuple[frozenset[int], tuple[int, ...]]] = []
         """In backward's order: the exits that lead to a link, and the inputs that it serves."""
-        for stage in (*passes.stages, sorted(idle)):
+        for stage in (*passes.stages, sorted(without_gradient)):
             by_exits: dict[frozenset[int], list[int]] = {}
             for slot in stage:
                 exits = frozenset(i for i, group in enumerate(groups) if slot in group.sources)
@@ -39,6 +39,7 @@ class Chain:
             self.links += [(exits, tuple(slots)) for exits, slots in by_exits.items()]
         self.is_single = len(groups) == 1
         self.first = self.links.pop(0)[1] if self.is_single and self.links else ()
+        """The inputs whose gradients a single exit returns itself, which saves one link."""
         self.views = [
             (i, o.view_kind)
             for i, o in enumerate(convention.returns.outputs)
@@ -55,6 +56,7 @@ class Chain:
             self.feeds.setdefault(convention.returns.differentiable[first], []).append(later)
         last = passes.backward.ops[-1:]
         self.has_tail = any(op.target is not primitives.hand_over for op in last)
+        """Whether backward has ops after its last gradient, which run for their effects."""
         self.strides = [c.stride if type(c) is Layout else c for c in step.cotangents]
         devices = (source.values[0].layout.device for source in convention.arguments.differentiable)
         self.device = next((d for d in devices if d.type != "cpu"), torch.device("cpu"))

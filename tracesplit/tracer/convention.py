@@ -67,7 +67,7 @@ class Arguments:
 class Returns:
     outputs: tuple[Output, ...]
     used: tuple[int, ...]
-    """The outputs that the templates, here and in the effects, are given."""
+    """The numbers of the outputs that `build` and the replays of effects take, in order."""
     build: Template
     scalar_fields: tuple[str, ...]
     """What the option `outputs` could keep of the result, to save memory."""

@@ -173,7 +173,7 @@ def intercepting(recorder: Recorder) -> Iterator[None]:
     if active.recorder is recorder:
         yield
         return
-    recorder.refusal = None
+    recorder.refusal, recorder.settings = None, _torch.kernel_settings()
     try:
         with (
             LOCK,

@@ -38,6 +38,8 @@ class Recorder:
         self.storages = inputs.storages
         self.ops: list[Op] = []
         self.default_dtype = torch.get_default_dtype()
+        self.settings: dict[str, Any] = {}
+        """The kernel switches as they were when this recording began."""
         self.scalar_bytes = 0
         """Autograd saves the Python numbers in tensor arithmetic as real tensors."""
         self.refusal: Exception | None = None
@@ -216,6 +218,9 @@ class Recorder:
     def in_its_modes(self, op: Op) -> Op:
         """Notes what the few ops that depend on more than their arguments depend on."""
         target: Any = op.target
+        if (settings := _torch.kernel_settings()) != self.settings:
+            changed = (item for item in settings.items() if item not in self.settings.items())
+            op = op.with_modes(settings=tuple(changed))
         if target.namespace in op_table.COLLECTIVE_NAMESPACES:
             return op.with_modes(awaited=True)
         if op_table.short_name(target) in op_table.NEEDS_GRAD_MODE:

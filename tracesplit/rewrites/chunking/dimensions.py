@@ -35,7 +35,7 @@ def result_views(op: Op) -> list[View]:
 
 
 def dimensions_of(op: Op) -> Dimensions | None:
-    if op.has_effect or not op.is_plain or "out" in op.kwargs:
+    if op.has_effect or op.has_modes or "out" in op.kwargs:
         return None
     if op.writes and (len(op.defines) > 1 or op.writes[0][0] is not op.operands[0].value):
         return None

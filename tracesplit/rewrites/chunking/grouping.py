@@ -23,7 +23,7 @@ class LoopGroup:
     own: tuple[Value, ...]
     """The values that no other loop makes, and that this one must give out if they are read."""
     largest: Value
-    """Of those that it hides."""
+    """The largest of the values that exist only chunk by chunk."""
 
     @cached_property
     def rows(self) -> dict[Value, Rows]:
@@ -41,7 +41,10 @@ class LoopGroup:
 def grouped(
     ops: Sequence[Op], region: Region, edges: Edges, again: Collection[Value] = ()
 ) -> list[Op | LoopGroup]:
-    """The ops, with the region's in loops. `again` are also recomputed where they are needed."""
+    """The ops, with those of the region gathered into loops.
+
+    A loop recomputes the hidden values that it reads, and also those in `again`.
+    """
     places = [position for position, op in enumerate(ops) if op in region.members]
     if not places:
         return list(ops)
@@ -61,7 +64,7 @@ class _Scan:
     def open(self) -> None:
         self.roots: list[Op] = []
         self.passed: list[Op] = []
-        """The ops since the first root, but for those that make only hidden values."""
+        """The ops seen since the open loop's first root, except producers of hidden values."""
         self.small_ops: dict[Op, Member] = {}
         """Ops outside the region that can run inside the loop, if a root needs them."""
         self.streamed: dict[Value, Rows] = {}

@@ -52,7 +52,7 @@ def hoisted(joint: Joint, before: Sequence[Op], group: LoopGroup) -> Hoisted | N
     linear = {cotangent}
     zeros: set[Value] = set()
     for op in (*needed, *(member.op for member in group.members)):
-        if op.has_effect or not op.is_plain:
+        if op.has_effect or op.has_modes:
             return None
         if not linear.isdisjoint(op.reads):
             if not _is_linear(op, linear, zeros):

@@ -23,7 +23,7 @@ def prepared(joint: Joint, smallest: int, fixed: Collection[Op]) -> Joint:
 
     def rewritten(ops: tuple[Op, ...]) -> Iterator[Op]:
         for op in ops:
-            is_open = op not in fixed and op.is_plain and not op.pinned
+            is_open = op not in fixed and not op.has_modes and not op.pinned
             if not renamed.keys().isdisjoint(op.reads):
                 op = op.reading(renamed)
             if not is_open or all(value.nbytes < smallest for value in (*op.reads, *op.defines)):

@@ -90,7 +90,7 @@ def generate(
     has_effects: bool,
 ) -> Guard:
     """`read` has the tensors that the program used, and whether their storage offsets matter."""
-    writer = _Writer(read, counters)
+    writer = _GuardWriter(read, counters)
     for step in snapshot.steps:
         if isinstance(step, Edge):
             writer.edge(step)
@@ -113,7 +113,7 @@ def generate(
 _DESCRIBE = operator.attrgetter("shape", "dtype", "device", "requires_grad", "is_leaf")
 
 
-class _Writer:
+class _GuardWriter:
     """Users' keys and values reach the generated code as constants, never as text."""
 
     def __init__(self, read: dict[Node, bool], counters: Collection[tuple[Node, str]]) -> None:

@@ -36,7 +36,7 @@ _WATCHED = (
 )
 
 
-class Recorder(Protocol):
+class RecorderLike(Protocol):
     """What the observer tells the recorder of ops."""
 
     refusal: Exception | None
@@ -47,7 +47,7 @@ class Recorder(Protocol):
 
 
 class Observer:
-    def __init__(self, snapshot: Snapshot, recorder: Recorder) -> None:
+    def __init__(self, snapshot: Snapshot, recorder: RecorderLike) -> None:
         self.snapshot = snapshot
         self.recorder = recorder
         self.counted: set[str] = set()

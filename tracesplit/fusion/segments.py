@@ -56,7 +56,7 @@ def _written(op: Op) -> list[View]:
 
 def is_fusable(op: Op) -> bool:
     op = _bare(op)
-    if op.has_effect or not op.is_plain or not op.name.startswith("aten."):
+    if op.has_effect or op.has_modes or not op.name.startswith("aten."):
         return op.target is primitives.copy_storage and op.results.whole.covers_storage
     if family(op) not in _FUSABLE and not _is_pointwise(op):
         return False
