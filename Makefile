@@ -7,7 +7,7 @@ READY_FOR_DEMO := $(VENV)/.ready-for-demo
 # Keeps glibc from handing memory back between steps, which makes timings steady.
 STEADY := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=20000000000
 
-.PHONY: demo lint check test test-torch bench sweep notebooks
+.PHONY: demo lint check test test-device test-torch bench sweep notebooks
 
 demo: $(READY_FOR_DEMO)
 	$(STEADY) $(BIN)/python -m examples.demo $(MODEL)
@@ -23,6 +23,14 @@ check: lint
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/python -m tests.standin
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal --device standin
+
+# It uses the Python that is active, so that the torch under test is your own.
+DEVICE ?= cuda
+
+test-device:
+	$(PYTHON) -m tests.device_check $(DEVICE)
 
 # The core tests against another torch: `make test-torch TORCH=2.14.1`.
 CORE := api fusion ir kernels planner reconstructor rewrites runtime tracer test_generated.py \

@@ -2,15 +2,28 @@
 
 import statistics
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import nn
 
 import tracesplit
 from benchmarks import peers
 from benchmarks.memory import peak_of
-from benchmarks.workloads import Workload
+
+
+@dataclass
+class Workload:
+    model: nn.Module
+    batch: dict[str, Any]
+    blocks: tuple[str, ...]
+    """The class names of the modules that per-block checkpointing wraps."""
+    objective: Callable[[Any], torch.Tensor] = lambda output: output.loss
+
+    def loss(self, **batch: Any) -> torch.Tensor:
+        return self.objective(self.model(**batch))
 
 
 @dataclass

@@ -23,12 +23,13 @@ def allocations(step: Callable[[], Any]) -> tuple[list[int], Any]:
     return list(itertools.accumulate(e.cpu_memory_usage() for e in events)) or [0], result
 
 
-def peak_of(step: Callable[[], Any], device: str = "cpu") -> int:
+def peak_of(step: Callable[[], Any], device: torch.device | str | None = None) -> int:
     """The most bytes that `step` has live at once, above what was live before it."""
-    if device == "cpu":
+    device = torch.device(device or torch.get_default_device())
+    if device.type == "cpu":
         return max(0, *allocations(step)[0])
-    torch.accelerator.synchronize()
-    torch.accelerator.reset_peak_memory_stats()
-    before = torch.accelerator.memory_allocated()
+    torch.accelerator.synchronize(device)
+    torch.accelerator.reset_peak_memory_stats(device)
+    before = torch.accelerator.memory_allocated(device)
     step()
-    return torch.accelerator.max_memory_allocated() - before
+    return torch.accelerator.max_memory_allocated(device) - before

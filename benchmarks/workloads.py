@@ -1,24 +1,12 @@
 """The workloads: stock models with random weights, in training mode, with dropout on."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 import transformers as hf
 from torch import nn
 
-
-@dataclass
-class Workload:
-    model: nn.Module
-    batch: dict[str, Any]
-    blocks: tuple[str, ...]
-    """The class names of the modules that per-block checkpointing wraps."""
-    objective: Callable[[Any], torch.Tensor] = lambda output: output.loss
-
-    def loss(self, **batch: Any) -> torch.Tensor:
-        return self.objective(self.model(**batch))
+from benchmarks.compare import Workload
 
 
 def _tokens(vocabulary: int, *shape: int) -> dict[str, Any]:
@@ -134,7 +122,7 @@ WORKLOADS = {
 }
 
 
-def build(name: str, small: bool = False, device: str = "cpu") -> Workload:
+def build(name: str, small: bool = False, device: torch.device | str = "cpu") -> Workload:
     torch.manual_seed(0)
     workload = (WORKLOADS | WIDE_HEADS)[name](small)
     workload.model.to(device).train()

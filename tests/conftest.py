@@ -1,16 +1,79 @@
+import contextlib
 import logging
+import os
 
 import pytest
 import torch
 
+from tests import standin
 from tests.timings import seeded_times
 from tracesplit import rewrites
 from tracesplit.ir.checker import check_joint
+from tracesplit.kernels.devices import warm_up_matmuls
 from tracesplit.rewrites import chunking
+
+NOT_FOR_DEVICES = {"fusion", "partitioner", "report", "stacks", "test_project.py"}
+"""All other tests are the core ones, which take the device as a parameter."""
 
 
 def pytest_addoption(parser):
     parser.addoption("--times", type=int, default=0, help="seed of the op times that plans see")
+    parser.addoption("--device", default="cpu", help="cpu, standin, cuda or mps")
+
+
+def pytest_configure(config):
+    device = config.getoption("device")
+    if device == standin.NAME:
+        standin.load()
+    elif device == "cuda":
+        # Otherwise the allocator may count up to 1 MiB too much for a block that it does not split.
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+        torch.backends.cudnn.deterministic = True
+        warm_up_matmuls(torch.device("cuda", 0))  # So that no eager baseline includes that.
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("device") != "cpu" and collection_path.name in NOT_FOR_DEVICES:
+        return True
+    return None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """MPS has no float64, no statistics of its allocator, and no kernels for some ops."""
+    try:
+        return (yield)
+    except (TypeError, RuntimeError) as error:
+        is_lacking = "MPS" in str(error) or "DeviceAllocator" in str(error)
+        if item.config.getoption("device") == "mps" and is_lacking:
+            pytest.skip(str(error))
+        raise
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test that is marked for other devices is left out."""
+    device = config.getoption("device")
+
+    def applies(item):
+        only = item.get_closest_marker("only_on")
+        kinds = {device, "cpu" if device == "cpu" else "accelerator"}
+        return only is None or not kinds.isdisjoint(only.args)
+
+    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
+    items[:] = filter(applies, items)
+
+
+@pytest.fixture
+def device(pytestconfig):
+    return torch.empty(0, device=pytestconfig.getoption("device")).device
+
+
+@pytest.fixture(autouse=True)
+def default_device(pytestconfig):
+    """Tensors are made on the device under test."""
+    device = torch.empty(0, device=pytestconfig.getoption("device")).device
+    with contextlib.nullcontext() if device.type == "cpu" else device:
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +86,7 @@ def seeded(pytestconfig):
 REWRITES = {
     rewrites: (
         *("with_stable_ties", "with_reserve", "without_dead_ops", "simplify", "reordered"),
-        *("with_reuse", "with_forms", "as_eager_sums", "chunked"),
+        *("with_reuse", "with_forms", "with_held_choices", "as_eager_sums", "chunked"),
     ),
     chunking: ("prepared", "in_one_sweep", "in_each_pass"),
 }

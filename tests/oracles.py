@@ -46,19 +46,6 @@ def mlp(depth=6, width=64, dropout=0.1):
     return nn.Sequential(*(layer for block in layers for layer in block))
 
 
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.body, self.norm = mlp(), nn.BatchNorm1d(64)
-
-    def forward(self, x, scale=1.0):
-        return (self.norm(self.body(x)) * scale).square().mean()
-
-    @tracesplit.compile(budget="min")
-    def decorated(self, x):
-        return self.forward(x)
-
-
 def tensors(tree):
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
@@ -91,11 +78,28 @@ def backward(outputs, inputs=None):
     """From the scalar outputs, or from all, with seeded cotangents. Into `.grad` by default."""
     roots = [tensor for tensor in dict.fromkeys(tensors(outputs)) if tensor.requires_grad]
     roots = [tensor for tensor in roots if tensor.dim() == 0] or roots
-    generator = torch.Generator().manual_seed(7)
-    cotangents = [torch.empty_like(root).normal_(generator=generator) for root in roots]
+    generators = {root.device: torch.Generator(root.device).manual_seed(7) for root in roots}
+    cotangents = [torch.empty_like(r).normal_(generator=generators[r.device]) for r in roots]
     if roots and inputs:
         return torch.autograd.grad(roots, inputs, cotangents, allow_unused=True)
     return torch.autograd.backward(roots, cotangents) if roots else None
+
+
+def is_close_below(measured, predicted, share):
+    """An accelerator's workspace is known only as a bound, so there a prediction has more slack."""
+    is_cpu = torch.get_default_device().type == "cpu"
+    return (1 - (share if is_cpu else 0.2)) * predicted <= measured <= predicted
+
+
+def on_cpu_only(*values):
+    return pytest.param(*values, marks=pytest.mark.only_on("cpu"))
+
+
+def rng_states():
+    """Those of the CPU and of the device under test."""
+    device = torch.get_default_device()
+    own = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
+    return [torch.get_rng_state(), *own]
 
 
 def same_story(story, budget):
@@ -103,7 +107,7 @@ def same_story(story, budget):
     seen = []
     for wrap in (lambda target: target, lambda target: tracesplit.compile(target, budget=budget)):
         torch.manual_seed(0)
-        seen.append((story(wrap), torch.get_rng_state()))
+        seen.append((story(wrap), rng_states()))
     assert_identical(seen[1], seen[0])
 
 

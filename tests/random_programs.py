@@ -15,6 +15,7 @@ from tests.oracles import (
     brief_search,
     distance,
     forced_chunking,
+    rng_states,
     tensors,
 )
 
@@ -103,7 +104,7 @@ def _step(function, inputs):
         seen.extend([outputs, backward(outputs, edges)])
 
     peak = peak_of(run)
-    return (*seen, args, torch.get_rng_state()), peak
+    return (*seen, args, rng_states()), peak
 
 
 @brief_search()

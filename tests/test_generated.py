@@ -2,17 +2,20 @@ import random
 
 import pytest
 
-from tests import operator_samples, random_programs
+from tests import random_programs
+from tests.oracles import on_cpu_only
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("start", range(0, 500, 100))
+@pytest.mark.parametrize("start", [0, *map(on_cpu_only, range(100, 500, 100))])
 def test_random_programs_match_eager_inside_their_budgets(start):
     assert sum(map(random_programs.check, range(start, start + 100))) > 50
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("start", range(0, 300, 100))
+@pytest.mark.parametrize("start", [0, *map(on_cpu_only, range(100, 300, 100))])
 def test_random_programs_match_eager_with_chunking_forced_on(start):
     assert sum(map(random_programs.check_chunked, range(start, start + 100))) > 30
 
@@ -22,7 +25,10 @@ def test_a_transposed_output_with_gaps_keeps_its_chunked_peak():
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.only_on("cpu")
 def test_a_seeded_part_of_pytorchs_operator_samples():
+    from tests import operator_samples
+
     names = random.Random(0).sample(sorted(operator_samples.OPERATORS), 120)
     outcomes = {name: operator_samples.outcome_of(name, most_samples=3) for name in names}
     assert {n: found for n, found in outcomes.items() if found[0] in ("wrong", "crashed")} == {}

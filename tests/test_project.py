@@ -11,6 +11,8 @@ import pytest
 
 from notebooks.refresh import NOTEBOOKS, executed
 
+pytestmark = pytest.mark.slow
+
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -64,3 +66,14 @@ def test_a_notebook_is_stored_with_its_outputs_and_runs(path):
 def test_the_benchmark_runs(tmp_path):
     done = run("-m", "benchmarks", "vit", "--small", "--rounds", 1, "--out", tmp_path, "--ratios")
     assert done.stdout.count("identical") == 5 and (tmp_path / "exact" / "frontiers.png").exists()
+
+
+def test_the_check_for_a_device_prints_its_table_with_torch_and_pytest_alone():
+    hidden = ("transformers", "diffusers", "peft", "scipy", "matplotlib", "expecttest")
+    code = (
+        f"import sys; sys.modules.update(dict.fromkeys({hidden}));"
+        "from tests.device_check import main; sys.exit(main('standin', '-k', 'readmes_example'))"
+    )
+    table = run("-c", code).stdout.partition("| standin, torch")[2]
+    assert "| tests/accelerator | 1 passed | ok |" in table
+    assert table.count("tracesplit, ") == 6 and table.count("identical | ok") == 9

@@ -4,9 +4,9 @@ import contextlib
 import random
 from unittest import mock
 
-from tracesplit.kernels import measuring
+from tracesplit.kernels import devices, measuring
 from tracesplit.kernels.estimates import estimate
-from tracesplit.kernels.facts import FACTS, Outcome
+from tracesplit.kernels.facts import FACTS, Facts, Outcome
 
 run_with_real_clock = measuring._run
 
@@ -15,10 +15,10 @@ run_with_real_clock = measuring._run
 def seeded_times(seed):
     """Ops still run, for their workspace and layouts. Their times are estimates, with noise."""
 
-    def run(op, inputs, device, integer):
+    def run(op, real):
         rng = random.Random(f"{seed} {op.name} {[view.layout for view in op.operands]}")
-        time = estimate(op, device).time * rng.lognormvariate(0, 0.7)
-        return run_with_real_clock(op, inputs, device, integer)._replace(time=time)
+        time = estimate(op).time * rng.lognormvariate(0, 0.7)
+        return run_with_real_clock(op, real)._replace(time=time)
 
     _forget_costs()
     try:
@@ -26,6 +26,16 @@ def seeded_times(seed):
             yield
     finally:
         _forget_costs()
+
+
+@contextlib.contextmanager
+def nothing_learnt():
+    """As in a new process."""
+    with (
+        mock.patch.object(FACTS, "tables", Facts().tables),
+        mock.patch.object(devices, "_warm", set()),
+    ):
+        yield
 
 
 def _forget_costs():

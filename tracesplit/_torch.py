@@ -42,9 +42,14 @@ def kernel(op: OpOverload) -> Callable[..., Any]:
 
 
 def is_composite(op: OpOverload) -> bool:
-    """Whether the op is defined only in terms of other ops."""
-    has = _C._dispatch_has_kernel_for_dispatch_key
-    return has(op.name(), "CompositeImplicitAutograd") and not has(op.name(), "CPU")
+    """Whether the op is defined in terms of other ops, on devices that have no kernel for it."""
+    return _C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
+
+
+def has_kernel(op: OpOverload, device: torch.device) -> bool:
+    """A step that is planned on the meta device alone is planned as on the CPU."""
+    key = _C._dispatch_key_for_device("cpu" if device.type == "meta" else device.type)
+    return _C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
 
 
 def wait_for_collective(tensor: torch.Tensor) -> torch.Tensor:
@@ -60,9 +65,21 @@ below_autograd = _C._AutoDispatchBelowADInplaceOrView
 no_dispatch_modes = _python_dispatch._disable_current_modes
 no_transforms = temporarily_clear_interpreter_stack
 disabled_torch_function = _C._disabled_torch_function_impl
-any_autocast = _C._is_any_autocast_enabled
 function_mode_count = _C._len_torch_function_stack
 function_modes = torch.overrides._get_current_function_mode_stack
+
+
+_is_any_autocast_but_mps = _C._is_any_autocast_enabled
+_is_excluded = _C._dispatch_tls_is_dispatch_key_excluded
+_MPS_AUTOCAST = _C.DispatchKey.AutocastMPS
+
+
+def any_autocast() -> bool:
+    return _is_any_autocast_but_mps() or not _is_excluded(_MPS_AUTOCAST)
+
+
+def autocast_device_types() -> list[str]:
+    return _C._autocast_supported_devices()
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
@@ -71,13 +88,16 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
         return False  # Skipping imports Dynamo, and adds two frames to every op.
 
 
-def kernel_switches() -> tuple[bool, ...]:
+def kernel_switches() -> tuple[Any, ...]:
     """The global switches by which a composite op picks the ops that it calls."""
     return (
         _C._get_flash_sdp_enabled(),
         _C._get_mem_efficient_sdp_enabled(),
         _C._get_math_sdp_enabled(),
         _C._get_cudnn_sdp_enabled(),
+        _C._get_overrideable_sdp_enabled(),
+        _C._get_sdp_priority_order(),
+        _C._get_math_sdp_allow_fp16_bf16_reduction(),
         _C._get_mkldnn_enabled(),
         _C._get_cudnn_enabled(),
         _C._get_deterministic_algorithms(),
@@ -194,6 +214,21 @@ def intercepts_ops(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
+# Devices
+
+
+def mps_generator() -> torch.Generator:
+    return torch.mps._get_default_mps_generator()
+
+
+def accelerators_in_use() -> list[torch.device]:
+    """None until the program has used one, since asking a device anything would start it up."""
+    kind = torch.accelerator.current_accelerator()
+    if kind is None or not getattr(torch.get_device_module(kind), "is_initialized", bool)():
+        return []
+    return [torch.device(kind.type, index) for index in range(torch.accelerator.device_count())]
+
+
 # Function transforms
 
 is_batched = _functorch.is_batchedtensor
@@ -224,6 +259,12 @@ def forward_ad_active() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+def _legacy_level(tensor: torch.Tensor) -> int:
+    """The innermost. Removing a level that the tensor lacks gives a dimension of the given size."""
+    levels = (n for n in range(1, 64) if torch._remove_batch_dim(tensor, n, 0, 0).shape[0])
+    return max(levels, default=1)
+
+
 @contextlib.contextmanager
 def outside_vmap(
     tensors: Sequence[torch.Tensor | None],
@@ -232,15 +273,20 @@ def outside_vmap(
 
     `is_grads_batched` uses an older vmap than `torch.vmap`.
     """
-    if any(tensor is not None and is_legacy_batched(tensor) for tensor in tensors):
-        level = _C._vmapmode_decrement_nesting() + 1
+    if batched := [t for t in tensors if t is not None and is_legacy_batched(t)]:
+        # Its nesting is counted by thread, and an accelerator's backward runs on another one.
+        level = max(map(_legacy_level, batched))
+        is_nested = _C._vmapmode_increment_nesting() > 1
+        for _ in range(1 + is_nested):
+            _C._vmapmode_decrement_nesting()
         try:
             yield (
                 lambda tensor: torch._remove_batch_dim(tensor, level, 1, 0),
                 lambda tensor: torch._add_batch_dim(tensor, 0, level),
             )
         finally:
-            _C._vmapmode_increment_nesting()
+            if is_nested:
+                _C._vmapmode_increment_nesting()
     else:
         level = _functorch.current_level()
         layer = _functorch.pop_dynamic_layer_stack()
@@ -391,8 +437,8 @@ def inductor(function: Callable[..., Any], layouts: Sequence[Any]) -> Callable[.
 
 
 @contextlib.contextmanager
-def allocations(device: torch.device) -> Iterator[list[int]]:
-    """Fills the list, on exit, with this thread's allocations (positive) and frees, in order.
+def allocations() -> Iterator[list[int]]:
+    """Fills the list, on exit, with this thread's CPU allocations (positive) and frees, in order.
 
     This is the legacy profiler: Kineto prints to stderr and erases the caller's own profile.
     """
@@ -411,7 +457,4 @@ def allocations(device: torch.device) -> Iterator[list[int]]:
         yield sizes
     finally:
         events = [event for thread in _autograd._disable_profiler_legacy() for event in thread]
-        for event in events:
-            if event.kind() == "memory_alloc":
-                on_host = device.type == "cpu"
-                sizes.append(event.cpu_memory_usage() if on_host else event.cuda_memory_usage())
+        sizes += [event.cpu_memory_usage() for event in events if event.kind() == "memory_alloc"]

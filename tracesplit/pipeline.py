@@ -32,14 +32,15 @@ from tracesplit.tracer import LOCK, Call, Cotangents, Program
 
 def prepare(call: Call, options: Options, device: torch.device | None = None) -> Step:
     """Traces and plans a call. Nothing of it runs."""
+    lasting: dict[torch.device, int] = {}
 
     def planner_for(options: Options) -> StepPlanner:
         def record(again: bool) -> StepPlanner:
             shown.stage = progress.TRACING
             program = tracer.trace(call, device, options.outputs)
             shown.stage = progress.MEASURING
-            convention = program.convention
-            return StepPlanner(program, convention.lineage.usual, convention.bind(call), options)
+            usual, bound = program.convention.lineage.usual, program.convention.bind(call)
+            return StepPlanner(program, usual, bound, options, lasting)
 
         return confirmed(record)
 
@@ -54,7 +55,9 @@ def prepare(call: Call, options: Options, device: torch.device | None = None) ->
 def replan(program: Program, cotangents: Cotangents, bound: list[Any], options: Options) -> Step:
     """Plans a traced call for other cotangents. Raises `RecordingFailed`."""
     with _planning() as shown:
-        planner = confirmed(lambda again: StepPlanner(program, cotangents, bound, options, again))
+        planner = confirmed(
+            lambda again: StepPlanner(program, cotangents, bound, options, {}, again)
+        )
         return _step(planner, shown)
 
 
@@ -106,8 +109,7 @@ def _step(planner: StepPlanner, shown: Progress) -> Step:
     chosen, passes = _lowered(planner, program.convention.arguments.labels, shown)
     if planner.options.executor == "inductor" and planner.has_data:
         shown.stage = "compiling kernels"
-        fusion.require_compiler(planner.device)
-        passes = fusion.fused(passes, chosen.plan.peak, planner.at_hand, planner.device)
+        passes = fusion.fused(passes, chosen.plan.peak, planner.operands)
     resumer = UnplannedBackwards(FinishedForward.of(program, planner.choice))
     structures = planner.backward.structures
     return Step(program, planner.cotangents, structures, planner.choice, passes, resumer)

@@ -4,10 +4,24 @@ import pickle
 
 import pytest
 import torch
+from torch import nn
 
 import tracesplit
-from tests.oracles import Net, assert_identical, mlp, rand, step_peak
+from tests.oracles import assert_identical, is_close_below, mlp, rand, step_peak
 from tracesplit.options import Options
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.norm = mlp(), nn.BatchNorm1d(64)
+
+    def forward(self, x, scale=1.0):
+        return (self.norm(self.body(x)) * scale).square().mean()
+
+    @tracesplit.compile(budget="min")
+    def decorated(self, x):
+        return self.forward(x)
 
 
 def wave(x):
@@ -63,6 +77,7 @@ def test_more_memory_never_selects_a_slower_plan():
 
 
 @pytest.mark.parametrize("share", [100, 50, 20])
+@pytest.mark.only_on("cpu")  # It reads the CPU's allocator.
 def test_saved_budget_bounds_what_is_held_between_the_passes(share):
     from benchmarks.memory import allocations
 
@@ -106,6 +121,7 @@ def test_without_gradients_or_when_disabled_the_call_is_plain(monkeypatch):
     assert tracesplit.last_split(fast) is None
 
 
+@pytest.mark.only_on("cpu")  # It plans for the CPU.
 def test_a_model_on_the_meta_device_plans_like_a_real_one():
     from benchmarks import workloads
 
@@ -125,7 +141,7 @@ def test_verify_leaves_everything_as_it_was():
     before = copy.deepcopy(net.state_dict()), torch.get_rng_state()
     result = tracesplit.verify(tracesplit.compile(net, budget="min"), x)
     assert result and {"output", "x.grad", "norm.running_mean"} <= result.differences.keys()
-    assert result.measured_peak_bytes == pytest.approx(result.predicted_peak_bytes, rel=0.03)
+    assert is_close_below(result.measured_peak_bytes, result.predicted_peak_bytes, 0.03)
     assert_identical((net.state_dict(), torch.get_rng_state()), before)
     assert net.calls == 0 and x.grad is None and net.norm.weight.grad is None
 

@@ -25,6 +25,8 @@ from torch.utils import _pytree as pytree
 import tracesplit
 from tests.oracles import assert_identical, mlp, rand
 
+pytestmark = pytest.mark.only_on("cpu")
+
 aten = torch.ops.aten
 
 COLLECTIONS = pytest.mark.parametrize("collection", [list, tuple, set, frozenset])

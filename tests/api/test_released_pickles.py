@@ -184,6 +184,8 @@ def test_an_old_budget_error_is_whole(loaded):
 def test_the_old_file_loads_before_tracesplit_is_imported():
     script = """
 import sys, torch
+
+pytestmark = pytest.mark.only_on("cpu")
 assert "tracesplit" not in sys.modules
 loaded = torch.load(sys.argv[1], weights_only=False)
 for name in ("module", "function"):

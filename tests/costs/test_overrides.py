@@ -5,7 +5,16 @@ import torch
 from torch import nn
 
 import tracesplit
-from tests.oracles import Net
+from tests.oracles import mlp
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.norm = mlp(), nn.BatchNorm1d(64)
+
+    def forward(self, x):
+        return self.norm(self.body(x)).square().mean()
 
 
 def test_overrides():
@@ -22,6 +31,7 @@ def test_overrides():
         tracesplit.split(net, (x,), save=["bdoy"])
 
 
+@pytest.mark.only_on("cpu")  # oneDNN's LSTM
 def test_an_op_with_modes_is_known_by_its_own_name():
     lstm, x = nn.LSTM(8, 8), torch.randn(4, 2, 8)
     split = tracesplit.split(lstm, (x,), recompute=[torch.ops.aten.mkldnn_rnn_layer])

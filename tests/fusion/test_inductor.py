@@ -15,6 +15,8 @@ from benchmarks.memory import peak_of
 from tests import random_programs
 from tests.oracles import mlp, rand, step_peak
 
+pytestmark = pytest.mark.slow
+
 
 def fused(target, **options):
     return tracesplit.compile(target, exact=False, executor="inductor", **options)

@@ -25,6 +25,8 @@ from tracesplit.ir.names import Names
 from tracesplit.ir.nodes import Expectation, signature
 from tracesplit.ir.randomness import RNG, Draws, keyed
 
+pytestmark = pytest.mark.only_on("cpu")
+
 aten = torch.ops.aten
 SQUARE = Layout.contiguous((16, 16), torch.float32, torch.device("cpu"))
 

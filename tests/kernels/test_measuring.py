@@ -52,6 +52,7 @@ def test_an_op_that_calls_a_compiled_function_can_be_measured():
 
 
 @pytest.mark.filterwarnings("ignore:TF32")
+@pytest.mark.only_on("cpu")  # oneDNN
 def test_what_was_measured_with_one_library_is_not_trusted_with_another():
     conv, x = nn.Conv2d(8, 8, 7, padding=3), torch.randn(4, 8, 64, 64)
     with_onednn = tracesplit.split(conv, (x,))
@@ -59,3 +60,18 @@ def test_what_was_measured_with_one_library_is_not_trusted_with_another():
         fast = tracesplit.compile(conv)
         peak = step_peak(fast, x)
     assert with_onednn.peak_bytes < peak <= tracesplit.last_split(fast).peak_bytes
+
+
+def test_a_kernel_is_measured_on_the_offsets_that_the_program_computes():
+    """On made-up offsets a grouped matmul would do next to nothing."""
+    seen = set()
+
+    @torch.library.custom_op("tests::grouped", mutates_args=())
+    def grouped(x: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+        seen.add((float(x[0]), *offsets.tolist()))
+        return x.clone()
+
+    grouped.register_fake(lambda x, offsets: torch.empty_like(x))
+    x, counts = torch.full((8,), 3.0), torch.tensor([2, 5, 1])
+    tracesplit.split(lambda x, counts: grouped(x * 2, counts.cumsum(0)), (x, counts))
+    assert seen == {(6.0, 2, 7, 8)}

@@ -7,6 +7,8 @@ from tests.exact_plans import brute_force, integer_program, random_problem, repl
 from tracesplit import partitioner
 from tracesplit.partitioner import Problem, Task
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("seed", range(30))
 def test_plans_are_valid_and_their_peaks_match_a_replay(seed):

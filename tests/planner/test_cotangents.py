@@ -9,13 +9,13 @@ from torch import nn
 import tracesplit
 from benchmarks.memory import peak_of
 from tests.oracles import BUDGETS, mlp, rand, same_story
-from tests.timings import seeded_times
-from tracesplit.kernels.facts import FACTS, Facts
+from tests.timings import nothing_learnt, seeded_times
 
 
 @pytest.fixture(autouse=True)
-def nothing_learned(monkeypatch):
-    monkeypatch.setattr(FACTS, "tables", Facts().tables)
+def unknown_kernels():
+    with nothing_learnt():
+        yield
 
 
 @pytest.mark.parametrize("budget", ["60%", "min"])
@@ -62,6 +62,7 @@ def test_a_permuted_cotangent_rounds_as_in_eager_where_a_fake_kernel_has_other_s
     same_story(story, budget)
 
 
+@pytest.mark.only_on("cpu")  # oneDNN's LSTM
 def test_an_lstm_keeps_its_budget_with_an_expanded_cotangent():
     model, x = nn.LSTM(32, 32, 4), torch.randn(32, 16, 32)
     fast = tracesplit.compile(lambda x: model(x)[0], budget="60%")

@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 import tracesplit
-from tests.oracles import BUDGETS, assert_identical, mlp, rand
+from tests.oracles import BUDGETS, assert_identical, mlp, on_cpu_only, rand
 from tracesplit.ir import Value
 from tracesplit.reconstructor import proxify
 
@@ -47,7 +47,7 @@ def test_constants_saved_by_a_function_reach_backward_unchanged():
         lambda x: x.mean(),
         lambda x: torch.cat([x, x]),
         lambda x: x[1:, ::2] + 1,
-        lambda x: nn.functional.avg_pool2d(x[None], 2),
+        on_cpu_only(lambda x: nn.functional.avg_pool2d(x[None], 2)),
     ],
 )
 def test_a_backward_that_needs_only_metadata_saves_nothing(function):

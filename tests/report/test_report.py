@@ -16,6 +16,8 @@ from benchmarks import workloads
 from benchmarks.memory import allocations
 from tests.oracles import mlp, rand
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = "<img src=x onerror=alert(1)>"
 
 

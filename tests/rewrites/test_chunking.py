@@ -7,13 +7,12 @@ import re
 
 import pytest
 import torch
-import transformers as hf
 from torch import nn
 from torch.nn import functional as F
 
 import tracesplit
 from benchmarks.memory import peak_of
-from tests.oracles import distance, rand
+from tests.oracles import distance, is_close_below, on_cpu_only, rand, rng_states
 
 BATCH, LENGTH, WIDTH, WORDS = 3, 67, 16, 1500  # No chunk size divides 67.
 LOGITS = BATCH * LENGTH * WORDS * 4
@@ -109,7 +108,7 @@ def step(function, *args, scale=0.37):
 
     torch.manual_seed(1)
     peak = peak_of(run)
-    return [*seen, torch.get_rng_state()], peak
+    return [*seen, *rng_states()], peak
 
 
 def check(function, *args, share, most=2**60):
@@ -121,7 +120,7 @@ def check(function, *args, share, most=2**60):
         assert peak <= budget
         assert max(map(distance, actual, expected)) < 1e-5
     split = tracesplit.last_split(fast)
-    assert peak <= split.peak_bytes <= 1.05 * peak
+    assert is_close_below(peak, split.peak_bytes, 1 - 1 / 1.05)
     assert "for chunk in range(" in str(split.forward_trace)
     return split
 
@@ -241,7 +240,7 @@ def test_a_wide_gated_mlp():
     check(function, rand(5, 101, 8), rand(8, 512), rand(8, 512), rand(512, 8), share=0.15)
 
 
-@pytest.mark.parametrize("dropout", [0.0, 0.2])
+@pytest.mark.parametrize("dropout", [0.0, on_cpu_only(0.2)])
 def test_attention_that_materialises_its_scores(dropout):
     def function(query, key, value, mask):
         scores = (query @ key.transpose(-1, -2) / 3).masked_fill(mask, -1e9)
@@ -258,6 +257,7 @@ def test_batch_norm_stays_whole():
 
 
 def language_model():
+    hf = pytest.importorskip("transformers")
     config = hf.LlamaConfig(
         num_hidden_layers=2, hidden_size=16, intermediate_size=48, num_attention_heads=2
     )

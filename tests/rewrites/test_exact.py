@@ -4,7 +4,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import tracesplit
-from tests.oracles import assert_identical, rand, same_steps, step_peak
+from tests.oracles import assert_identical, on_cpu_only, rand, same_steps, step_peak
 from tracesplit.ir import Layout
 from tracesplit.rewrites.forms import pack_bits, unpack_bits
 
@@ -39,7 +39,7 @@ COUNT = 256 * 256
     [
         (lambda x: opaque(x).relu(), COUNT // 8),
         (lambda x: torch.where(opaque(x) > 0, x, 0), COUNT // 8),
-        (lambda x: F.max_pool2d(opaque(x).view(256, 16, 16), 2), COUNT // 4),
+        on_cpu_only(lambda x: F.max_pool2d(opaque(x).view(256, 16, 16), 2), COUNT // 4),
         (lambda x: opaque(x.bfloat16()).float().sin(), COUNT * 2),
         (lambda x: (opaque(x) + 1)[:2, ::2].sin(), 256 * 4),
     ],

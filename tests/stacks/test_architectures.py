@@ -8,6 +8,8 @@ import tracesplit
 from benchmarks.memory import peak_of
 from tests.oracles import assert_identical
 
+pytestmark = pytest.mark.slow
+
 SIZES = {
     **dict.fromkeys(("hidden_size", "d_model", "embedding_size"), 32),
     **dict.fromkeys(("intermediate_size", "ffn_dim", "d_ff", "moe_intermediate_size"), 64),

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("mode", ["ddp", "fsdp", "tensor"])
 def test_two_ranks_train_like_eager_inside_their_limits(mode):

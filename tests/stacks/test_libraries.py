@@ -9,6 +9,8 @@ import tracesplit
 from benchmarks import workloads
 from tests.oracles import BUDGETS, backward, mlp, rand, same_story, step_peak
 
+pytestmark = pytest.mark.slow
+
 
 class LoRA(nn.Module):
     def __init__(self, width):

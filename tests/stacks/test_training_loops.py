@@ -9,6 +9,8 @@ import tracesplit
 from examples import tiny, with_accelerate, with_lightning, with_trainer
 from tests.oracles import assert_identical
 
+pytestmark = pytest.mark.slow
+
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 WRAPS = (lambda model: model, with_trainer.COMPILE)

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import tracesplit
-from tests.oracles import BUDGETS, backward, mlp, rand, same_steps, same_story
+from tests.oracles import BUDGETS, backward, mlp, on_cpu_only, rand, same_steps, same_story
 
 
 class Reverse(torch.autograd.Function):
@@ -52,7 +52,7 @@ def autocast_inside(x):
 
 
 def reseeds(x):
-    private = torch.Generator().manual_seed(3)
+    private = torch.Generator(torch.get_default_device()).manual_seed(3)
     torch.manual_seed(5)
     return F.dropout(x.exp()) * torch.randn(x.shape, generator=private)
 
@@ -152,7 +152,7 @@ MODULES = {
 
 
 @BUDGETS
-@pytest.mark.parametrize("name", MODULES)
+@pytest.mark.parametrize("name", [on_cpu_only(n) if n in ("lstm", "gru") else n for n in MODULES])
 def test_modules_called_several_times_before_one_backward(name, budget):
     make, shape = MODULES[name]
 
@@ -173,7 +173,11 @@ def test_modules_called_several_times_before_one_backward(name, budget):
 @BUDGETS
 def test_a_private_generator_and_a_closed_over_parameter(budget):
     def story(wrap):
-        generator, weight, x = torch.Generator().manual_seed(1), rand(64), rand(64, 64)
+        generator, weight, x = (
+            torch.Generator(torch.get_default_device()).manual_seed(1),
+            rand(64),
+            rand(64, 64),
+        )
         run = wrap(
             lambda x: (Reverse.apply(x, weight) * torch.randn(64, 64, generator=generator)).sin()
         )

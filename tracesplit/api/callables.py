@@ -111,6 +111,13 @@ def _twin_class(base: type[nn.Module]) -> type:
         vars(plain).update(vars(self))
         return copy.deepcopy(plain, memo)
 
+    def replicate(self: Any) -> Any:
+        """`nn.DataParallel` makes new replicas for each call. They share the traces and limits."""
+        if twin := _twin_of(self):
+            replica = self._original._replicate_for_data_parallel()
+            return _twin_for(replica, _Twin(twin.cache, twin.given))
+        return base._replicate_for_data_parallel(self)
+
     if (known := _twin_classes.get(base)) is None:
         namespace = {
             "__slots__": ("_twin", "_original"),
@@ -119,6 +126,7 @@ def _twin_class(base: type[nn.Module]) -> type:
             "__doc__": base.__doc__,
             "__reduce_ex__": reduce,
             "__deepcopy__": deepcopy,
+            "_replicate_for_data_parallel": replicate,
             "_traced_fields": ("_original",),
             "forward": _Forward(base),
         }
@@ -131,10 +139,14 @@ def compile_target(target: Any, given: dict[str, Any]) -> Any:
     options, target = Options.parse(given), uncompiled(target)
     if not isinstance(target, nn.Module):
         return CompiledFunction(target, options, given)
-    twin: Any = object.__new__(_twin_class(type(target)))
-    object.__setattr__(twin, "__dict__", vars(target))
-    object.__setattr__(twin, "_original", target)
-    object.__setattr__(twin, "_twin", _Twin(Cache(options), given))
+    return _twin_for(target, _Twin(Cache(options), given))
+
+
+def _twin_for(module: nn.Module, own: _Twin) -> Any:
+    twin: Any = object.__new__(_twin_class(type(module)))
+    object.__setattr__(twin, "__dict__", vars(module))
+    object.__setattr__(twin, "_original", module)
+    object.__setattr__(twin, "_twin", own)
     return twin
 
 

@@ -120,5 +120,6 @@ def _resolved(device: torch.device | str | None) -> torch.device | None:
             raise
         raise ValueError(
             f"device={device!r} is not available here ({error}). torch picks kernels by asking the "
-            'device, so plan with device="cpu": the sizes of activations are the same.'
+            'device, so plan on a machine that has it. A plan for device="cpu" can be far larger: '
+            "there, attention with dropout keeps its whole matrix of scores."
         ) from None

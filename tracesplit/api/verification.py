@@ -16,6 +16,7 @@ from tracesplit.api.callables import parts_of, uncompiled
 from tracesplit.errors import TraceSplitError
 from tracesplit.ir import primitives
 from tracesplit.ir.randomness import default_generator, restored_after
+from tracesplit.kernels.devices import step_peak
 from tracesplit.tracer import Convention, Program, fields, wrappers
 from tracesplit.tracer.state import effects, objects
 
@@ -56,6 +57,7 @@ def verify(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verifi
     """Runs one step eagerly and one compiled, from the same state, and compares them.
 
     The eager step needs eager's memory. The model, its gradients and the generators end unchanged.
+    An accelerator's peak statistic is reset.
     """
     cache = parts_of(compiled)[0]
     with torch.inference_mode(False):
@@ -64,13 +66,13 @@ def verify(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verifi
         program = tracer.trace(whole)
         convention = program.convention
         bound = convention.bind(whole)
-        device = kernels.device_of(program.forward)
+        devices = kernels.devices_of(program.forward.forward)
 
         def eager(*args: Any, **kwargs: Any) -> Any:
             return fields.selected(whole[2](*args, **kwargs), names)
 
-        expected, _ = _step(eager, whole, convention, bound, device)
-        actual, peak = _step(compiled, whole, convention, bound, device)
+        expected, _ = _step(eager, whole, convention, bound, devices)
+        actual, peak = _step(compiled, whole, convention, bound, devices)
     if cache.last is None:
         raise TraceSplitError("The call was not split. Is TRACESPLIT_DISABLE set?")
     differences = {
@@ -107,7 +109,7 @@ def _step(
     call: Any,
     convention: Convention,
     bound: list[Any],
-    device: torch.device,
+    devices: tuple[torch.device, ...],
 ) -> tuple[dict[str, Tensor | None], int]:
     sources = {
         source.name: bound[source.position] for source in convention.arguments.differentiable
@@ -115,17 +117,17 @@ def _step(
     generators = [bound[at] for at, _ in convention.arguments.generators if at is not None]
     with (
         _restoring(convention, bound) as changed,
-        restored_after([default_generator(device), *generators]),
+        restored_after([*map(default_generator, devices), *generators]),
     ):
         args, kwargs = _with_copies(call, convention, bound)
-        with _torch.allocations(device) as sizes:
+        with step_peak(devices) as peak:
             outputs = dict(_tensors(function(*args, **kwargs), "output", set(map(id, bound))))
             grads = _gradients(list(outputs.values()), list(sources.values()))
         results = {name: tensor.detach().clone() for name, tensor in (outputs | changed).items()}
         states = {f"generator {i}": each.get_state() for i, each in enumerate(generators)}
     named: dict[str, Tensor | None] = dict(zip(sources, grads, strict=True))
     gradients = {f"{name}.grad": grad for name, grad in named.items()}
-    return {**results, **states, **gradients}, max(itertools.accumulate(sizes), default=0)
+    return {**results, **states, **gradients}, peak[0]
 
 
 def _gradients(outputs: list[Tensor], sources: list[Tensor]) -> list[Tensor | None]:

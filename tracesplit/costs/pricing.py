@@ -1,7 +1,7 @@
 """A joint trace as the partitioner's problem, with the way back from numbers to ops and values."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -10,9 +10,10 @@ from tracesplit.costs.loops import loop_cost
 from tracesplit.ir import Joint, Op, Value, dataflow, primitives
 from tracesplit.ir.loops import Loop
 from tracesplit.ir.randomness import takes_generator
-from tracesplit.kernels import Cost, cost_of, device_of, size_on
+from tracesplit.kernels import Cost, cost_of, devices_of, size_on
+from tracesplit.kernels.devices import CPU
 from tracesplit.kernels.estimates import copy_time
-from tracesplit.partitioner import Packing, Problem, Task
+from tracesplit.partitioner import Packing, Pool, Problem, Task
 
 _GENERATOR_STATE = 5056
 """Bytes of the tensor through which a rerun sets the default CPU generator."""
@@ -42,19 +43,20 @@ def all_ops(joint: Joint) -> tuple[Op, ...]:
     return (*joint.ops, *(op for form in joint.forms for op in (form.pack, form.unpack)))
 
 
-def _cost(op: Op, device: torch.device) -> Cost:
+def _cost(op: Op, devices: Collection[torch.device]) -> Cost:
+    """An op on the CPU takes no workspace from a step whose memory is an accelerator's."""
     if isinstance(op.target, Loop):
-        return loop_cost(
-            op.target, lambda each: cost_of(each, device), lambda v: size_on(v, device)
-        )
-    return cost_of(op, device)
+        return loop_cost(op.target, lambda op: _cost(op, devices), lambda v: size_on(v, devices))
+    cost = cost_of(op)
+    return cost if CPU in devices or devices_of([op]) != (CPU,) else cost._replace(workspace=0)
 
 
-def price(joint: Joint) -> PricedTrace:
-    device, ops = device_of(joint), all_ops(joint)
+def price(joint: Joint, lasting: Mapping[torch.device, int] | None = None) -> PricedTrace:
+    """`lasting` are the bytes that planning has taken from each device for good."""
+    devices, ops = devices_of(joint.ops), all_ops(joint)
     values = tuple(dict.fromkeys(value for op in ops for value in op.defines))
     number = {value: i for i, value in enumerate(values)}
-    costs = tuple(_cost(op, device) for op in ops)
+    costs = tuple(_cost(op, devices) for op in ops)
     unsaved = set(joint.inputs) - joint.protected
 
     def numbers(items: Collection[Value]) -> tuple[int, ...]:
@@ -69,10 +71,12 @@ def price(joint: Joint) -> PricedTrace:
             reads=numbers(op.reads),
             writes=numbers(op.defines),
             time=cost.time,
-            workspace=cost.workspace + _GENERATOR_STATE * (sets_default and device.type == "cpu"),
+            workspace=cost.workspace + _GENERATOR_STATE * (sets_default and CPU in devices),
             rerunnable=not op.pinned,
             reuses=tuple((number[old], number[new]) for old, new in reuses),
-            copy_time=max((copy_time(old.nbytes, device) for old, _ in op.writes), default=0.0),
+            copy_time=max(
+                (copy_time(old.nbytes, old.layout.device) for old, _ in op.writes), default=0.0
+            ),
             reads_unsaved=not unsaved.isdisjoint(op.reads),
         )
 
@@ -89,23 +93,37 @@ def price(joint: Joint) -> PricedTrace:
         )
         for i, form in enumerate(joint.forms)
     )
+
+    def pool(device: torch.device) -> Pool:
+        is_shared = len(devices) > 1
+        overhead = sum(size_on(value, [device]) for value in joint.literals)
+        overhead += joint.scalar_bytes if device == CPU else (lasting or {}).get(device, 0)
+        return Pool(
+            frozenset(number[v] for v in values if is_shared and v.layout.device == device),
+            frozenset(i for i, op in enumerate(ops) if is_shared and device in devices_of([op])),
+            sum(size_on(value, [device]) for value in joint.cotangents),
+            overhead,
+        )
+
+    pools = tuple(map(pool, devices))
     problem = Problem(
-        sizes=tuple(size_on(value, device) for value in values),
+        sizes=tuple(size_on(value, devices) for value in values),
         tasks=tuple(map(task, ops, costs)),
         boundary=len(joint.forward),
         held=frozenset(numbers((*joint.outputs, *joint.gradient_values, *joint.reserve))),
         volatile=frozenset(numbers(set(joint.outputs) - joint.protected)),
         reserved=frozenset(numbers(joint.reserve)),
-        incoming=sum(size_on(value, device) for value in joint.cotangents),
-        overhead=joint.overhead if device.type == "cpu" else 0,
+        incoming=sum(pool.incoming for pool in pools),
+        overhead=sum(pool.overhead for pool in pools),
         packings=packings,
+        pools=pools if len(pools) > 1 else (),
     )
     return PricedTrace(joint, problem, ops, costs, values, number)
 
 
-def priced_as_eager(joint: Joint) -> PricedTrace:
+def priced_as_eager(joint: Joint, lasting: Mapping[torch.device, int]) -> PricedTrace:
     """Eager changes inputs where they are, so the trace's copies of them take no room."""
-    priced, inputs = price(joint), set(joint.inputs)
+    priced, inputs = price(joint, lasting), set(joint.inputs)
     sizes, copies = list(priced.problem.sizes), set()
     for op in joint.forward:
         if op.target is primitives.copy_storage and op.reads[0] in inputs:
@@ -121,7 +139,12 @@ def resumed(priced: PricedTrace, available: Collection[Value]) -> PricedTrace:
     joint, problem, number = priced.joint, priced.problem, priced.number
     gone = set(joint.inputs).difference(available)
     left = frozenset(number[value] for value in available if value in number)
-    outputs = {value for value in joint.outputs if value not in available}
+    outputs = {number[value] for value in joint.outputs if value not in available}
+
+    def incoming(before: int, storages: Collection[int]) -> int:
+        """The caller holds the outputs that backward is not given, as it holds the cotangents."""
+        return before + sum(problem.sizes[storage] for storage in storages)
+
     tasks = tuple(
         task if gone.isdisjoint(op.reads) else task._replace(rerunnable=False)
         for op, task in zip(priced.ops, problem.tasks, strict=True)
@@ -131,8 +154,12 @@ def resumed(priced: PricedTrace, available: Collection[Value]) -> PricedTrace:
             problem,
             tasks=tasks,
             resumed=left,
-            held=problem.held - {number[value] for value in outputs},
+            held=problem.held - outputs,
             volatile=frozenset(),
-            incoming=problem.incoming + sum(problem.sizes[number[value]] for value in outputs),
+            incoming=incoming(problem.incoming, outputs),
+            pools=tuple(
+                pool._replace(incoming=incoming(pool.incoming, outputs & pool.storages))
+                for pool in problem.pools
+            ),
         )
     )

@@ -7,20 +7,18 @@ are offered another library on the same terms.
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
-
-import torch
 
 from tracesplit.fusion import matmuls
 from tracesplit.fusion.segments import Segment, is_fusable, kernel_op, require_compiler
-from tracesplit.ir import Op, Trace, Value
+from tracesplit.ir import Op, Trace
 from tracesplit.ir.checker import check
 from tracesplit.ir.dataflow import last_uses
-from tracesplit.kernels import cost_of, measure, size_on
+from tracesplit.kernels import Operands, cost_of, devices_of, measure, size_on
 from tracesplit.reconstructor import Passes
 
-__all__ = ["fused", "require_compiler"]
+__all__ = ["fused"]
 
 _LONGEST = 48
 _BENEFIT_OF_DOUBT = 2.0
@@ -32,11 +30,12 @@ _LEAST_SHARE = 0.002
 """Of the step's time, that equal segments must take together to be worth a compilation."""
 
 
-def fused(
-    passes: Passes, peak: int, inputs: Mapping[Value, torch.Tensor], device: torch.device
-) -> Passes:
+def fused(passes: Passes, peak: int, operands: Operands) -> Passes:
+    devices = devices_of(passes.forecasts)
+    require_compiler(devices[0])
+
     def room(segment: Segment) -> int:
-        made = sum(size_on(value, device) for value in segment.results)
+        made = sum(size_on(value, devices) for value in segment.results)
         return peak - passes.forecasts[segment.ops[0]].live_bytes - made
 
     def seconds(ops: Iterable[Op]) -> float:
@@ -49,8 +48,8 @@ def fused(
 
     def offer(op: Op | None, segment: Segment, most_time: float) -> None:
         if op is not None:
-            measure([op], inputs, device, peak)
-            cost = cost_of(op, device)
+            measure([op], operands, peak, may_skip=True)
+            cost = cost_of(op)
             is_quick = cost.time < most_time * seconds(segment.ops)
             if cost.layouts and cost.workspace <= room(segment) and is_quick:
                 replaced.update({**dict.fromkeys(segment.ops), segment.ops[0]: op})

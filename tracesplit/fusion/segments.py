@@ -60,6 +60,8 @@ def is_fusable(op: Op) -> bool:
         return op.target is primitives.copy_storage and op.results.whole.covers_storage
     if family(op) not in _FUSABLE and not _is_pointwise(op):
         return False
+    if family(op) == "nll_loss_backward" and op.results.layout.shape[-1] < 2:
+        return False  # A kernel is measured on integers of one, which must be valid labels.
     is_narrowing = family(op) == "_to_copy" and op.results.layout.dtype.itemsize <= 2
     if is_narrowing and not _torch.INDUCTOR_KEEPS_CASTS:
         return False

@@ -251,8 +251,10 @@ class Joint:
     reserve: tuple[Value, ...] = ()
     """Values kept so that a backward from other outputs remains possible."""
     forms: tuple[Form, ...] = ()
-    overhead: int = 0
-    """Bytes on the host that are live throughout."""
+    literals: tuple[Value, ...] = ()
+    """The inputs that tracing made from Python data. They count in the first call's peak."""
+    scalar_bytes: int = 0
+    """So do the Python numbers that autograd saved as tensors on the host."""
 
     @property
     def ops(self) -> tuple[Op, ...]:

@@ -101,3 +101,12 @@ def tolist(tensor: Tensor) -> Any:
 def hand_over(slot: int, *gradient: Tensor) -> None:
     """Marks where an input's gradient is final. The printer turns it into a `yield`."""
     raise NotImplementedError
+
+
+def synchronize(*devices: torch.device) -> None:
+    for device in devices:
+        torch.accelerator.synchronize(device)
+
+
+def record_event(event: Any) -> None:
+    event.record()

@@ -20,8 +20,10 @@ _LOCK = threading.RLock()
 def default_generator(device: torch.device) -> torch.Generator:
     if device.type in ("cpu", "meta"):
         return torch.default_generator
-    module = torch.get_device_module(device)
-    return module.default_generators[device.index or 0]
+    if device.type == "mps":
+        return _torch.mps_generator()
+    index = torch.accelerator.current_device_index() if device.index is None else device.index
+    return torch.get_device_module(device).default_generators[index]
 
 
 @functools.cache

@@ -4,16 +4,18 @@ All that is learnt goes into the one store in `facts.py`, which every trace in t
 A fact from the real kernel outranks a guess, and nothing here changes a user's tensor or generator.
 """
 
-from tracesplit.kernels.devices import device_of, size_on
+from tracesplit.kernels.devices import devices_of, size_on
 from tracesplit.kernels.facts import Cost
 from tracesplit.kernels.inference import correct, infer
 from tracesplit.kernels.measuring import cost_of, extrapolate, footprint, is_measuring, measure
+from tracesplit.kernels.operands import Operands
 
 __all__ = [
     "Cost",
+    "Operands",
     "correct",
     "cost_of",
-    "device_of",
+    "devices_of",
     "extrapolate",
     "footprint",
     "infer",

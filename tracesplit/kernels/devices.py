@@ -1,41 +1,55 @@
-"""A device's clock and allocator. Nothing here resets the caller's statistics."""
+"""Which devices a step uses, and their clocks and allocators. Measuring resets no statistic."""
 
 import contextlib
 import itertools
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import torch
 
 from tracesplit import _torch
-from tracesplit.ir import Joint, Value
+from tracesplit.ir import Op, Value
+
+CPU = torch.device("cpu")
 
 _BLOCK = 512
 """Accelerators' allocators round sizes up to this."""
 
-
-def device_of(joint: Joint) -> torch.device:
-    """The step's device: the accelerator if it uses one."""
-    devices = (value.layout.device for op in joint.ops for value in op.defines)
-    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+_warm: set[torch.Stream] = set()
 
 
-def size_on(value: Value, device: torch.device) -> int:
-    if value.layout.device != device:
-        return 0
-    return value.nbytes if device.type in ("cpu", "meta") else -(-value.nbytes // _BLOCK) * _BLOCK
+def is_accelerator(device: torch.device) -> bool:
+    return device.type not in ("cpu", "meta")
 
 
-def now(device: torch.device) -> float:
-    if device.type != "cpu":
+def devices_of(ops: Iterable[Op]) -> tuple[torch.device, ...]:
+    """The devices whose memory counts: those that the ops use, and the CPU only if it is alone."""
+    used = dict.fromkeys(v.layout.device for op in ops for v in (*op.defines, *op.reads))
+    return tuple(device for device in used if device.type != "cpu") or (CPU,)
+
+
+def rounded(nbytes: int, device: torch.device) -> int:
+    return -(-nbytes // _BLOCK) * _BLOCK if is_accelerator(device) else nbytes
+
+
+def size_on(value: Value, devices: Collection[torch.device]) -> int:
+    """The bytes that the value takes from these devices' allocators."""
+    device = value.layout.device
+    return rounded(value.nbytes, device) if device in devices else 0
+
+
+def now(devices: Iterable[torch.device]) -> float:
+    for device in filter(is_accelerator, devices):
         torch.accelerator.synchronize(device)
     return time.perf_counter()
 
 
 def free_bytes(device: torch.device) -> int:
     """The most that a measurement may allocate."""
-    if device.type not in ("cpu", "meta"):
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+    if is_accelerator(device):
         accelerator = torch.accelerator
         cached = accelerator.memory_reserved(device) - accelerator.memory_allocated(device)
         return accelerator.get_memory_info(device)[0] + cached
@@ -45,23 +59,84 @@ def free_bytes(device: torch.device) -> int:
         return 2**33
 
 
+def has_statistics(device: torch.device) -> bool:
+    """MPS tells only how much is allocated now, which says nothing of a kernel's workspace."""
+    return device.type != "mps"
+
+
 @contextlib.contextmanager
-def most_allocated(device: torch.device) -> Iterator[list[int]]:
-    """Puts into the list, on exit, the most bytes that the block had allocated at once.
+def most_allocated(devices: Collection[torch.device]) -> Iterator[dict[torch.device, int]]:
+    """Fills the dict, on exit, with the most bytes that this thread's block had live at once.
 
     An accelerator's own peak would have to be reset, so there it is the sum of all that the block
     allocated. For one op that is nearly the same, and never less.
     """
-    peak: list[int] = []
-    if device.type == "cpu":
-        with _torch.allocations(device) as sizes:
-            yield peak
-        peak.append(max(itertools.accumulate(sizes), default=0))
+    peaks: dict[torch.device, int] = {}
+    if CPU in devices:
+        with _torch.allocations() as sizes:
+            yield peaks
+        peaks[CPU] = max(itertools.accumulate(sizes), default=0)
     else:
-        before = _ever_allocated(device)
-        yield peak
-        peak.append(_ever_allocated(device) - before)
+        before = {device: _ever_allocated(device) for device in filter(has_statistics, devices)}
+        yield peaks
+        peaks.update((device, _ever_allocated(device) - old) for device, old in before.items())
 
 
 def _ever_allocated(device: torch.device) -> int:
     return torch.accelerator.memory_stats(device).get("allocated_bytes.all.allocated", 0)
+
+
+@contextlib.contextmanager
+def step_peak(devices: Collection[torch.device]) -> Iterator[list[int]]:
+    """Puts into the list, on exit, the block's peak on the fullest device.
+
+    An accelerator's backward runs on another thread, so only its allocator sees the whole step.
+    That allocator's peak statistic is reset.
+    """
+    peak: list[int] = []
+    accelerator = torch.accelerator
+    if CPU in devices:
+        with most_allocated(devices) as peaks:
+            yield peak
+    else:
+        before = {d: accelerator.memory_allocated(d) for d in filter(has_statistics, devices)}
+        for device in before:
+            accelerator.reset_peak_memory_stats(device)
+        yield peak
+        peaks = {d: accelerator.max_memory_allocated(d) - old for d, old in before.items()}
+    peak.append(max(peaks.values(), default=0))
+
+
+def warm_up_matmuls(device: torch.device) -> int:
+    """Makes the device's BLAS take its lasting workspace now. Returns the bytes that it took.
+
+    cuBLAS takes one for each thread and stream at their first matmul, and keeps it. Backward has a
+    thread of its own, which no measurement of a single op would reach.
+    """
+    if not is_accelerator(device) or not has_statistics(device):
+        return 0
+    if (stream := torch.accelerator.current_stream(device)) in _warm:
+        return 0
+    _warm.add(stream)
+    before = torch.accelerator.memory_allocated(device)
+    with (
+        _torch.no_transforms(),
+        _torch.no_torch_function(),
+        _torch.no_dispatch_modes(),
+        _torch.no_saved_tensor_hooks(),
+        torch.enable_grad(),
+    ):
+        _matmuls_in_both_passes(device)
+    return max(torch.accelerator.memory_allocated(device) - before, 0)
+
+
+def _matmuls_in_both_passes(device: torch.device) -> None:
+    """A matmul with a bias goes to cuBLASLt, and backward may rerun one."""
+
+    def both_kinds(square: torch.Tensor) -> torch.Tensor:
+        return torch.addmm(square[0], square, square) @ square
+
+    square = torch.ones(16, 16, device=device, requires_grad=True)
+    product = both_kinds(square)
+    product.register_hook(both_kinds)
+    torch.autograd.grad(product, square, torch.ones_like(product))

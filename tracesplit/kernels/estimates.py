@@ -8,6 +8,8 @@ import torch
 
 from tracesplit import _torch
 from tracesplit.ir import Op, primitives
+from tracesplit.ir.operators import family
+from tracesplit.kernels.devices import devices_of, is_accelerator, rounded
 from tracesplit.kernels.facts import Cost
 
 
@@ -54,6 +56,7 @@ _FLOPS: dict[str, Callable[[Op], float]] = {
     "convolution": _convolution,
     "convolution_backward": _convolution_backward,
 }
+_WIDENING = frozenset({"sum", "mean", "prod", "cumsum"})
 _NO_WORKSPACE = frozenset(
     {"sum", "mean", "cat", "clone", "copy_", "_to_copy", "embedding", "embedding_dense_backward"}
     | {"_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"}
@@ -63,16 +66,31 @@ _NO_WORKSPACE = frozenset(
 )
 
 
+def uses_blas(op: Op) -> bool:
+    name = op.name
+    return any(word in name for word in ("mm", "mv", "dot", "linalg", "convolution", "attention"))
+
+
+def widened_bytes(op: Op) -> int:
+    """The copies in its result's dtype that a pointwise op or a sum makes of narrower operands."""
+    is_pointwise = torch.Tag.pointwise in getattr(op.target, "tags", ())
+    if not op.defines or not (is_pointwise or family(op) in _WIDENING):
+        return 0
+    dtype = max((value.layout.dtype for value in op.defines), key=lambda dtype: dtype.itemsize)
+    return sum(v.layout.numel * dtype.itemsize for v in op.operands if v.layout.dtype != dtype)
+
+
 def copy_time(nbytes: int, device: torch.device) -> float:
     return _CALL_TIME + 2 * nbytes / _speed(device).bytes
 
 
 def _speed(device: torch.device) -> _Speed:
-    return _HOST if device.type in ("cpu", "meta") else _ACCELERATOR
+    return _ACCELERATOR if is_accelerator(device) else _HOST
 
 
-def estimate(op: Op, device: torch.device) -> Cost:
+def estimate(op: Op) -> Cost:
     target: Any = op.target
+    device = devices_of([op])[0]
     is_kernel = isinstance(target, _torch.OpOverload)
     name = target.overloadpacket.__name__ if is_kernel else ""
     read = sum(min(v.layout.span, v.layout.numel * v.layout.dtype.itemsize) for v in op.operands)
@@ -85,17 +103,19 @@ def estimate(op: Op, device: torch.device) -> Cost:
 
     if target is primitives.filled:
         return Cost(time if op.args[2] is not None else _CALL_TIME, _SCALAR_BYTES, True)
+    if not op.reads and not op.defines:
+        return Cost(_CALL_TIME, 0, True)
     if target in (primitives.copy_storage, primitives.relaid, primitives.write_back):
         return Cost(time, 0, True)
     dense = [(view.layout.numel * view.layout.dtype.itemsize, view.layout) for view in op.operands]
     if is_kernel and torch.Tag.pointwise in target.tags:
-        result = max((v.layout.dtype for v in op.defines), key=lambda d: d.itemsize, default=None)
-        casts = [layout.numel for _, layout in dense if result and layout.dtype != result]
-        workspace = sum(casts) * (result.itemsize if result else 0)
+        workspace = widened_bytes(op)
     elif name in _NO_WORKSPACE or (flops and "convolution" not in name):
-        workspace = sum(size for size, layout in dense if not layout.is_dense)
+        workspace = widened_bytes(op) + sum(n for n, layout in dense if not layout.is_dense)
     elif is_kernel:  # Also a collective, which is never measured: gloo copies its input or result.
         workspace = sum(size for size, _ in dense) + made
     else:
         workspace = made // 4 + read // 4
-    return Cost(time, workspace + _SCALAR_BYTES)
+    # Each temporary is a block of its own, and there may be one for each tensor.
+    blocks = (rounded(1, device) - 1) * (len(op.operands) + len(op.defines)) if workspace else 0
+    return Cost(time, workspace + blocks + _SCALAR_BYTES)

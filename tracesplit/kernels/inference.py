@@ -4,8 +4,11 @@ Fake kernels answer first. The real kernel, on made-up data, answers where they 
 a measurement has shown that a fake kernel's strides or sizes are not the real one's.
 """
 
+import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+import sys
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
 
 import torch
 
@@ -15,10 +18,12 @@ from tracesplit.ir import Layout, Op, Value, View, primitives
 from tracesplit.ir.interpreter import plain_kernels
 from tracesplit.ir.modes import default_dtype, settings
 from tracesplit.ir.nodes import leaves, map_arguments, map_leaves, signature
+from tracesplit.ir.operators import family
 from tracesplit.ir.randomness import default_generator, preserved, takes_generator
 from tracesplit.kernels import op_table
+from tracesplit.kernels.devices import CPU, devices_of, is_accelerator
 from tracesplit.kernels.facts import FACTS, Alias, Basis, Fresh, Key, Outcome, outcome_key
-from tracesplit.kernels.samples import sample
+from tracesplit.kernels.operands import Operands, must_be_real, sample
 
 _LARGEST_TRIAL = 256 * 2**20
 
@@ -30,30 +35,32 @@ def infer(op: Op) -> Outcome:
     return FACTS.best(key)
 
 
-def correct(ops: Iterable[Op], at_hand: Mapping[Value, torch.Tensor]) -> set[Key]:
+def correct(ops: Iterable[Op], operands: Operands) -> set[Key]:
     """Learns these ops' outcomes from their real kernels. Gives the keys of those that differ."""
-    keys = set()
-    for op in ops:
-        if not isinstance(op.target, _torch.OpOverload):
-            continue  # A rewrite made it, so no recording asks for its outcome.
-        key = outcome_key(op)
-        if FACTS.from_run(key) is None:
-            with (
-                as_recording_failure(),
-                default_dtype(op.modes.default_dtype),
-                settings(op.modes.settings),
-            ):
-                FACTS.add(key, _on_real_kernel(op, at_hand), Basis.RUN)
+    # No recording asks for the outcome of an op that a rewrite has made.
+    keys = {op: outcome_key(op) for op in ops if isinstance(op.target, _torch.OpOverload)}
+    new = {key: op for op, key in reversed(keys.items()) if not FACTS.from_run(key)}
+    for piece, group in operands.slices(list(new.values()), sys.maxsize):
+        with as_recording_failure(), plain_kernels():
+            real = {**operands.at_hand, **operands.computed(piece)}
+            for op in group:
+                with default_dtype(op.modes.default_dtype), settings(op.modes.settings):
+                    FACTS.add(keys[op], _on_real_kernel(op, real), Basis.RUN)
+
+    def is_as_traced(op: Op, outcome: Outcome | None) -> bool:
         traced = [Fresh(value.layout, value.nbytes) for value in leaves(op.results, Value)]
-        if traced != list(leaves(FACTS.best(key).results, Fresh)):
-            keys.add(key)
-    return keys
+        return outcome is None or traced == list(leaves(outcome.results, Fresh))
+
+    return {key for op, key in keys.items() if not is_as_traced(op, FACTS.from_run(key))}
 
 
 def _infer(op: Op) -> Outcome:
     tags = getattr(op.target, "tags", ())
-    if op.name.partition(".")[2].partition(".")[0] in op_table.FAKES_UNSAFE:
+    name, on_accelerator = family(op), is_accelerator(devices_of([op])[0])
+    if name in op_table.FAKES_UNSAFE:
         return _for_any_strides(op)
+    if on_accelerator and name in op_table.KEEPS_A_RESERVE:
+        return _on_real_kernel(op, {})
     try:
         with (
             _torch.no_transforms(),
@@ -61,7 +68,9 @@ def _infer(op: Op) -> Outcome:
             _torch.no_autocast(),
             _torch.fake_mode(),
         ):
-            return _observe(op, _fake)
+            outcome = _observe(op, _fake)
+        numbers = op_table.HOST_RESULTS.get(name)
+        return _with_host_results(outcome, numbers) if numbers else outcome
     except Untraceable:
         raise
     except Exception as error:
@@ -78,7 +87,7 @@ def _infer(op: Op) -> Outcome:
             ) from error
         if not is_small:
             raise
-    return _on_real_kernel(op, {})  # If the call is wrong, this raises what eager raises.
+    return _on_made_up_operands(op)  # If the call is wrong, this raises what eager raises.
 
 
 def _for_any_strides(op: Op) -> Outcome:
@@ -99,15 +108,44 @@ def _for_any_strides(op: Op) -> Outcome:
     return Outcome(infer(dense).results, tuple(view.layout for view in op.operands))
 
 
-def _on_real_kernel(op: Op, at_hand: Mapping[Value, torch.Tensor]) -> Outcome:
-    def make(view: View) -> torch.Tensor:
-        if view.value not in at_hand:
-            return sample(view.layout)
-        real = primitives.apply_view(view, at_hand[view.value].detach())
-        return primitives.copy_storage(real)
+def _with_host_results(outcome: Outcome, numbers: Collection[int]) -> Outcome:
+    results = [
+        Fresh(item.layout._replace(device=CPU), item.nbytes) if number in numbers else item
+        for number, item in enumerate(outcome.results)
+    ]
+    return Outcome(type(outcome.results)(results), outcome.operands)
 
-    devices = {torch.device("cpu"), *(view.layout.device for view in op.operands)}
-    generators = [default_generator(device) for device in devices]
+
+def _on_made_up_operands(op: Op) -> Outcome:
+    """Indices are tried on the CPU, where a bad one raises and does not end the process."""
+    (device, *_) = devices_of([op])
+    if not must_be_real(op) or not is_accelerator(device):
+        return _on_real_kernel(op, {})
+    on_host = op.map_operands(lambda view: View(view.value, view.layout._replace(device=CPU)))
+    try:
+        results = _on_real_kernel(on_host, {}).results
+    except NotImplementedError:
+        raise Untraceable(
+            f"{op.name} has neither a fake kernel nor one for the CPU. "
+            "Give it a fake kernel with torch.library.register_fake"
+        ) from None
+
+    def moved(item: Any) -> Any:
+        return dataclasses.replace(item, layout=item.layout._replace(device=device))
+
+    results = map_leaves(moved, results, Fresh | Alias)  # type: ignore[arg-type]
+    return Outcome(results, tuple(view.layout for view in op.operands))
+
+
+def _on_real_kernel(op: Op, real: Mapping[Value, torch.Tensor]) -> Outcome:
+    indices = set(must_be_real(op))
+
+    def make(view: View) -> torch.Tensor:
+        if view.value in real:
+            return primitives.copy_storage(primitives.apply_view(view, real[view.value].detach()))
+        return sample(view.layout, 0 if view.value in indices else 1)
+
+    generators = [default_generator(device) for device in {CPU, *devices_of([op])}]
     with plain_kernels(), torch.enable_grad(), preserved(generators):
         return _observe(op, make)
 

@@ -1,51 +1,54 @@
 """Runs each distinct op once, for its time, its workspace and the true layout of its results.
 
-Ops run one at a time, on made-up operands or the call's own inputs, so measuring takes no more
-memory than the step's largest op.
+Ops run one at a time, so measuring takes no more memory than the step's largest op, or than the
+slice of forward that computes an op's indices.
 """
 
+import contextlib
 import math
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tracesplit import _torch
+from tracesplit.errors import is_out_of_memory
 from tracesplit.ir import Layout, Op, Value, View, primitives
 from tracesplit.ir.inplace import in_place
 from tracesplit.ir.interpreter import pairs, plain_kernels
 from tracesplit.ir.loops import unrolled
 from tracesplit.ir.modes import expanded
 from tracesplit.ir.nodes import leaves, map_arguments
-from tracesplit.ir.randomness import default_generator, preserved, reseed, takes_generator
+from tracesplit.ir.randomness import default_generator, preserved, takes_generator
 from tracesplit.kernels import devices
-from tracesplit.kernels.estimates import estimate
-from tracesplit.kernels.facts import FACTS, Basis, Cost, cost_key
-from tracesplit.kernels.samples import sample
+from tracesplit.kernels.devices import CPU, devices_of
+from tracesplit.kernels.estimates import estimate, widened_bytes
+from tracesplit.kernels.facts import FACTS, Basis, Cost, Key, cost_key
+from tracesplit.kernels.operands import Operands, Slice, operand
 
 _REPEAT_FOR = 0.03
 """A first run pays for cold caches, so quick ops run again until this many seconds have passed."""
 _SUSPECT = 4
 """A time this far above the estimate may be page faults, and gets longer to come down."""
 _LARGE = 2**20
-_THREAD = "tracesplit-measure"
 
 
-def cost_of(op: Op, device: torch.device) -> Cost:
+def cost_of(op: Op) -> Cost:
     """The measured cost if there is one, and else an estimate."""
-    return FACTS.best(cost_key(op)) or estimate(op, device)
+    return FACTS.best(cost_key(op)) or estimate(op)
 
 
-def extrapolate(ops: Iterable[Op], device: torch.device) -> None:
+def extrapolate(ops: Iterable[Op]) -> None:
     """Scales the estimate of an op that was too large to measure by how its chunks fared."""
     kinds: dict[Any, dict[Any, Op]] = {}
     for op in unrolled(ops):
         name = op.name.replace("addmm_", "mm").replace("baddbmm_", "bmm").split(".")[:2]
         kinds.setdefault((*name, op.origin.source), {})[cost_key(op)] = op
     for kind in kinds.values():
-        guesses = {key: estimate(op, device) for key, op in kind.items()}
+        guesses = {key: estimate(op) for key, op in kind.items()}
         if measured := [key for key in kind if FACTS.from_run(key)]:
             largest = max(measured, key=lambda key: guesses[key].time)
             real, guess = FACTS.from_run(largest), guesses[largest]
@@ -58,57 +61,113 @@ def extrapolate(ops: Iterable[Op], device: torch.device) -> None:
 
 
 def measure(
-    ops: Iterable[Op],
-    inputs: Mapping[Value, Tensor],
-    device: torch.device,
-    ceiling: int,
-) -> list[Op]:
-    """Measures the ops that are new and need at most `ceiling` bytes, and returns them."""
-    ceiling = min(ceiling, devices.free_bytes(device))
-    new = {cost_key(op): op for op in unrolled(ops)}
-    new = {key: op for key, op in new.items() if not FACTS.from_run(key) and _can_run(op)}
-    new = {key: op for key, op in new.items() if footprint(op, inputs) <= ceiling}
-    stop, failures = threading.Event(), []
+    ops: Iterable[Op], operands: Operands, ceiling: int, may_skip: bool = False
+) -> dict[Op, int]:
+    """Measures the new ops that need at most `ceiling` bytes. Gives the bytes that each took.
 
-    def work() -> None:
-        suspect: set[Value] = set()
-        try:
-            for key, op in new.items():
-                if stop.is_set():
-                    return
-                # A kernel may crash on an operand whose traced layout is not its real one.
-                if suspect.isdisjoint(op.reads):
-                    FACTS.add(key, _measure(op, inputs, device), Basis.RUN)
-                cost = FACTS.from_run(key)
-                if cost is None or cost.layouts is False:
-                    suspect.update(op.defines)
-        except BaseException as error:
-            failures.append(error)
+    With `may_skip`, an op that runs out of memory is left for later: no plan may need it.
+    """
+    ops = list(unrolled(ops))
+    keys = {op: cost_key(op) for op in ops}
+    new: dict[Key, Op] = {}
+    for op, key in keys.items():
+        if FACTS.from_run(key) or not _can_run(op):
+            continue
+        if key not in new or operands.depth(op) < operands.depth(new[key]):
+            new[key] = op
+    if not new:
+        return {}
+    ceiling = min(ceiling, *map(devices.free_bytes, devices_of(new.values())))
+    at_hand = operands.at_hand
+    fitting = [op for op in new.values() if footprint(op, at_hand) + widened_bytes(op) <= ceiling]
+    # On a thread of its own, the CPU's profiler leaves the caller's profile and modes alone.
+    with ThreadPoolExecutor(1, "tracesplit-measure") as host:
+        session = _Session(operands, keys, host)
+        for piece, group in operands.slices(fitting, ceiling):
+            session.measure(piece, group, may_skip)
+    return session.taken
 
-    if device.type != "cpu":
-        work()
-    elif new:
-        # On a thread of its own, the profiler leaves the caller's profile and modes alone.
-        worker = threading.Thread(target=work, name=_THREAD)
-        worker.start()
+
+class _Session:
+    def __init__(
+        self, operands: Operands, keys: Mapping[Op, Key], host: ThreadPoolExecutor
+    ) -> None:
+        self.operands, self.keys, self.host = operands, keys, host
+        self.taken: dict[Op, int] = {}
+        self.doubted: set[Key] = set()
+        """Kernels that have just shown other layouts than were traced, and those that read from
+        them. The trace is about to be corrected, and a kernel may crash on a wrong layout."""
+
+    def measure(self, piece: Slice, ops: list[Op], may_skip: bool) -> None:
+        real: dict[Value, Tensor] = {}
+        if piece.ops:
+            with self.guessing_on_failure(ops, may_skip):
+                real = self.call(piece.ops, self.operands.computed, piece)
+            if not real:
+                return
+        held = sum(value.nbytes for value in real)
+        tensors = {**self.operands.at_hand, **real}
+        for op in ops:
+            if self.reads_doubted(op):
+                self.doubted.add(self.keys[op])
+                continue
+            with self.guessing_on_failure([op], may_skip):
+                cost = self.call([op], _measure, op, tensors)
+                FACTS.add(self.keys[op], cost, Basis.RUN)
+                own = footprint(op, tensors) + cost.workspace
+                self.taken[op] = max(piece.peak, held + own)
+                if cost.layouts is False:
+                    self.doubted.add(self.keys[op])
+
+    def reads_doubted(self, op: Op) -> bool:
+        makers = map(self.operands.producer.get, op.reads) if self.doubted else ()
+        return any(self.keys.get(maker) in self.doubted for maker in makers if maker)
+
+    def call(self, ops: Iterable[Op], function: Callable[..., Any], *args: Any) -> Any:
+        """An accelerator's ops stay on this thread, whose stream and workspace the step uses."""
+        if devices_of(ops) == (CPU,):
+            return self.host.submit(_as_measurement, function, *args).result()
+        return _as_measurement(function, *args)
+
+    @contextlib.contextmanager
+    def guessing_on_failure(self, ops: list[Op], may_skip: bool) -> Iterator[None]:
+        """If an op raises on the program's own data, so will the step."""
         try:
-            worker.join()
-        finally:
-            stop.set()
-            worker.join()
-    if failures:
-        raise failures[0]
-    return [op for key, op in new.items() if FACTS.from_run(key)]
+            yield
+        except Exception as error:
+            if is_out_of_memory(error) and not may_skip:
+                raise
+            for op in ops:
+                guess = estimate(op)
+                guess = guess._replace(workspace=2 * guess.workspace)
+                FACTS.add(self.keys[op], guess, Basis.GUESS)
+
+
+class _Thread(threading.local):
+    is_measuring = False
+
+
+_thread = _Thread()
 
 
 def is_measuring() -> bool:
-    return threading.current_thread().name == _THREAD
+    return _thread.is_measuring
+
+
+def _as_measurement(function: Callable[..., Any], *args: Any) -> Any:
+    _thread.is_measuring = True
+    try:
+        with plain_kernels(), torch.no_grad():
+            return function(*args)
+    finally:
+        _thread.is_measuring = False
 
 
 def _can_run(op: Op) -> bool:
-    if op.modes.awaited or op.target is reseed:
-        return False
-    return all(value.layout.device.type != "meta" for value in (*op.reads, *op.defines))
+    """Collectives, seeding and synchronisation would act on more than their operands."""
+    values = (*op.reads, *op.defines)
+    is_local = not op.modes.awaited and op.target is not torch.ops.aten.record_stream.default
+    return bool(values) and is_local and all(v.layout.device.type != "meta" for v in values)
 
 
 def footprint(op: Op, inputs: Mapping[Value, Tensor]) -> int:
@@ -120,20 +179,14 @@ def footprint(op: Op, inputs: Mapping[Value, Tensor]) -> int:
 
 
 def _runs_in_place(op: Op) -> bool:
-    return op.reuse is not None and op.reuse.value.nbytes >= _LARGE
+    """In place a run cannot show a result's own layout, so a small op in doubt runs as it is."""
+    return op.reuse is not None and (op.reuse.value.nbytes >= _LARGE or _is_certain(op))
 
 
-def _measure(op: Op, inputs: Mapping[Value, Tensor], device: torch.device) -> Cost:
-    runnable = in_place(op) if _runs_in_place(op) else op
-    for integer in (0, 1):
-        try:
-            with plain_kernels(), torch.no_grad():
-                cost = _run(runnable, inputs, device, integer)
-        except Exception:  # Made-up data can be invalid: a singular matrix, a zero divisor.
-            continue
-        return cost if runnable is op else cost._replace(layouts=_is_certain(op) or None)
-    guess = estimate(op, device)
-    return guess._replace(workspace=2 * guess.workspace)
+def _measure(op: Op, real: Mapping[Value, Tensor]) -> Cost:
+    if not _runs_in_place(op):
+        return _run(op, real)
+    return _run(in_place(op), real)._replace(layouts=_is_certain(op) or None)
 
 
 def _is_certain(op: Op) -> bool:
@@ -144,16 +197,10 @@ def _is_certain(op: Op) -> bool:
     return all(layout.stride == plain.stride for layout in (result, *full))
 
 
-def _run(op: Op, inputs: Mapping[Value, Tensor], device: torch.device, integer: int) -> Cost:
-    written = {old for old, _ in op.writes}
-    if op.target is primitives.write_back:
-        written = set(op.reads)
-    operands = {
-        view: primitives.apply_view(view, inputs[view.value])
-        if view.value in inputs and view.value not in written
-        else sample(view.layout, integer)
-        for view in set(op.operands)
-    }
+def _run(op: Op, real: Mapping[Value, Tensor]) -> Cost:
+    used = devices_of([op])
+    written = set(op.reads) if op.target is primitives.write_back else dict(op.writes)
+    operands = {view: operand(op, view, real, view.value in written) for view in set(op.operands)}
     target, args = expanded(op.with_modes(expects=None))
     args, kwargs = map_arguments(operands.__getitem__, args, op.kwargs, View)
     is_compiled = getattr(target, "is_compiled", False)
@@ -161,29 +208,32 @@ def _run(op: Op, inputs: Mapping[Value, Tensor], device: torch.device, integer: 
     if op.generator is not None and takes_generator(op.target):
         kwargs["generator"] = torch.Generator(op.defines[0].layout.device)
     elif op.generator is not None or op.pinned:
-        generators = list({default_generator(d) for d in (device, torch.device("cpu"))})
+        generators = [default_generator(device) for device in {*used, CPU}]
 
     def timed() -> tuple[float, Any]:
-        start = devices.now(device)
+        start = devices.now(used)
         returned = target(*args, **kwargs)
-        return devices.now(device) - start, returned
+        return devices.now(used) - start, returned
 
     with preserved(generators):
-        if device.type != "cpu" or is_compiled:
+        if CPU not in used or is_compiled:
             timed()  # What a first run loads, or allocates and keeps, is no cost of the op.
-        with devices.most_allocated(device) as peak:
+        with devices.most_allocated(used) as peaks:
             seconds, returned = timed()
             layouts = _matches(op.results, returned, operands.values())
             del returned
         spent = seconds
         for _ in range(3):
-            is_odd = is_compiled or seconds > _SUSPECT * estimate(op, device).time
+            is_odd = is_compiled or seconds > _SUSPECT * estimate(op).time
             if spent > _REPEAT_FOR * (10 if is_odd else 1):
                 break
             again = timed()[0]
             seconds, spent = min(seconds, again), spent + again
-    made = sum(v.nbytes for v in leaves(op.results, Value) if v.layout.device == device)
-    return Cost(seconds, max(peak[0] - made, 0), layouts)
+    if not peaks:
+        return Cost(seconds, estimate(op).workspace, layouts)
+    results = list(leaves(op.results, Value))
+    beyond = (peak - sum(devices.size_on(v, [d]) for v in results) for d, peak in peaks.items())
+    return Cost(seconds, max(0, *beyond), layouts)
 
 
 def _matches(results: Any, returned: Any, operands: Iterable[Tensor]) -> bool:

@@ -1,4 +1,4 @@
-"""What the recorder knows about particular ops. Everything else comes from schemas and tags."""
+"""What is known about particular ops. Everything else comes from schemas and tags."""
 
 import functools
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 import torch
 
 from tracesplit import _torch
+from tracesplit.ir import Op
+from tracesplit.ir.operators import argument, family
 
 UNDECLARED_VIEWS = frozenset(
     {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk", "_reshape_alias"}
@@ -34,6 +36,54 @@ NEEDS_GRAD_MODE = frozenset({"mkldnn_rnn_layer"})
 FAKES_UNSAFE = frozenset({"mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"})
 """Their fake kernels claim an empty workspace, on which the real ones crash. Their results are laid
 out in one way, whatever the strides of their operands."""
+
+KEEPS_A_RESERVE = frozenset({"cudnn_batch_norm", "_batch_norm_with_update"})
+"""On an accelerator they leave their backward a buffer whose size only the real kernel knows."""
+
+HOST_RESULTS = {
+    "_scaled_dot_product_efficient_attention": (2, 3),
+    "_efficient_attention_forward": (2, 3),
+}
+"""The results that are on the CPU, where backward reads them, whatever the fake kernel says."""
+
+LIBRARY_RNNS = frozenset(
+    {"_cudnn_rnn", "_cudnn_rnn_flatten_weight", "_cudnn_init_dropout_state", "miopen_rnn"}
+)
+"""They draw from a dropout state that the library keeps, and read their weights by address."""
+
+TAKES_ANY_INTEGERS = frozenset(
+    {"_to_copy", "copy", "clone", "cat", "stack", "repeat", "flip", "roll", "constant_pad_nd"}
+    | {"tril", "triu", "fill", "zero", "masked_fill", "where", "native_dropout_backward"}
+    | {"sum", "mean", "cumsum", "any", "all", "max", "min", "amax", "amin", "argmax", "argmin"}
+    | {"_local_scalar_dense", "equal", "is_nonzero", "bernoulli", "_int_mm", "mm", "bmm"}
+    | {"eq", "ne", "lt", "le", "gt", "ge", "floor_divide", "bitwise_and", "bitwise_or"}
+)
+"""Besides pointwise ops: those for which integers and booleans are just data."""
+
+_SEARCHES = frozenset(
+    {"sort", "topk", "kthvalue", "median", "nanmedian", "mode", "searchsorted", "bucketize"}
+    | {"histc", "multinomial", "_assert_async", "grid_sampler_2d", "grid_sampler_3d"}
+    | {"grid_sampler_2d_backward", "grid_sampler_3d_backward", "cudnn_grid_sampler"}
+)
+_FACTORISATIONS = (
+    "cholesky",
+    "linalg_eig",
+    "linalg_svd",
+    "linalg_lu",
+    "solve",
+    "linalg_inv",
+    "det",
+)
+
+_PUTS = frozenset({"index_put", "_index_put_impl", "_unsafe_index_put", "put"})
+_OVERWRITES = frozenset({"scatter", "index_copy"})
+_RACES = frozenset({"max_unpool2d", "max_unpool3d", "median", "nanmedian", "kthvalue"})
+_SUMS_IN_ANY_ORDER = frozenset(
+    {"index_add", "scatter_add", "cumsum", "cumprod", "logcumsumexp", "histc", "bincount"}
+)
+_INDICES = (torch.int32, torch.int64)
+
+NONDETERMINISTIC = "its kernel is not deterministic, so a rerun could lead to other choices"
 
 OFFSET_READERS = frozenset({"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter"})
 
@@ -95,9 +145,48 @@ def scalar_bytes(op: _torch.OpOverload, args: tuple[Any, ...]) -> int:
     return sum(16 if isinstance(number, complex) else 8 for number in numbers)
 
 
-def why_pinned(op: _torch.OpOverload) -> str:
-    if op.namespace in COLLECTIVE_NAMESPACES:
+def why_pinned(op: Op, is_forward: bool) -> str:
+    target: Any = op.target
+    if target.namespace in COLLECTIVE_NAMESPACES:
         return "a collective runs once, in the same order on every rank"
-    if op.namespace not in ("aten", "prims"):
+    if target.namespace not in ("aten", "prims"):
         return "a custom op may draw random numbers or have effects"
-    return ""
+    if family(op) in ("copy", "_to_copy") and argument(op, "non_blocking"):
+        source, device = op.operands[-1].layout.device, op.defines[0].layout.device
+        if device.type == "cpu" and source != device:
+            return "a copy to the host is complete only after the synchronisation that follows it"
+    return NONDETERMINISTIC if is_forward and is_nondeterministic(op) else ""
+
+
+def depends_on_floats(name: str) -> bool:
+    """Whether the op's work, or its success, depends on the values of its float operands."""
+    return name in _SEARCHES or any(word in name for word in _FACTORISATIONS)
+
+
+def is_nondeterministic(op: Op) -> bool:
+    """Whether a second run on the same operands could give other bits. This follows the list in the
+    documentation of `torch.use_deterministic_algorithms`."""
+    name = family(op)
+    if not op.defines or torch.are_deterministic_algorithms_enabled():
+        return False
+    layout = op.defines[0].layout
+    if layout.device.type in ("cpu", "meta"):
+        is_sum = name in _PUTS and argument(op, "accumulate")
+        return bool(is_sum) and torch.get_num_threads() > 1
+    is_float = layout.dtype.is_floating_point or layout.dtype.is_complex
+    if name in _PUTS or name in _OVERWRITES:  # Repeated indices race, unless they bring one value.
+        has_indices = any(view.layout.dtype in _INDICES for view in op.operands[1:])
+        source = op.operands[-1].layout
+        return (
+            has_indices
+            and source.dtype == layout.dtype
+            and source.numel > 1
+            and (len(op.operands) > 2)
+        )
+    if name == "convolution":
+        return argument(op, "transposed") and not torch.backends.cudnn.deterministic
+    if name == "nll_loss2d_forward":
+        return argument(op, "reduction") != 0
+    if name == "scatter_reduce" or name == "index_reduce":
+        return is_float and argument(op, "reduce") not in ("amax", "amin")
+    return name in _RACES or (is_float and name in _SUMS_IN_ANY_ORDER)

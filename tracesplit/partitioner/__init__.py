@@ -5,13 +5,14 @@ One simulator judges every schedule. Nothing in this package imports torch.
 
 from tracesplit.partitioner.bound import least_time
 from tracesplit.partitioner.plan import Plan
-from tracesplit.partitioner.problem import Packing, Problem, Schedule, Task
+from tracesplit.partitioner.problem import Packing, Pool, Problem, Schedule, Task
 from tracesplit.partitioner.search import eager_plan, peak_plans, resume, safe_plans, saved_plans
 from tracesplit.partitioner.simulator import Simulation, simulate
 
 __all__ = [
     "Packing",
     "Plan",
+    "Pool",
     "Problem",
     "Schedule",
     "Simulation",

@@ -18,6 +18,8 @@ _REFINEMENTS = 9
 
 def least_time(problem: Problem, peak: int | None, saved: int | None = None) -> float:
     """No schedule within these limits on the peak and on the saved bytes is faster."""
+    if problem.pools:
+        return max(least_time(part, peak, saved) for part in problem.by_pool)
     bounds = [0.0]
     relaxed = dataclasses.replace(problem, volatile=frozenset())
     if saved is not None:

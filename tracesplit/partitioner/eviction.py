@@ -50,7 +50,7 @@ def evict(trial: Trial, limit: int, between_passes: bool = False) -> Policy | No
 class _Round:
     def __init__(self, trial: Trial, limit: int, between_passes: bool) -> None:
         self.trial = trial
-        self.problem = trial.problem
+        self.problem = trial.simulation.problem
         self.limit = limit
         self.between_passes = between_passes
         self.memory = trial.simulation.memory

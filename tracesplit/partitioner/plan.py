@@ -23,11 +23,11 @@ class Plan(NamedTuple):
 class Trial:
     """A plan that a search is still working on."""
 
-    def __init__(self, problem: Problem, policy: Policy) -> None:
+    def __init__(self, problem: Problem, policy: Policy, by_saved: bool = False) -> None:
         self.problem = problem
         self.policy = policy
         self.schedule, self.moments = unroll(problem, policy)
-        self.simulation = result = simulate(problem, self.schedule)
+        self.simulation = result = simulate(problem, self.schedule, by_saved)
         self.plan = Plan(result.peak, result.time, result.saved, self.schedule)
 
     @cached_property

@@ -40,6 +40,15 @@ class Packing(NamedTuple):
         return self.readers is None or task in self.readers
 
 
+class Pool(NamedTuple):
+    """One device's part of a step that uses several."""
+
+    storages: frozenset[int]
+    tasks: frozenset[int]
+    incoming: int
+    overhead: int
+
+
 class Schedule(NamedTuple):
     """Tasks in running order. Each reads the latest instance of a storage."""
 
@@ -67,6 +76,25 @@ class Problem:
     packings: tuple[Packing, ...] = ()
     resumed: frozenset[int] | None = None
     """If set, forward has run already, and left these storages."""
+    pools: tuple[Pool, ...] = ()
+    """If there are any, each has a peak of its own, and a schedule's peak is the highest."""
+
+    @cached_property
+    def by_pool(self) -> tuple["Problem", ...]:
+        """The problem as each pool sees it: what is in another takes no room."""
+
+        def seen_by(pool: Pool) -> Problem:
+            tasks = enumerate(self.tasks)
+            return dataclasses.replace(
+                self,
+                sizes=tuple(size * (s in pool.storages) for s, size in enumerate(self.sizes)),
+                tasks=tuple(t if i in pool.tasks else t._replace(workspace=0) for i, t in tasks),
+                incoming=pool.incoming,
+                overhead=pool.overhead,
+                pools=(),
+            )
+
+        return tuple(map(seen_by, self.pools))
 
     @cached_property
     def length(self) -> int:
@@ -83,6 +111,8 @@ class Problem:
     @cached_property
     def floor(self) -> int:
         """No schedule has a lower peak."""
+        if self.pools:
+            return max(part.floor for part in self.by_pool)
         needs = [sum(self.sizes[s] for s in self.held)]
         for task in self.tasks[self.start : self.length]:
             storages = {*task.reads, *task.writes}.difference(new for _, new in task.reuses)

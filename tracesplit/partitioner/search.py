@@ -58,13 +58,13 @@ def safe_plans(problem: Problem) -> tuple[Plan, ...]:
 @functools.lru_cache(maxsize=32)
 def saved_plans(problem: Problem) -> tuple[Plan, ...]:
     """Plans that trade time against the bytes held between the passes."""
-    trial = Trial(problem, like_eager(problem))
+    trial = Trial(problem, like_eager(problem), by_saved=True)
     plans = [trial.plan, *(Trial(problem, policy).plan for policy in block_policies(problem))]
     for _ in range(400):
         policy = evict(trial, int(trial.plan.saved * (1 - 2 * _STEP)), between_passes=True)
         if policy is None:
             break
-        trial = Trial(problem, policy)
+        trial = Trial(problem, policy, by_saved=True)
         plans.append(trial.plan)
     bare = Trial(problem, saving(problem, ()))
     slowest = SLOWEST * problem.base_time
@@ -93,7 +93,7 @@ def resume(problem: Problem, limit: int, cuts: Mapping[int, tuple[int, ...]]) ->
 def _lowered(trial: Trial, step: float, slowest: float) -> Iterator[Trial]:
     """Ever smaller plans, until they take more than `slowest` seconds or stop getting smaller."""
     problem, lowest, failures = trial.problem, trial.plan.peak, 0
-    while failures < _PATIENCE and trial.plan.time <= slowest:
+    while failures < _PATIENCE * max(len(problem.pools), 1) and trial.plan.time <= slowest:
         policy = evict(trial, min(math.floor(lowest * (1 - step)), lowest - 1))
         if policy is None:
             return

@@ -1,5 +1,6 @@
 """The one judge of every plan: what is live at each position of a schedule."""
 
+import dataclasses
 import itertools
 from dataclasses import dataclass
 
@@ -18,6 +19,8 @@ class Instance:
 
 @dataclass(frozen=True)
 class Simulation:
+    problem: Problem
+    """The one that was simulated or, if that has pools, its fullest pool's."""
     memory: list[int]
     """Live bytes while each task runs, workspace included."""
     instances: list[Instance]
@@ -28,7 +31,13 @@ class Simulation:
     saved: int
 
 
-def simulate(problem: Problem, schedule: Schedule) -> Simulation:
+def simulate(problem: Problem, schedule: Schedule, by_saved: bool = False) -> Simulation:
+    """`by_saved` takes the pool that saves most, and not that with the highest peak, as fullest."""
+    if problem.pools:
+        parts = [simulate(part, schedule) for part in problem.by_pool]
+        fullest = max(parts, key=lambda part: part.saved if by_saved else part.peak)
+        peak, saved = max(part.peak for part in parts), max(part.saved for part in parts)
+        return dataclasses.replace(fullest, peak=peak, saved=saved)
     order, boundary = schedule
     tasks, sizes, end = problem.tasks, problem.sizes, len(order)
     latest = {s: Instance(s, -1, -1, []) for s in problem.resumed or ()}
@@ -74,4 +83,4 @@ def simulate(problem: Problem, schedule: Schedule) -> Simulation:
             memory[position] -= sizes[target]
         else:
             time += tasks[order[position]].copy_time
-    return Simulation(memory, instances, reused, time, max([totals[end], *memory]), saved)
+    return Simulation(problem, memory, instances, reused, time, max([totals[end], *memory]), saved)

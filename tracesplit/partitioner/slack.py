@@ -11,7 +11,7 @@ _STRETCHES = 1024
 
 def spend_slack(trial: Trial, limit: int) -> Trial:
     """A faster plan whose peak is at most `limit`, or the same plan."""
-    problem, policy = trial.problem, trial.policy.copy()
+    problem, policy = trial.simulation.problem, trial.policy.copy()
     memory, order = trial.simulation.memory, trial.schedule.order
     width = len(memory) // _STRETCHES + 1
     room = [limit - max(memory[i : i + width]) for i in range(0, len(memory), width)]
@@ -41,5 +41,5 @@ def spend_slack(trial: Trial, limit: int) -> Trial:
                 policy.uncut(later.storage, trial.moment(earlier.birth), until)
     if policy.cuts == trial.policy.cuts:
         return trial
-    result = Trial(problem, policy)
+    result = Trial(trial.problem, policy)
     return result if result.plan.peak <= limit and result.plan.time <= trial.plan.time else trial

@@ -5,14 +5,12 @@ eager down another path, so a recording is never patched: it is made anew with w
 """
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Protocol, TypeVar
-
-from torch import Tensor
 
 from tracesplit import kernels
 from tracesplit.errors import RecordingFailed
-from tracesplit.ir import Op, Value
+from tracesplit.ir import Op
 from tracesplit.kernels.facts import FACTS, Key
 from tracesplit.planner.choice import Candidate
 
@@ -23,9 +21,7 @@ _MOST_RECORDINGS = 200
 class Planner(Protocol):
     """One recording on its way to a plan."""
 
-    @property
-    def at_hand(self) -> Mapping[Value, Tensor]:
-        """The real tensors that exist already."""
+    operands: kernels.Operands
 
     def measure(self) -> list[Op]:
         """Measures the new ops, and returns those whose fake kernels got a layout wrong."""
@@ -44,7 +40,7 @@ def confirmed(record: Callable[[bool], AnyPlanner]) -> AnyPlanner:
     for _ in range(_MOST_RECORDINGS):
         wrong = planner.measure()
         try:
-            keys = kernels.correct(wrong, planner.at_hand)
+            keys = kernels.correct(wrong, planner.operands)
             if not keys:
                 return planner
             if keys <= corrected:

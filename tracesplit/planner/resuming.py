@@ -63,7 +63,7 @@ class BackwardPlanner:
         self.at_hand = {**kept, **dict(zip(backward.cotangents, cotangents, strict=True))}
         self.working_sets = working_sets
         self.joint = self.rewritten()
-        self.device = kernels.device_of(self.joint)
+        self.operands = kernels.Operands([self.joint], self.at_hand)
 
     def rewritten(self) -> Joint:
         """Values in the reserve count as needed, so listing kept ones there protects their ops."""
@@ -80,14 +80,13 @@ class BackwardPlanner:
         if not self.forward.choice.options.exact:
             return []
         ops = self.joint.backward
-        new = kernels.measure(ops, self.at_hand, self.device, sys.maxsize)
-        wrong = [op for op in ops if kernels.cost_of(op, self.device).layouts is False]
-        self.working_sets += [self.working_set(op, self.at_hand) for op in new]
-        self.working_sets += [self.working_set(op, {}) for op in wrong]  # Corrected on copies.
+        self.working_sets += kernels.measure(ops, self.operands, sys.maxsize).values()
+        wrong = [op for op in ops if kernels.cost_of(op).layouts is False]
+        # A correction runs the kernel on copies of all its operands.
+        self.working_sets += [
+            kernels.footprint(op, {}) + kernels.cost_of(op).workspace for op in wrong
+        ]
         return wrong
-
-    def working_set(self, op: Op, at_hand: Mapping[Value, Tensor]) -> int:
-        return kernels.footprint(op, at_hand) + kernels.cost_of(op, self.device).workspace
 
     def choose(self) -> Candidate:
         priced = costs.resumed(costs.price(self.joint), self.kept)
@@ -101,8 +100,8 @@ class BackwardPlanner:
 
     def planning_peak(self, chosen: Candidate) -> int:
         """Ops were measured while all that forward has kept was live."""
-        problem = chosen.priced.problem
-        live = problem.incoming + sum(problem.sizes[s] for s in problem.resumed or ())
+        parts = chosen.priced.problem.by_pool or [chosen.priced.problem]
+        live = max(p.incoming + sum(p.sizes[s] for s in p.resumed or ()) for p in parts)
         return live + max(self.working_sets, default=0)
 
 

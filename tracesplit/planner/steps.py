@@ -3,15 +3,20 @@
 import contextlib
 import dataclasses
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
+
+import torch
 
 from tracesplit import costs, kernels, partitioner, rewrites
 from tracesplit.errors import BudgetError
 from tracesplit.ir import Joint, Op
 from tracesplit.ir.dataflow import producers
 from tracesplit.ir.loops import unrolled
-from tracesplit.options import Options
+from tracesplit.kernels.devices import warm_up_matmuls
+from tracesplit.kernels.estimates import uses_blas
+from tracesplit.options import Options, format_bytes
 from tracesplit.planner.choice import Candidate, Choice, in_bytes
 from tracesplit.tracer import Backward, Cotangents, Program
 
@@ -30,16 +35,19 @@ class StepPlanner:
         cotangents: Cotangents,
         bound: list[Any],
         options: Options,
+        lasting: dict[torch.device, int],
         again: bool = False,
     ) -> None:
+        """`lasting` collects the bytes that planning takes from each device for good."""
         self.program, self.cotangents, self.options = program, cotangents, options
         self.at_hand = program.convention.arguments.tensors(bound)
         self.has_data = not any(tensor.is_meta for tensor in self.at_hand.values())
         self.backward: Backward = program.autograd.backward(cotangents, again=again)
         self.recorded = self.backward.after(program.forward)
-        self.device = kernels.device_of(self.recorded)
         self.versions = self.rewritten()
         self.ops = [op for joint in self.versions for op in costs.all_ops(joint)]
+        self.operands = kernels.Operands(self.versions, self.at_hand)
+        self.lasting = lasting
 
     def rewritten(self) -> list[Joint]:
         """The trace as it was recorded, and then its chunked versions."""
@@ -55,6 +63,8 @@ class StepPlanner:
         unpacked = producers(overridden)
 
         def finished(version: Joint) -> Joint:
+            if self.options.executor == "inductor":
+                version = rewrites.with_held_choices(version)
             version = rewrites.with_forms(rewrites.tighten(version), not other_backward)
             return version.replace(forms=tuple(f for f in version.forms if f.value not in unpacked))
 
@@ -64,11 +74,14 @@ class StepPlanner:
     def measure(self) -> list[Op]:
         if not self.has_data:
             return []
-        kernels.measure(self.ops, self.at_hand, self.device, self.ceiling())
+        for device in kernels.devices_of(filter(uses_blas, self.recorded.ops)):
+            if nbytes := warm_up_matmuls(device):
+                self.lasting[device] = nbytes
+        kernels.measure(self.ops, self.operands, self.ceiling(), may_skip=True)
         if len(self.versions) > 1:
-            kernels.extrapolate(self.ops, self.device)
+            kernels.extrapolate(self.ops)
         recorded = self.versions[0].ops
-        return [op for op in recorded if kernels.cost_of(op, self.device).layouts is False]
+        return [op for op in recorded if kernels.cost_of(op).layouts is False]
 
     def ceiling(self) -> int:
         """The most that measuring may take, before it is known what the step will take."""
@@ -85,22 +98,39 @@ class StepPlanner:
         return max((kernels.footprint(op, self.at_hand) for op in ops), default=0)
 
     def eager(self) -> Candidate:
-        priced = costs.priced_as_eager(rewrites.as_eager_sums(self.recorded))
+        priced = costs.priced_as_eager(rewrites.as_eager_sums(self.recorded), self.lasting)
         return Candidate(partitioner.eager_plan(priced.problem), priced)
 
     def choose(self) -> Candidate:
+        try:
+            return self.measured_choice()
+        except BudgetError:
+            if not self.lasting:
+                raise
+        nbytes = max(self.lasting.values())
+        self.lasting.clear()  # It is taken once, so a refusal would not be repeated by a retry.
+        chosen = self.measured_choice()
+        warnings.warn(
+            f"tracesplit: This call exceeds its budget by up to {format_bytes(nbytes)}, which the "
+            "device's matmuls take once and keep as their workspace. Later calls are inside it.",
+            stacklevel=2,
+        )
+        return chosen
+
+    def measured_choice(self) -> Candidate:
         """The chosen plan's ops fit, so those that were estimated can now be measured."""
         save, recompute = self.options.save, self.options.recompute
         while True:
-            versions = (costs.price(joint) for joint in self.versions)
+            versions = (costs.price(joint, self.lasting) for joint in self.versions)
             versions = (costs.with_overrides(priced, save, recompute) for priced in versions)
             self.choice = Choice(tuple(versions), self.eager(), self.options)
             plan, priced = chosen = self.choice.chosen
-            if len(self.versions) == 1 or not self.has_data:
+            if not self.has_data:
                 return chosen
-            wanted = (priced.ops, plan.peak), (self.ops, plan.peak // 2)
-            new = [kernels.measure(ops, self.at_hand, self.device, most) for ops, most in wanted]
-            if not any(new):
+            new = kernels.measure(priced.ops, self.operands, plan.peak)
+            if len(self.versions) > 1:
+                new |= kernels.measure(self.ops, self.operands, plan.peak // 2, may_skip=True)
+            if not new:
                 return chosen
 
     def in_bytes(self) -> Options:

@@ -14,7 +14,7 @@ from tracesplit.ir.inplace import in_place
 from tracesplit.ir.loops import Loop, Sweep
 from tracesplit.ir.nodes import leaves, map_leaves, rebased
 from tracesplit.ir.randomness import RNG, keyed
-from tracesplit.kernels import Cost, cost_of, device_of
+from tracesplit.kernels import Cost, cost_of
 from tracesplit.partitioner import Schedule, simulate
 from tracesplit.reconstructor.saved import Saved, environment, proxify
 
@@ -23,7 +23,7 @@ GRADS = Variable("grads")
 
 class Forecast(NamedTuple):
     live_bytes: int
-    """Just before the op."""
+    """Just before the op, on the device that is fullest then."""
     seconds: float
 
 
@@ -89,9 +89,9 @@ class _Writer:
     def __init__(self, priced: PricedTrace, schedule: Schedule) -> None:
         self.priced = priced
         self.order = schedule.order
-        self.simulation = simulate(priced.problem, schedule)
+        parts = priced.problem.by_pool or [priced.problem]
+        self.by_pool = [simulate(part, schedule) for part in parts]
         self.forecasts: dict[Op, Forecast] = {}
-        self.device = device_of(priced.joint)
         self.loops: dict[Loop, Loop] = {}
         self.env: dict[Value, Value] = {}
         self.runs: Counter[Value] = Counter()
@@ -106,7 +106,7 @@ class _Writer:
         op, ops = priced.ops[index], []
 
         def is_reused(value: Value) -> bool:
-            return (position, priced.number.get(value)) in self.simulation.reused
+            return (position, priced.number.get(value)) in self.by_pool[0].reused
 
         if op.reuse is not None and is_reused(op.reuse.value):
             op = in_place(op)
@@ -138,15 +138,19 @@ class _Writer:
         return ops
 
     def forecast(self, position: int) -> Forecast:
-        problem, simulation = self.priced.problem, self.simulation
-        task = problem.tasks[self.order[position]]
-        moved = {new for old, new in task.reuses if (position, old) in simulation.reused}
-        made = sum(problem.sizes[storage] for storage in task.writes if storage not in moved)
-        return Forecast(simulation.memory[position] - task.workspace - made, task.time)
+        index = self.order[position]
+        live = []
+        for simulation in self.by_pool:
+            problem = simulation.problem
+            task = problem.tasks[index]
+            moved = {new for old, new in task.reuses if (position, old) in simulation.reused}
+            made = sum(problem.sizes[storage] for storage in task.writes if storage not in moved)
+            live.append(simulation.memory[position] - task.workspace - made)
+        return Forecast(max(live), self.priced.problem.tasks[index].time)
 
     def loop(self, loop: Loop) -> Loop:
         def lowered(op: Op) -> Op:
-            return in_place(op) if op.reuse else _held_to_layouts(op, cost_of(op, self.device))
+            return in_place(op) if op.reuse else _held_to_layouts(op, cost_of(op))
 
         if loop not in self.loops:
             sweeps = (Sweep(count, tuple(map(lowered, ops))) for count, ops in loop.sweeps)

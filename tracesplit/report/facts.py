@@ -71,9 +71,9 @@ def _at_peak(candidate: Candidate) -> Facts:
     for value in values:
         kinds[value["kind"]] = kinds.get(value["kind"], 0) + value["nbytes"]
     index = order[position] if position < len(order) else None
-    kinds["incoming gradients"] = priced.problem.incoming * (position >= boundary)
-    kinds["workspace"] = priced.problem.overhead
-    kinds["workspace"] += 0 if index is None else priced.problem.tasks[index].workspace
+    kinds["incoming gradients"] = simulation.problem.incoming * (position >= boundary)
+    kinds["workspace"] = simulation.problem.overhead
+    kinds["workspace"] += 0 if index is None else simulation.problem.tasks[index].workspace
     return {
         **_place(None if index is None else priced.ops[index]),
         "pass": "forward" if position < boundary else "backward",
@@ -85,7 +85,7 @@ def _at_peak(candidate: Candidate) -> Facts:
 def _alive(candidate: Candidate, position: int) -> Iterator[Facts]:
     (plan, priced), simulation = candidate, candidate.simulate()
     order, boundary = plan.schedule
-    problem, joint = priced.problem, priced.joint
+    problem, joint = simulation.problem, priced.joint
     gradients, outputs = set(joint.gradient_values), set(joint.outputs)
 
     def kind(instance: Instance) -> str:

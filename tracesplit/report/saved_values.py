@@ -6,7 +6,7 @@ import torch
 
 from tracesplit import costs
 from tracesplit.ir import Op, Value, dataflow
-from tracesplit.kernels import device_of, size_on
+from tracesplit.kernels import devices_of, size_on
 from tracesplit.planner.choice import Choice
 from tracesplit.reconstructor import Saved
 from tracesplit.report.wording import short_op
@@ -29,7 +29,7 @@ class SavedValue:
 
 def saved_values(choice: Choice, spec: Saved) -> tuple[SavedValue, ...]:
     plan, priced = choice.chosen
-    joint, device = priced.joint, device_of(priced.joint)
+    joint, devices = priced.joint, devices_of(priced.joint.ops)
     producer = dataflow.producers(joint.forward)
     unpacked = {form.packed: form.value for form in joint.forms}
     order, boundary = plan.schedule
@@ -60,7 +60,7 @@ def saved_values(choice: Choice, spec: Saved) -> tuple[SavedValue, ...]:
     for name, value in spec.activations.items():
         op = producer[unpacked.get(value, value)]
         shape, dtype = value.layout.shape, value.layout.dtype
-        nbytes = size_on(value, device)
+        nbytes = size_on(value, devices)
         values.append(
             SavedValue(name, shape, dtype, nbytes, op.name, *op.origin[:2], reason(value, op))
         )

@@ -16,9 +16,17 @@ from tracesplit.rewrites.cleanup import (
 )
 from tracesplit.rewrites.forms import with_forms
 from tracesplit.rewrites.reuse import as_eager_sums, with_reuse
-from tracesplit.rewrites.ties import with_stable_ties
+from tracesplit.rewrites.ties import with_held_choices, with_stable_ties
 
-__all__ = ["as_eager_sums", "chunked", "simplify", "tighten", "with_forms", "with_stable_ties"]
+__all__ = [
+    "as_eager_sums",
+    "chunked",
+    "simplify",
+    "tighten",
+    "with_forms",
+    "with_held_choices",
+    "with_stable_ties",
+]
 
 
 def simplify(joint: Joint, other_backward: Sequence[Op] = (), is_separate: bool = False) -> Joint:

@@ -27,13 +27,16 @@ _SHAPE_ONLY: dict[Any, int] = {
     aten.replication_pad3d_backward.default: 1,
 }
 """Backward ops that take forward's input, at this position, only for its sizes and strides."""
+_SHAPE_ONLY_ON = ("cpu", "cuda", "meta")
+"""Other devices' kernels may read it: that of MPS finds a window's maximum anew."""
 
 
 def without_shape_reads(ops: Iterable[Op]) -> tuple[Op, ...]:
     """Gives such ops an uninitialised stand-in, so that forward's tensor need not be saved."""
     rewritten = []
     for op in ops:
-        if (position := _SHAPE_ONLY.get(op.target)) is not None:
+        position = _SHAPE_ONLY.get(op.target)
+        if position is not None and op.args[position].layout.device.type in _SHAPE_ONLY_ON:
             layout = op.args[position].layout._replace(conj=False, neg=False)
             blank = Value(f"{op.defines[0].name}__like", layout, layout.span)
             args = (layout.shape, layout.stride, None, layout.dtype, layout.device)
@@ -89,13 +92,16 @@ def reordered(joint: Joint) -> Joint:
     place: dict[Op, tuple[int, int]] = {}
     defined: dict[Value, tuple[int, int]] = {}
     touched: dict[Value, tuple[int, int]] = {}
+    barrier = -1, -1
     for index, op in enumerate(ops):
         place[op] = index, index
+        if op.target is primitives.synchronize:
+            barrier = place[op]
         freed = [v for v in op.reads if last[v] == index and v in local and v not in kept]
         gain = sum(value.nbytes for value in freed) - sum(value.nbytes for value in op.defines)
         # An op that reads a saved value stays: moving it could move a rerun with it.
         if gain > 0 and not op.has_effect and all(v in local or v in kept for v in op.reads):
-            after = [defined[v] for v in op.reads if v in local]
+            after = [barrier, *(defined[v] for v in op.reads if v in local)]
             after += [touched[v] for v in (*freed, *(old for old, _ in op.writes)) if v in touched]
             place[op] = max(after)[0], index
         defined.update(dict.fromkeys(op.defines, place[op]))

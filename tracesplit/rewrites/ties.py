@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tracesplit.ir import Joint, Op, Value
-from tracesplit.ir.dataflow import producers
+from tracesplit.ir.dataflow import producers, readers
 from tracesplit.ir.operators import argument, family
 
 aten = torch.ops.aten
@@ -40,6 +40,7 @@ _COMPARES = frozenset(
     | {"_segment_reduce_backward", "_cdist_backward", "_pdist_backward"}
 )
 _REASON = "it is compared with one of its own elements, and a rerun could round differently"
+_CHOICE = "it picks indices, and a rerun that rounds differently could pick others"
 
 
 def with_stable_ties(
@@ -117,3 +118,20 @@ def _rounding_before(picker: Op, producer: dict[Value, Op]) -> set[Op]:
             else:
                 rounding.add(op)
     return rounding
+
+
+def with_held_choices(joint: Joint) -> Joint:
+    """Keeps the indices that forward picked and then acted on, as a router does with its top k.
+
+    A fused rerun may round differently, and pick others than those that later values came from.
+    """
+    read = readers(joint.forward)
+
+    def chooses(op: Op) -> bool:
+        is_picker = family(op) in _PICKS_AN_ELEMENT or family(op) in ("argmax", "argmin")
+        return is_picker and any(v.layout.dtype == torch.int64 and v in read for v in op.defines)
+
+    forward = (
+        op.replace(pinned=op.pinned or _CHOICE) if chooses(op) else op for op in joint.forward
+    )
+    return joint.replace(forward=tuple(forward))

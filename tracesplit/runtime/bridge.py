@@ -67,7 +67,8 @@ def _make_nodes(
     tokens: dict[frozenset[int], Tensor] = {}
     for exits, slots in reversed(chain.links):
         tensors = [sources[slot] for slot in slots]
-        tokens[exits] = _link((pending, slots, exits not in tokens), tokens.get(exits), *tensors)
+        following = tokens.get(exits, shared[0] if shared else None)
+        tokens[exits] = _link((pending, slots, exits not in tokens), following, *tensors)
     if holder is not None:
         pending.holder = holder
     for group, numbers in enumerate(chain.exits):
@@ -79,7 +80,11 @@ def _make_nodes(
 
 
 class Holder(torch.autograd.Function):
-    """Holds the saved tensors where several exits may need them."""
+    """Holds the saved tensors where several exits may need them.
+
+    Autograd frees them when this node has run, on the CPU's thread. So it comes after each chain
+    of links, which may be reading them on a device's thread.
+    """
 
     @staticmethod
     def forward(ctx: Any, saved: list[Tensor], anchor: Tensor) -> Tensor:

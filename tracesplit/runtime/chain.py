@@ -31,10 +31,15 @@ class Chain:
         without_gradient = set(range(len(self.sources))).difference(*passes.stages)
         self.links: list[tuple[frozenset[int], tuple[int, ...]]] = []
         """In backward's order: the exits that lead to a link, and the inputs that it serves."""
+        # Cotangents for several devices arrive on several threads, and a link must wait for all.
+        outputs = convention.returns.outputs
+        is_threaded = len({outputs[n].views[0].layout.device for e in self.exits for n in e}) > 1
         for stage in (*passes.stages, sorted(without_gradient)):
             by_exits: dict[frozenset[int], list[int]] = {}
             for slot in stage:
-                exits = frozenset(i for i, group in enumerate(groups) if slot in group.sources)
+                exits = frozenset(
+                    i for i, group in enumerate(groups) if is_threaded or slot in group.sources
+                )
                 by_exits.setdefault(exits, []).append(slot)
             self.links += [(exits, tuple(slots)) for exits, slots in by_exits.items()]
         self.is_single = len(groups) == 1

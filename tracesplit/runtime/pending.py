@@ -155,8 +155,9 @@ class Pending:
         task = _torch.backward_id()
         if task in self.runs:
             raise TraceSplitError(
-                "A cotangent arrived after backward had begun, as it can if several threads built "
-                "the graph. Combine the outputs into a loss inside the compiled function."
+                "A cotangent arrived after backward had begun, as it can if the loss is made on "
+                "several devices or threads. Combine the outputs into a loss inside the compiled "
+                "function."
             )
         if task not in self.arrived:
             self.keep_until_done(self.arrived, [None] * len(self.chain.strides))

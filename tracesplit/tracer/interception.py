@@ -15,7 +15,8 @@ from tracesplit.errors import GRAPH_BREAK, TraceError, Untraceable
 from tracesplit.ir import primitives
 from tracesplit.ir.nodes import leaves, map_arguments, map_leaves
 from tracesplit.tracer.hollow import Hollow, active
-from tracesplit.tracer.recorder import Recorder, Recording
+from tracesplit.tracer.recorder import LIBRARY_RNN, Recorder, Recording
+from tracesplit.tracer.state.profiling import ProfileHook
 
 LOCK = threading.RLock()
 """One trace at a time: tracing patches torch, and changes the user's objects until it ends."""
@@ -39,6 +40,7 @@ _REFUSED: dict[Any, str] = {
     **dict.fromkeys((Tensor.backward, torch.autograd.backward), _BACKWARD),
     **dict.fromkeys((Tensor.grad.__get__, Tensor.grad.__set__), _GRAD),  # type: ignore[union-attr]
 }
+_RNNS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _FROM_PYTHON_DATA = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 
 _SYMPTOMS = {
@@ -67,6 +69,9 @@ class _Swapping(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         if problem := _REFUSED.get(func):
             recorder.refuse(problem)
+        # The composite would leave a hollow dropout state in a cache that outlives the trace.
+        if func in _RNNS and torch.backends.cudnn.is_acceptable(args[0]):
+            recorder.refuse(LIBRARY_RNN)
         args, kwargs = map_arguments(_swap, args, kwargs or {}, Tensor)
         if func is Tensor.tolist and type(args[0]) is Hollow:
             return _tolist(args[0])
@@ -174,6 +179,7 @@ def intercepting(recorder: Recorder) -> Iterator[None]:
         yield
         return
     recorder.refusal, recorder.settings = None, _torch.kernel_settings()
+    recorder.streams.allow_current()
     try:
         with (
             LOCK,
@@ -186,6 +192,7 @@ def intercepting(recorder: Recorder) -> Iterator[None]:
             torch.enable_grad(),
             Recording(recorder),
             _Swapping(recorder),
+            ProfileHook(recorder.note_waits),
         ):
             active.recorder = recorder
             yield

@@ -6,6 +6,7 @@ now, in whatever layout the tensor has by then.
 
 import contextlib
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, NoReturn
 
 import torch
@@ -23,9 +24,15 @@ from tracesplit.tracer.inputs import Inputs
 from tracesplit.tracer.origins import Origins
 from tracesplit.tracer.state.profiling import ProfileHook
 from tracesplit.tracer.storages import Slot
+from tracesplit.tracer.streams import METHODS, SYNCHRONIZE, Streams
 from tracesplit.tracer.value_guards import ValueGuards
 
 MAX_OPS = 200_000
+
+LIBRARY_RNN = (
+    "cuDNN's recurrent layers keep state that a trace cannot hold. Compile the code around the "
+    "layer, or call it under torch.backends.cudnn.flags(enabled=False)"
+)
 
 aten = torch.ops.aten
 
@@ -35,6 +42,7 @@ class Recorder:
         self.inputs = inputs
         self.origins = origins
         self.guards = ValueGuards()
+        self.streams = Streams()
         self.storages = inputs.storages
         self.ops: list[Op] = []
         self.default_dtype = torch.get_default_dtype()
@@ -66,7 +74,20 @@ class Recorder:
                 f"The trace has more than {MAX_OPS:,} ops. "
                 "Compile the body of the loop, not the loop"
             )
+        self.streams.check(op)
         self.ops.append(op.replace(origin=self.origins.current()))
+
+    def note_waits(self, frame: FrameType, event: str, arg: Any) -> None:
+        """A profile hook, since synchronisation reaches no dispatch mode."""
+        if event == "call" and frame.f_code in SYNCHRONIZE:
+            ops = self.streams.ops_for_call(frame)
+        elif event == "c_call" and getattr(arg, "__name__", None) in METHODS:
+            ops = self.streams.ops_for_method(arg)
+        else:
+            return
+        with self.working():
+            for op in ops:
+                self.append(op)
 
     def dispatch(self, op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if _torch.in_fake_mode():  # A subclass is working out shapes for itself.
@@ -97,7 +118,9 @@ class Recorder:
         args, kwargs = map_arguments(self.inputs.swap, args, kwargs, Tensor)
         if op_table.reads_offset(op, args, kwargs):
             self.inputs.guard_offset(self.slot(args[0]).input)
-        if _torch.is_composite(op) and name not in op_table.VALUE_READERS:
+        if name in op_table.LIBRARY_RNNS:
+            self.refuse(LIBRARY_RNN)
+        if name not in op_table.VALUE_READERS and _is_decomposed(op, args):
             with Recording(self):  # Only inference mode lets these through whole.
                 return op.decompose(*args, **kwargs)
         if op.namespace in op_table.COLLECTIVE_NAMESPACES and name in op_table.COLLECTIVE_ALIASES:
@@ -105,6 +128,8 @@ class Recorder:
         if op.is_view or name in op_table.UNDECLARED_VIEWS:
             with _torch.no_dispatch():
                 return map_leaves(as_hollow, op(*args, **kwargs), Tensor)
+        if op is aten.record_stream.default:
+            return self.append(self.draft(op, args, kwargs))
         if torch.Tag.inplace_view in op.tags:
             return self.change_metadata(op, args, kwargs)
         if name in op_table.VALUE_READERS:
@@ -201,7 +226,9 @@ class Recorder:
         results = self.values_of(outcome.results, returned)
         if not (writes or list(leaves(returned, Tensor)) or returned is None):
             return self.read_value(self.draft(op, args, kwargs)) if _reads_data(op) else returned
-        draft = draft.replace(results=results, writes=writes, pinned=op_table.why_pinned(op))
+        draft = draft.replace(results=results, writes=writes)
+        if reason := op_table.why_pinned(draft, not self.origins.in_backward):
+            draft = draft.replace(pinned=reason)
         if op_table.is_random(op, args, kwargs):
             generator = generator or default_generator(draft.defines[0].layout.device)
             draft = draft.replace(generator=self.inputs.generator_slot(generator))
@@ -254,6 +281,15 @@ class Recording(_torch.DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.recorder.dispatch(op, types, args, kwargs or {})
+
+
+def _is_decomposed(op: Any, args: tuple[Any, ...]) -> bool:
+    """Whether eager would run other ops in its place, for want of a kernel on this device."""
+    if not _torch.is_composite(op):
+        return False
+    devices = [tensor.device for tensor in leaves(args, Tensor)]
+    device = next((each for each in devices if each.type != "cpu"), torch.device("cpu"))
+    return not _torch.has_kernel(op, device)
 
 
 def _reads_data(op: Any) -> bool:

@@ -169,7 +169,6 @@ class _Tracing:
         )
 
     def forward_trace(self, arguments: Arguments, literals: list[Input]) -> Joint:
-        """Literals and saved Python numbers are real tensors, which count in the first call."""
         given = dict.fromkeys(argument.values[0] for argument in arguments.plain)
         returned = (view.value for output in self.boundary.outputs for view in output.views)
         return Joint(
@@ -181,7 +180,8 @@ class _Tracing:
             gradients=(),
             owners=tuple(argument.values for argument in arguments.differentiable),
             protected=frozenset(each.values[0] for each in literals),
-            overhead=self.recorder.scalar_bytes + sum(each.layout.span for each in literals),
+            literals=tuple(each.values[0] for each in literals),
+            scalar_bytes=self.recorder.scalar_bytes,
         )
 
 

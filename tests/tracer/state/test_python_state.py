@@ -10,13 +10,14 @@ import threading
 import time
 import types
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import tracesplit
-from tests.oracles import BUDGETS, assert_identical, backward, mlp, rand, same_story
+from tests.oracles import BUDGETS, assert_identical, backward, mlp, on_cpu_only, rand, same_story
+
+np = pytest.importorskip("numpy")
 
 SCALE = 2.0
 settings = types.ModuleType("settings")
@@ -219,7 +220,7 @@ UNTRACEABLE = {
 }
 
 
-@pytest.mark.parametrize("name", UNTRACEABLE)
+@pytest.mark.parametrize("name", [on_cpu_only(n) if n == "sparse" else n for n in UNTRACEABLE])
 def test_what_cannot_be_traced_raises(name):
     x = rand(4)
     state = torch.get_rng_state(), random.getstate()
@@ -253,6 +254,7 @@ def test_an_error_that_eager_raises_keeps_its_type(function):
     assert errors[0] is errors[1]
 
 
+@pytest.mark.only_on("cpu")  # A default device is a mode.
 def test_an_interrupt_while_tracing_leaves_nothing_behind():
     model = Counting()
 

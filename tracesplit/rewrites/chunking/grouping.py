@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from tracesplit.ir import Op, Value
+from tracesplit.ir import Op, Value, primitives
 from tracesplit.rewrites.chunking.regions import Edges, Member, Region
 from tracesplit.rewrites.chunking.rows import Rows
 
@@ -85,6 +85,8 @@ class _Scan:
             self.enter(member)
 
     def visit_outsider(self, op: Op) -> None:
+        if op.target is primitives.synchronize:  # No op may move across it.
+            self.close()
         streamed = [value for value in op.reads if value in self.streamed]
         if streamed and not any(map(self.region.scale.is_large, op.defines)):
             small_op = self.edges.member(op, streamed[0], self.streamed[streamed[0]])

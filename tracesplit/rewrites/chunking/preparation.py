@@ -23,7 +23,9 @@ def prepared(joint: Joint, smallest: int, fixed: Collection[Op]) -> Joint:
 
     def rewritten(ops: tuple[Op, ...]) -> Iterator[Op]:
         for op in ops:
-            is_open = op not in fixed and not op.has_modes and not op.pinned
+            # A loss for each row and a sum is deterministic, where the reduced kernel is not.
+            may_change = not op.pinned or op.target is aten.nll_loss2d_forward.default
+            is_open = op not in fixed and not op.has_modes and may_change
             if not renamed.keys().isdisjoint(op.reads):
                 op = op.reading(renamed)
             if not is_open or all(value.nbytes < smallest for value in (*op.reads, *op.defines)):
@@ -98,7 +100,7 @@ def _likelihood(ops: _Ops) -> list[Op]:
     count = ops.add(wide, aten.sum.default, counted, dtype=wide.dtype)
     ops.add(total, aten._to_copy.default, count, dtype=real.dtype)
     each = ops.value(real), ops.value(total.layout, "_zero")
-    ops.append(op.replace(args=(scores, labels, weight, _NONE, ignored), results=each))
+    ops.append(op.replace(args=(scores, labels, weight, _NONE, ignored), results=each, pinned=""))
     summed = ops.add(wide, aten.sum.default, each[0].whole, dtype=wide.dtype)
     if reduction == _MEAN:
         summed = ops.add(wide, aten.div.Tensor, summed, count)

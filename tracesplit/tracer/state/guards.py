@@ -38,7 +38,7 @@ _AMBIENT_NAMES = (
 
 
 def _autocast() -> tuple[Any, ...]:
-    kinds = [kind for kind in ("cpu", "cuda", "xpu", "mps") if torch.is_autocast_enabled(kind)]
+    kinds = [kind for kind in _torch.autocast_device_types() if torch.is_autocast_enabled(kind)]
     return torch.is_autocast_cache_enabled(), [(k, torch.get_autocast_dtype(k)) for k in kinds]
 
 

@@ -45,6 +45,8 @@ class RecorderLike(Protocol):
 
     def reseed(self, generator: torch.Generator) -> None: ...
 
+    def note_waits(self, frame: types.FrameType, event: str, arg: Any) -> None: ...
+
 
 class Observer:
     def __init__(self, snapshot: Snapshot, recorder: RecorderLike) -> None:
@@ -84,6 +86,8 @@ class Observer:
             if event == "return" and frame is self._import:
                 self._import = None
         elif event == "call":
+            if frame.f_code.co_name == "synchronize":
+                self.recorder.note_waits(frame, event, arg)
             code = frame.f_code
             key = id(code), id(frame.f_globals)
             if key not in self._seen:
@@ -95,8 +99,11 @@ class Observer:
             if reach := self._seen[key][1]:
                 with self._unobserved():
                     self._widen_arguments(frame, reach)
-        elif event != "return" and getattr(arg, "__name__", None) in _WATCHED:
-            self._builtin(frame, event, arg)
+        elif event != "return":
+            if getattr(arg, "__name__", None) in _WATCHED:
+                self._builtin(frame, event, arg)
+            elif event == "c_call":
+                self.recorder.note_waits(frame, event, arg)
 
     @contextlib.contextmanager
     def _unobserved(self) -> Iterator[None]:

@@ -1,0 +1,3 @@
+from tests.standin import built
+
+built()

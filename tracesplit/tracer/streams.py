@@ -1,0 +1,81 @@
+"""Streams, events and synchronisation, which no dispatch mode sees.
+
+Generated code runs on its caller's stream. A wait for anything is replayed as a wait for the whole
+device, which is never too little, and work on another stream is refused.
+"""
+
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from tracesplit import _torch
+from tracesplit.errors import Untraceable
+from tracesplit.ir import Op, primitives
+
+SYNCHRONIZE = frozenset(
+    module.synchronize.__code__
+    for module in (torch.accelerator, torch.cuda, torch.mps, torch.xpu, torch.mtia)
+)
+_WAITS = frozenset({"synchronize", "wait", "wait_event", "wait_stream", "record", "record_event"})
+_READS = frozenset({"query", "elapsed_time"})
+METHODS = _WAITS | _READS
+
+
+class Streams:
+    def __init__(self) -> None:
+        self.allowed: dict[torch.device, set[int]] = {}
+        """The streams that were current when a recording began. Before first use that is 0."""
+        self.used: set[torch.device] = set()
+
+    def allow_current(self) -> None:
+        for device in _torch.accelerators_in_use():
+            self.allowed.setdefault(device, set()).add(_current(device))
+
+    def check(self, op: Op) -> None:
+        for device in {value.layout.device for value in (*op.reads, *op.defines)}:
+            if device.type not in ("cpu", "meta"):
+                self.used.add(device)
+                if _current(device) not in self.allowed.get(device, (0,)):
+                    raise Untraceable(
+                        "The program runs work on another stream, and a trace has only one. "
+                        "Switch streams outside the compiled function"
+                    )
+
+    def ops_for_call(self, frame: types.FrameType) -> Iterator[Op]:
+        """For a call of one of the `SYNCHRONIZE` functions."""
+        given = frame.f_locals.get("device")
+        if (kind := torch.accelerator.current_accelerator()) is not None:
+            index = given if isinstance(given, int | None) else torch.device(given).index
+            yield self.waiting_for([kind if index is None else torch.device(kind.type, index)])
+
+    def ops_for_method(self, method: Any) -> Iterator[Op]:
+        """For a call of a built-in method whose name is in `METHODS`."""
+        subject, name = getattr(method, "__self__", None), method.__name__
+        if not isinstance(subject, torch.Stream | torch.Event):
+            return
+        if name in _READS:
+            raise Untraceable(
+                f"The program calls {name}() on a stream or an event, and a trace would repeat "
+                "the answer for ever. Call it outside the compiled function"
+            )
+        yield self.waiting_for([subject.device] if subject.device else [])
+        if name == "record":
+            yield Op(primitives.record_event, (subject,))
+
+    def waiting_for(self, devices: Iterable[torch.device]) -> Op:
+        named = {_with_index(device) for device in devices if device.type != "cpu"}
+        accelerators = self.used | named
+        return Op(primitives.synchronize, tuple(sorted(accelerators, key=str)))
+
+
+def _with_index(device: torch.device) -> torch.device:
+    is_open = device.index is None
+    return (
+        torch.device(device.type, torch.accelerator.current_device_index()) if is_open else device
+    )
+
+
+def _current(device: torch.device) -> int:
+    return torch.accelerator.current_stream(device).stream_id
