@@ -55,7 +55,8 @@ ifeq ($(WORKLOAD)$(ARGS),)
 	$(STEADY) $(BIN)/python -m benchmarks --suite chunking
 	$(STEADY) $(BIN)/python -m benchmarks --suite inductor
 	$(BIN)/python -m benchmarks.overhead
-	$(BIN)/python -m benchmarks.planning
+	$(BIN)/python -m benchmarks.planning length steadiness host-memory
+	$(STEADY) $(BIN)/python -m benchmarks.planning first-call
 endif
 
 sweep: $(READY)

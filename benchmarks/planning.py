@@ -1,16 +1,65 @@
-"""Time and memory to trace and plan a Llama of 8B parameters on the meta device."""
+"""What tracing and planning cost. Each figure comes from a process of its own.
 
+python -m benchmarks.planning [length | first-call | steadiness | host-memory]
+"""
+
+import gc
+import itertools
+import multiprocessing
+import os
 import resource
 import sys
 import time
+import tracemalloc
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
 
 import torch
-import transformers as hf
 
 import tracesplit
 
+MIB = 2**20
 
-def plan(layers: int) -> tuple[float, tracesplit.Split]:
+
+def apart(function: Callable[..., Any], *args: Any) -> Any:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, args)
+
+
+def resident() -> int:
+    with open("/proc/self/statm") as status:
+        return int(status.read().split()[1]) * resource.getpagesize()
+
+
+def most_resident() -> int:
+    """Since the process began, or since `reset_most_resident`."""
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) * 1024
+
+
+def reset_most_resident() -> None:
+    with open("/proc/self/clear_refs", "w") as control:
+        control.write("5")
+
+
+def simulation(steps: int) -> tuple[Callable[..., torch.Tensor], dict[str, Any]]:
+    stiffness = torch.nn.Parameter(torch.rand(4096))
+
+    def run(x: torch.Tensor) -> torch.Tensor:
+        v = torch.zeros_like(x)
+        for _ in range(steps):
+            v = v + 0.01 * (x.roll(1) - x - stiffness * x.sin())
+            x = x + 0.01 * v
+        return x.square().mean()
+
+    return run, {"x": torch.randn(4096)}
+
+
+def meta_llama(layers: int) -> tuple[torch.nn.Module, dict[str, Any]]:
+    """With 32 layers it has 8B parameters."""
+    import transformers as hf
+
     config = hf.LlamaConfig(
         num_hidden_layers=layers,
         hidden_size=4096,
@@ -23,17 +72,152 @@ def plan(layers: int) -> tuple[float, tracesplit.Split]:
     with torch.device("meta"):
         model = hf.LlamaForCausalLM(config).bfloat16()
     ids = torch.randint(config.vocab_size, (1, 4096))
-    start = time.perf_counter()
-    split = tracesplit.split(model, (ids,), {"labels": ids}, device="cpu", budget="min")
-    return time.perf_counter() - start, split
+    return model, {"input_ids": ids, "labels": ids}
 
 
-def main() -> None:
-    for layers in map(int, sys.argv[1:] or (32, 320)):
-        seconds, split = plan(layers)
-        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-        print(f"{layers} layers: {seconds:.1f} s, process at most {resident:.2f} GiB, {split}")
+def _plan(build: Callable[[int], Any], size: int, budget: str | None) -> tuple[float, int, int]:
+    target, batch = build(size)
+    before, start = resident(), time.perf_counter()
+    tracesplit.split(target, (), batch, device="cpu", budget=budget)
+    return time.perf_counter() - start, before, most_resident()
 
+
+def length() -> None:
+    for build, size in ((simulation, 200), (meta_llama, 32)):
+        for budget in (None, "min"):
+            short, long = (apart(_plan, build, n, budget) for n in (size, 10 * size))
+            print(
+                f"{build.__name__} at {budget}: {size} in {short[0]:.1f} s, {10 * size} in "
+                f"{long[0]:.1f} s ({long[0] / short[0]:.1f}x), which raises the process from "
+                f"{long[1] // MIB} to {long[2] // MIB} MiB"
+            )
+
+
+def _first_call(name: str, budget: str | None) -> tuple[float, float, float]:
+    from benchmarks import workloads
+
+    workload = workloads.build(name)
+
+    def seconds(run: Callable[..., torch.Tensor]) -> float:
+        workload.model.zero_grad()
+        start = time.perf_counter()
+        run(**workload.batch).backward()
+        return time.perf_counter() - start
+
+    fast = tracesplit.compile(workload.loss, budget=budget)
+    eager = min(seconds(workload.loss) for _ in range(2))
+    return eager, seconds(fast), seconds(fast)
+
+
+def first_call() -> None:
+    from benchmarks import workloads
+
+    for name in workloads.WORKLOADS:
+        for budget in (None, "min"):
+            eager, first, later = apart(_first_call, name, budget)
+            print(
+                f"{name} at {budget}: first call {first:.1f} s, later {later:.1f} s, eager "
+                f"{eager:.1f} s: two steps and {first - 2 * later:+.1f} s"
+            )
+
+
+def _smallest_peaks(name: str) -> list[int]:
+    from benchmarks import workloads
+    from tests.timings import seeded_times
+
+    if name == "simulation":
+        target, batch = simulation(80)
+    else:
+        workload = workloads.build(name, small=True)
+        target, batch = workload.loss, workload.batch
+    peaks = []
+    for seed in range(20):
+        with seeded_times(seed):
+            peaks.append(tracesplit.split(target, (), batch, budget="min").peak_bytes)
+    return peaks
+
+
+def steadiness() -> None:
+    from benchmarks import workloads
+
+    for name in ("simulation", *workloads.WORKLOADS):
+        peaks = apart(_smallest_peaks, name)
+        print(
+            f'{name}: "min" varies by {max(peaks) / min(peaks) - 1:.1%} over 20 seeds of op times'
+        )
+
+
+def _kept_by_a_trace(in_python: bool) -> int:
+    """In Python's objects, or in the process. An earlier trace has paid for imports."""
+    splits = []
+    for layers in (1, 30):
+        model, batch = meta_llama(layers)
+        gc.collect()
+        if in_python and layers > 1:
+            tracemalloc.start()
+        before = resident()
+        splits.append(tracesplit.split(model, (), batch, device="cpu", budget="min"))
+    gc.collect()
+    return tracemalloc.get_traced_memory()[0] if in_python else resident() - before
+
+
+def _left_by_planning() -> int:
+    from benchmarks import workloads
+
+    workload = workloads.build("distilgpt2")
+    before = resident()
+    split = tracesplit.split(workload.loss, (), workload.batch, budget="min", exact=False)
+    gc.collect()
+    return resident() - before if split else 0
+
+
+def _raised_by_steps(runner: str) -> tuple[int, int]:
+    """The allocator's peak, and how far three steps raise the process."""
+    from benchmarks import peers, workloads
+    from benchmarks.memory import peak_of
+
+    workload = workloads.build("vit")
+    run = peers.checkpointed(workload.loss, workload.model, workload.blocks)
+    if runner == "tracesplit":
+        run = tracesplit.compile(workload.loss, budget="min")
+
+    def step() -> None:
+        workload.model.zero_grad()
+        run(**workload.batch).backward()
+
+    before = resident()
+    reset_most_resident()
+    for _ in range(3):
+        step()
+    raised = most_resident() - before
+    workload.model.zero_grad()
+    return peak_of(step), raised
+
+
+def host_memory() -> None:
+    objects, process = (apart(_kept_by_a_trace, flag) / MIB for flag in (True, False))
+    print(
+        f"A 30-layer Llama's trace keeps {objects:.1f} MiB, and leaves {process:.0f} MiB resident"
+    )
+    print(f"Planning distilgpt2 with exact=False leaves {apart(_left_by_planning) // MIB} MiB")
+    for threshold, runner in itertools.product((None, "65536"), ("checkpoint", "tracesplit")):
+        with mock.patch.dict(
+            os.environ, {"MALLOC_MMAP_THRESHOLD_": threshold} if threshold else {}
+        ):
+            peak, raised = apart(_raised_by_steps, runner)
+        print(
+            f"vit, {runner}, mmap threshold {threshold or 'by default'}: a peak of {peak // MIB} "
+            f"MiB raises the process by {raised // MIB} MiB"
+        )
+
+
+PARTS = {
+    "length": length,
+    "first-call": first_call,
+    "steadiness": steadiness,
+    "host-memory": host_memory,
+}
 
 if __name__ == "__main__":
-    main()
+    for part in sys.argv[1:] or PARTS:
+        PARTS[part]()

@@ -1,6 +1,7 @@
 """Every private torch API that tracesplit uses. A new torch release should break this file only."""
 
 import contextlib
+import functools
 import logging
 import operator
 import sys
@@ -41,6 +42,7 @@ def kernel(op: OpOverload) -> Callable[..., Any]:
     return getattr(torch, op.overloadpacket.__name__) if str(op) in _SAME_AS_BINDING else op._op
 
 
+@functools.cache
 def is_composite(op: OpOverload) -> bool:
     """Whether the op is defined in terms of other ops, on devices that have no kernel for it."""
     return _C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
@@ -134,14 +136,20 @@ def float32_precisions() -> tuple[str, ...]:
     return tuple([_C._get_fp32_precision_getter(*place) for place in _PRECISIONS])
 
 
-@contextlib.contextmanager
-def fake_mode() -> Iterator[None]:
+@functools.cache
+def _the_fake_mode() -> Any:
+    """Making one reads the source of every frame on the stack."""
     from torch._subclasses.fake_tensor import FakeTensorMode
 
+    return FakeTensorMode(allow_fallback_kernels=False)
+
+
+@contextlib.contextmanager
+def fake_mode() -> Iterator[None]:
     logger = logging.getLogger("torch._subclasses.fake_tensor")
     was_disabled, logger.disabled = logger.disabled, True  # It logs each error that it raises.
     try:
-        with FakeTensorMode(allow_fallback_kernels=False):
+        with _the_fake_mode():
             yield
     finally:
         logger.disabled = was_disabled
@@ -311,6 +319,11 @@ after_backward = torch.autograd.Variable._execution_engine.queue_callback
 def unboxed(grads: tuple[Any, ...]) -> list[Any]:
     """The cotangents of a Function with `boxed_grads_call`, which older versions ignore."""
     return grads[0] if type(grads[0]) is list else list(grads)
+
+
+def will_run(node: Any) -> bool:
+    """Whether the running backward includes this node, which may be gone."""
+    return node is not None and _C._will_engine_execute_node(node)
 
 
 def running_node_number() -> int | None:

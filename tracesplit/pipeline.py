@@ -5,7 +5,6 @@ A first call, a plan for other cotangents and an unplanned backward differ only 
 
 import contextlib
 import dataclasses
-import gc
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +13,8 @@ import torch
 from tracesplit import fusion, tracer
 from tracesplit.errors import BudgetError, as_original_error
 from tracesplit.ir import Value
+from tracesplit.ir.loader import no_collections
+from tracesplit.kernels.devices import release_host_memory
 from tracesplit.options import Options
 from tracesplit.planner import (
     BackwardPlanner,
@@ -109,7 +110,7 @@ def _step(planner: StepPlanner, shown: Progress) -> Step:
     chosen, passes = _lowered(planner, program.convention.arguments.labels, shown)
     if planner.options.executor == "inductor" and planner.has_data:
         shown.stage = "compiling kernels"
-        passes = fusion.fused(passes, chosen.plan.peak, planner.operands)
+        passes = fusion.fused(passes, chosen.priced.problem, chosen.plan, planner.operands)
     resumer = UnplannedBackwards(FinishedForward.of(program, planner.choice))
     structures = planner.backward.structures
     return Step(program, planner.cotangents, structures, planner.choice, passes, resumer)
@@ -117,11 +118,8 @@ def _step(planner: StepPlanner, shown: Progress) -> Step:
 
 @contextlib.contextmanager
 def _planning() -> Iterator[Progress]:
-    was_enabled = gc.isenabled()
-    gc.disable()  # Planning makes many small objects, and collections would double its time.
     try:
-        with progress.shown() as shown:
+        with no_collections(), progress.shown() as shown:
             yield shown
     finally:
-        if was_enabled:
-            gc.enable()
+        release_host_memory()

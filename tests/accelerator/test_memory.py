@@ -133,6 +133,7 @@ def test_the_workspace_that_matmuls_keep_counts_in_the_first_step_or_warns(works
 def test_verify_sees_the_peak_of_both_threads():
     model, x = mlp(8), torch.randn(1024, 64)
     fast = tracesplit.compile(model, budget="min")
+    fast(x)
     result = tracesplit.verify(fast, x)
     assert result and result.measured_peak_bytes == step_peak(fast, x)
 

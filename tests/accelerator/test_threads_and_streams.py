@@ -46,7 +46,8 @@ def test_saved_tensors_outlast_a_device_thread_that_is_slow_to_start():
     model, x = TwoOutputs(), torch.randn(16, 32)
     expected = torch.autograd.grad(model(x)[0], [*model.parameters()])
     loss = tracesplit.compile(model)(x)[0]
-    loss.grad_fn.next_functions[0][0].register_prehook(lambda grads: time.sleep(0.2))
+    for link, _ in loss.grad_fn.next_functions[:-1]:
+        link.register_prehook(lambda grads: time.sleep(0.2))
     loss.backward()
     assert_identical(tuple(parameter.grad for parameter in model.parameters()), expected)
 
@@ -65,6 +66,23 @@ def test_backward_waits_for_a_cotangent_that_comes_from_the_cpus_thread():
         other.register_hook(lambda grad: time.sleep(0.2))
         grads.append(torch.autograd.grad([loss, other], [*model.parameters()]))
     assert_identical(*grads)
+
+
+@BUDGETS
+@pytest.mark.filterwarnings("ignore:tracesplit")
+def test_a_cotangent_that_comes_late_through_another_device_still_counts(budget):
+    model = TwoOutputs()
+    fast = tracesplit.compile(model, budget=budget)
+    for delay in (0.1, 0.0, 0.1):
+        x, grads = torch.randn(16, 32), []
+        for run in (fast, model):
+            model.zero_grad()
+            loss, hidden = run(x)
+            other = hidden.cpu().square().mean()
+            other.register_hook(lambda grad, delay=delay: time.sleep(delay))
+            torch.autograd.backward([loss, other])
+            grads.append([parameter.grad for parameter in model.parameters()])
+        assert_identical(*grads)
 
 
 @torch.library.custom_op("tests::on_stream", mutates_args=())

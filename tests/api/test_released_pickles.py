@@ -20,6 +20,8 @@ from torch.nn import functional
 import tracesplit
 from tests.oracles import assert_identical, rand
 
+pytestmark = pytest.mark.only_on("cpu")
+
 FIXTURE = Path(__file__).with_name("saved_by_72dc7c2.pt")
 
 
@@ -184,8 +186,6 @@ def test_an_old_budget_error_is_whole(loaded):
 def test_the_old_file_loads_before_tracesplit_is_imported():
     script = """
 import sys, torch
-
-pytestmark = pytest.mark.only_on("cpu")
 assert "tracesplit" not in sys.modules
 loaded = torch.load(sys.argv[1], weights_only=False)
 for name in ("module", "function"):

@@ -1,6 +1,7 @@
 """Small traces, written by hand."""
 
 import itertools
+import traceback
 
 import pytest
 import torch
@@ -122,6 +123,18 @@ def test_an_in_place_form_writes_over_its_operand():
     op = in_place(product.replace(reuse=y.whole))
     (result,) = printed([op], {y: left, x: right}, [z], None)
     assert result is left and torch.equal(result, expected)
+
+
+def test_a_long_function_runs_in_pieces_and_its_errors_name_the_right_line():
+    values = [x, *(value(f"v{number}") for number in range(3000))]
+    ops = [Op(aten.add.Scalar, (a.whole, 1), results=b) for a, b in itertools.pairwise(values)]
+    (result,) = printed(ops, {x: torch.zeros(16, 16)}, values[-1:], None)
+    assert torch.equal(result, torch.full((16, 16), 3000.0))
+    ops[2500] = ops[2500].replace(target=aten.select.int, args=(values[2500].whole, 5, 0))
+    trace = trace_of(ops, [x], values[-1:])
+    with pytest.raises(IndexError) as raised:
+        trace.function([torch.zeros(16, 16)], None)
+    assert traceback.extract_tb(raised.tb)[-1].line.startswith("v2500 = aten.select.int(v2499")
 
 
 def test_signatures_tell_apart_the_numbers_that_promote_differently():

@@ -75,3 +75,42 @@ def test_a_kernel_is_measured_on_the_offsets_that_the_program_computes():
     x, counts = torch.full((8,), 3.0), torch.tensor([2, 5, 1])
     tracesplit.split(lambda x, counts: grouped(x * 2, counts.cumsum(0)), (x, counts))
     assert seen == {(6.0, 2, 7, 8)}
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda y, mask: y.index_put((mask,), torch.ones(()), accumulate=True),
+        lambda y, mask: y.masked_scatter(mask, y.cos()),
+    ],
+    ids=["index_put", "masked_scatter"],
+)
+@pytest.mark.parametrize("is_computed", [False, True])
+def test_a_mask_that_fills_up_later_stays_inside_the_plan(use, is_computed):
+    def function(x, mask):
+        return use(x.sin(), mask > 0 if is_computed else mask).sin().mean()
+
+    fast, x = tracesplit.compile(function, budget="min"), rand(256, 256)
+    for share in (0.01, 1.0):
+        x.grad, mask = None, torch.rand(256, 256) < share
+        assert step_peak(fast, x, mask) <= tracesplit.last_split(fast).peak_bytes
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda y: nn.functional.max_pool2d(y.view(16, 64, 64), 2),
+        lambda y: y.index_put((y.argmax(0), torch.arange(64)), y[0], accumulate=True),
+    ],
+    ids=["pooling", "argmax"],
+)
+def test_an_op_is_measured_although_its_indices_follow_a_chunked_region(use, monkeypatch):
+    measured, run = set(), measuring._run
+    monkeypatch.setattr(measuring, "_run", lambda op, real: measured.add(op.name) or run(op, real))
+
+    def function(x, head):
+        return use(x * (x @ head).logsumexp(-1, keepdim=True)).sin().mean()
+
+    fast = tracesplit.compile(function, budget=5 * 2**20, exact=False)
+    assert step_peak(fast, rand(1024, 64), rand(64, 2048)) <= 5 * 2**20
+    assert {"aten.max_pool2d_with_indices_backward.default", "aten.index_put.default"} & measured

@@ -1,11 +1,13 @@
 import ast
 import pathlib
+import random
 
 import pytest
 
 from tests.exact_plans import brute_force, integer_program, random_problem, replay
 from tracesplit import partitioner
 from tracesplit.partitioner import Problem, Task
+from tracesplit.partitioner import plan as plan_module
 
 pytestmark = pytest.mark.slow
 
@@ -50,3 +52,53 @@ def test_the_partitioner_does_not_import_torch():
                 name = getattr(node, "module", None) or node.names[0].name
                 assert "torch" not in name
                 assert not name.startswith("tracesplit") or name.startswith("tracesplit.part")
+
+
+def layered_problem(seed, layers, noise=0.7):
+    """Equal layers of five ops around a residual. Each kind of op has one time, as measured."""
+    rng = random.Random(seed)
+    sizes, nominal = (4, 12, 12, 4, 4), (1.0, 8.0, 2.0, 8.0, 1.0)
+    times = [time * rng.lognormvariate(0, noise) for time in nominal * 2]
+    count, forward, backward = 5 * layers, [], []
+    for storage in range(count):
+        kind = storage % 5
+        reads = tuple(s for s in (storage - 1, storage - 5 if kind == 4 else -1) if s >= 0)
+        forward.append(Task(reads, (storage,), times[kind], nominal_time=nominal[kind]))
+        saved = (storage - 1,) if storage and kind < 4 else ()
+        gradient = 2 * count - 1 - storage
+        reads = (*saved, gradient - 1)
+        backward.append(
+            Task(reads, (gradient,), 2 * times[5 + kind], nominal_time=2 * nominal[kind])
+        )
+    all_sizes = sizes * layers
+    return Problem(all_sizes + all_sizes[::-1], (*forward, *backward[::-1]), count)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_search_that_stops_early_still_never_gives_more_memory_a_slower_plan(seed):
+    problem = layered_problem(seed, 20)
+    smallest, eager = partitioner.best_plan(problem, 0), partitioner.eager_plan(problem)
+    limits = [smallest.peak + (eager.peak - smallest.peak) * i**2 // 144 for i in range(13)]
+    plans = [partitioner.best_plan(problem, limit) for limit in limits]
+    assert [plan.time for plan in plans] == sorted((plan.time for plan in plans), reverse=True)
+    for limit, plan in zip(limits, plans, strict=True):
+        assert replay(problem, plan.schedule) == plan.peak <= limit
+        fitting = [each.time for each in partitioner.peak_plans(problem) if each.peak <= limit]
+        assert plan.time <= 1.01 * min(fitting)
+
+
+def test_the_smallest_peak_hardly_depends_on_the_times():
+    peaks = [partitioner.best_plan(layered_problem(seed, 20), 0).peak for seed in range(20)]
+    assert max(peaks) <= 1.05 * min(peaks)
+
+
+def test_the_work_of_a_search_grows_no_faster_than_the_step(monkeypatch):
+    unroll, work = plan_module.unroll, []
+    monkeypatch.setattr(plan_module, "unroll", lambda p, q: work.append(p.length) or unroll(p, q))
+    totals = []
+    for layers in (200, 2000):
+        work.clear()
+        problem = layered_problem(0, layers)
+        assert partitioner.best_plan(problem, 0).peak < partitioner.eager_plan(problem).peak / 20
+        totals.append(sum(work))
+    assert totals[1] <= 10 * totals[0]

@@ -1,18 +1,20 @@
 """A joint trace as the partitioner's problem, with the way back from numbers to ops and values."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from tracesplit.costs.loops import loop_cost
 from tracesplit.ir import Joint, Op, Value, dataflow, primitives
-from tracesplit.ir.loops import Loop
+from tracesplit.ir.loops import Loop, unrolled
 from tracesplit.ir.randomness import takes_generator
-from tracesplit.kernels import Cost, cost_of, devices_of, size_on
+from tracesplit.kernels import Cost, devices_of, size_on
 from tracesplit.kernels.devices import CPU
-from tracesplit.kernels.estimates import copy_time
+from tracesplit.kernels.estimates import copy_time, estimate
+from tracesplit.kernels.measuring import costs_of
 from tracesplit.partitioner import Packing, Pool, Problem, Task
 
 _GENERATOR_STATE = 5056
@@ -43,12 +45,28 @@ def all_ops(joint: Joint) -> tuple[Op, ...]:
     return (*joint.ops, *(op for form in joint.forms for op in (form.pack, form.unpack)))
 
 
-def _cost(op: Op, devices: Collection[torch.device]) -> Cost:
-    """An op on the CPU takes no workspace from a step whose memory is an accelerator's."""
-    if isinstance(op.target, Loop):
-        return loop_cost(op.target, lambda op: _cost(op, devices), lambda v: size_on(v, devices))
-    cost = cost_of(op)
-    return cost if CPU in devices or devices_of([op]) != (CPU,) else cost._replace(workspace=0)
+def _costs(
+    ops: Sequence[Op],
+    devices: Collection[torch.device],
+    of_kernels: Callable[[Sequence[Op]], list[Cost]],
+) -> list[Cost]:
+    inner = list(unrolled(ops))
+    costs = dict(zip(inner, of_kernels(inner), strict=True))
+    if CPU not in devices:  # An op on the CPU takes no workspace from an accelerator.
+        on_host = [op for op in inner if devices_of([op]) == (CPU,)]
+        costs |= {op: costs[op]._replace(workspace=0) for op in on_host}
+    size_of = functools.partial(size_on, devices=devices)
+    return [
+        loop_cost(op.target, costs.__getitem__, size_of)
+        if isinstance(op.target, Loop)
+        else costs[op]
+        for op in ops
+    ]
+
+
+def _estimates(ops: Sequence[Op]) -> list[Cost]:
+    by_work = {work: estimate(op) for work, op in {op.work: op for op in ops}.items()}
+    return [by_work[op.work] for op in ops]
 
 
 def price(joint: Joint, lasting: Mapping[torch.device, int] | None = None) -> PricedTrace:
@@ -56,31 +74,36 @@ def price(joint: Joint, lasting: Mapping[torch.device, int] | None = None) -> Pr
     devices, ops = devices_of(joint.ops), all_ops(joint)
     values = tuple(dict.fromkeys(value for op in ops for value in op.defines))
     number = {value: i for i, value in enumerate(values)}
-    costs = tuple(_cost(op, devices) for op in ops)
+    costs = tuple(_costs(ops, devices, costs_of))
     unsaved = set(joint.inputs) - joint.protected
 
     def numbers(items: Collection[Value]) -> tuple[int, ...]:
-        return tuple(number[value] for value in items if value in number)
+        return tuple([number[value] for value in items if value in number])
 
-    def task(op: Op, cost: Cost) -> Task:
-        reuses = [(old, new) for old, new in op.writes if old in number]
+    def task(op: Op, cost: Cost, nominal: Cost) -> Task:
+        reuses, copy = [], 0.0
+        if op.writes:
+            reuses = [(number[old], number[new]) for old, new in op.writes if old in number]
+            copy = max(copy_time(old.nbytes, old.layout.device) for old, _ in op.writes)
         if op.reuse is not None:
-            reuses.append((op.reuse.value, op.results))
-        sets_default = op.generator is not None and not takes_generator(op.target)
+            reuses.append((number[op.reuse.value], number[op.results]))
+        workspace = cost.workspace
+        if op.generator is not None and CPU in devices and not takes_generator(op.target):
+            workspace += _GENERATOR_STATE
         return Task(
             reads=numbers(op.reads),
             writes=numbers(op.defines),
             time=cost.time,
-            workspace=cost.workspace + _GENERATOR_STATE * (sets_default and CPU in devices),
+            workspace=workspace,
             rerunnable=not op.pinned,
-            reuses=tuple((number[old], number[new]) for old, new in reuses),
-            copy_time=max(
-                (copy_time(old.nbytes, old.layout.device) for old, _ in op.writes), default=0.0
-            ),
+            reuses=tuple(reuses),
+            copy_time=copy,
             reads_unsaved=not unsaved.isdisjoint(op.reads),
+            nominal_time=nominal.time,
         )
 
-    readers, position = dataflow.readers(joint.ops), {op: i for i, op in enumerate(ops)}
+    readers = dataflow.readers(joint.ops if joint.forms else ())
+    position = {op: i for i, op in enumerate(ops if joint.forms else ())}
     first = len(joint.forward) + len(joint.backward)
     packings = tuple(
         Packing(
@@ -108,7 +131,7 @@ def price(joint: Joint, lasting: Mapping[torch.device, int] | None = None) -> Pr
     pools = tuple(map(pool, devices))
     problem = Problem(
         sizes=tuple(size_on(value, devices) for value in values),
-        tasks=tuple(map(task, ops, costs)),
+        tasks=tuple(map(task, ops, costs, _costs(ops, devices, _estimates))),
         boundary=len(joint.forward),
         held=frozenset(numbers((*joint.outputs, *joint.gradient_values, *joint.reserve))),
         volatile=frozenset(numbers(set(joint.outputs) - joint.protected)),

@@ -7,15 +7,17 @@ are offered another library on the same terms.
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 from tracesplit.fusion import matmuls
+from tracesplit.fusion.forecasts import forecasts_of
 from tracesplit.fusion.segments import Segment, is_fusable, kernel_op, require_compiler
 from tracesplit.ir import Op, Trace
 from tracesplit.ir.checker import check
 from tracesplit.ir.dataflow import last_uses
 from tracesplit.kernels import Operands, cost_of, devices_of, measure, size_on
+from tracesplit.partitioner import Plan, Problem
 from tracesplit.reconstructor import Passes
 
 __all__ = ["fused"]
@@ -30,16 +32,17 @@ _LEAST_SHARE = 0.002
 """Of the step's time, that equal segments must take together to be worth a compilation."""
 
 
-def fused(passes: Passes, peak: int, operands: Operands) -> Passes:
-    devices = devices_of(passes.forecasts)
+def fused(passes: Passes, problem: Problem, plan: Plan, operands: Operands) -> Passes:
+    forecasts, peak = forecasts_of(passes, problem, plan.schedule), plan.peak
+    devices = devices_of(forecasts)
     require_compiler(devices[0])
 
     def room(segment: Segment) -> int:
         made = sum(size_on(value, devices) for value in segment.results)
-        return peak - passes.forecasts[segment.ops[0]].live_bytes - made
+        return peak - forecasts[segment.ops[0]].live_bytes - made
 
     def seconds(ops: Iterable[Op]) -> float:
-        return sum(passes.forecasts[op].seconds for op in ops if op in passes.forecasts)
+        return sum(forecasts[op].seconds for op in ops if op in forecasts)
 
     def worth(segments: list[Segment]) -> float:
         return seconds(segments[0].ops) * len(segments)
@@ -56,14 +59,14 @@ def fused(passes: Passes, peak: int, operands: Operands) -> Passes:
 
     equal: dict[Any, list[Segment]] = defaultdict(list)
     for trace in (passes.forward, passes.backward):
-        for segment in _segments(trace, passes, room):
+        for segment in _segments(trace, forecasts, room):
             equal[segment.key].append(segment)
-    least = _LEAST_SHARE * seconds(passes.forecasts)
+    least = _LEAST_SHARE * seconds(forecasts)
     worthy = [same for same in equal.values() if worth(same) >= least]
     for segments in sorted(worthy, key=worth, reverse=True)[:_MOST_KERNELS]:
         for segment in segments:
             offer(kernel_op(segment), segment, _BENEFIT_OF_DOUBT)
-    for op in passes.forecasts:
+    for op in forecasts:
         alone = Segment((op,), op.defines)
         offer(matmuls.alternative(op, room(alone)), alone, _CLEAR_WIN)
 
@@ -75,7 +78,9 @@ def fused(passes: Passes, peak: int, operands: Operands) -> Passes:
     return dataclasses.replace(passes, forward=forward, backward=backward)
 
 
-def _segments(trace: Trace, passes: Passes, room: Callable[[Segment], int]) -> Iterator[Segment]:
+def _segments(
+    trace: Trace, forecasts: Container[Op], room: Callable[[Segment], int]
+) -> Iterator[Segment]:
     """From each place, the longest run whose results fit beside all that was live before it."""
     ops, start = trace.ops, 0
     last_use = last_uses(ops)
@@ -85,7 +90,7 @@ def _segments(trace: Trace, passes: Passes, room: Callable[[Segment], int]) -> I
         stop = start
         while stop < min(start + _LONGEST, len(ops)) and can_fuse[stop]:
             stop += 1
-        for end in range(stop, start + 1, -1) if ops[start] in passes.forecasts else ():
+        for end in range(stop, start + 1, -1) if ops[start] in forecasts else ():
             run = ops[start:end]
             results = tuple(v for op in run for v in op.defines if last_use[v] >= end)
             if results and room(segment := Segment(run, results)) >= 0:

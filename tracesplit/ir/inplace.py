@@ -1,5 +1,6 @@
 """The ops that can write their result over an operand, and their in-place forms."""
 
+import functools
 from typing import Any
 
 import torch
@@ -77,12 +78,16 @@ def _is_along_rows(op: Op, result: Value) -> bool:
 def in_place(op: Op) -> Op:
     """The op, writing over the operand that it has marked."""
     assert op.reuse is not None
-    target: Any = op.target
-    written = op.replace(results=None, writes=((op.reuse.value, op.results),), reuse=None)
-    if target in _FIRST_OPERAND:
-        return written.replace(target=_FIRST_OPERAND[target])
-    overload = getattr(target.overloadpacket, _POINTWISE.get(target, "out"))
-    keyword = "grad_input" if hasattr(target.overloadpacket, "grad_input") else "out"
-    if target is aten._softmax_backward_data.default:
-        keyword = "grad_input"
-    return written.replace(target=overload, kwargs={**op.kwargs, keyword: op.reuse})
+    changes = {"results": None, "writes": ((op.reuse.value, op.results),), "reuse": None}
+    if op.target in _FIRST_OPERAND:
+        return op.replace(target=_FIRST_OPERAND[op.target], **changes)
+    overload, keyword = _writing_overload(op.target)
+    return op.replace(target=overload, kwargs={**op.kwargs, keyword: op.reuse}, **changes)
+
+
+@functools.cache
+def _writing_overload(target: Any) -> tuple[Any, str]:
+    """The overload that writes into a given tensor, and its keyword for that."""
+    packet = target.overloadpacket
+    is_gradient = hasattr(packet, "grad_input") or target is aten._softmax_backward_data.default
+    return getattr(packet, _POINTWISE.get(target, "out")), "grad_input" if is_gradient else "out"

@@ -11,7 +11,7 @@ from tracesplit.ir import primitives
 from tracesplit.ir.dataflow import dead_after
 from tracesplit.ir.modes import expanded
 from tracesplit.ir.nodes import Op, Value, View, map_arguments
-from tracesplit.ir.randomness import RNG, Draws, keyed
+from tracesplit.ir.randomness import RNG, Draws
 
 
 @contextlib.contextmanager
@@ -27,17 +27,13 @@ def plain_kernels() -> Iterator[None]:
         yield
 
 
-def needed_for(
-    ops: Sequence[Op], wanted: Iterable[Value], known: Collection[Value] = ()
-) -> list[Op]:
-    """The ops that compute `wanted`, with the earlier draws that position their generators."""
-    needed, kept, draws = set(wanted), [], False
+def needed_for(ops: Sequence[Op], wanted: Iterable[Value]) -> list[Op]:
+    """The ops that compute `wanted`."""
+    needed, kept = set(wanted), []
     for op in reversed(ops):
-        random = op.generator is not None
-        if (random and draws) or any(v in needed and v not in known for v in op.defines):
+        if not needed.isdisjoint(op.defines):
             kept.append(op)
             needed.update(op.reads)
-            draws |= random
     return kept[::-1]
 
 
@@ -59,17 +55,28 @@ def pairs(results: Any, returned: Any) -> Iterator[tuple[Value, Any]]:
 
 
 def run(
-    ops: Sequence[Op], known: Mapping[Value, Tensor], keep: Collection[Value], rng: Draws
+    ops: Sequence[Op],
+    known: Mapping[Value, Tensor],
+    keep: Collection[Value],
+    rng: Draws,
+    owned: dict[Value, Tensor] | None = None,
 ) -> dict[Value, Tensor]:
-    """The tensors for `keep`. Others are freed at their last use, and `known` is left intact."""
+    """The tensors for `keep`. Others are freed at their last use, and `known` is left intact.
+
+    `owned` are further tensors to start from, which are taken out of that dict and used up.
+    """
     env = dict(known)
+    if owned:
+        wanted = {value for op in ops for value in op.reads}.union(keep)
+        env.update((value, tensor) for value, tensor in owned.items() if value in wanted)
+        owned.clear()
     for op, dead in zip(ops, dead_after(ops, keep), strict=True):
         for old, new in op.writes:
             is_spent = old in dead and old not in known
             env[new] = env[old] if is_spent else primitives.copy_storage(env[old])
-        returned = call(keyed(op.reading(dict(op.writes))), env, rng)
+        returned = call(op.reading(dict(op.writes)) if op.writes else op, env, rng)
         env.update((v, primitives.conformed(t, v.layout)) for v, t in pairs(op.results, returned))
         del returned
         for value in dead:
-            del env[value]
+            env.pop(value, None)
     return {value: env[value] for value in keep}

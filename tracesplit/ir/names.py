@@ -1,6 +1,7 @@
 """Users' text, made safe to stand in generated code."""
 
 import builtins
+import functools
 import keyword
 import re
 
@@ -19,13 +20,18 @@ class Names:
         self._counts: dict[str, int] = {}
 
     def fresh(self, hint: str) -> str:
-        stem = re.sub(r"[^A-Za-z0-9]+", "_", hint).strip("_")
-        name = stem = stem if stem[:1].isalpha() else f"t{stem}"
+        name = stem = _stem(hint)
         while name in self._taken:
             self._counts[stem] = self._counts.get(stem, 0) + 1
             name = f"{stem}_{self._counts[stem]}"
         self._taken.add(name)
         return name
+
+
+@functools.lru_cache(maxsize=1024)
+def _stem(hint: str) -> str:
+    stem = re.sub(r"[^A-Za-z0-9]+", "_", hint).strip("_")
+    return stem if stem[:1].isalpha() else f"t{stem}"
 
 
 def one_line(text: str) -> str:

@@ -6,13 +6,19 @@ next, which keeps traces functional without changing any of eager's strides.
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
+
+_SEQUENCES = (list, tuple)
+_FAST_PATHS = (0.0, 0.5, 1.0, 2.0, 3.0)
+"""Numbers for which kernels such as `pow` have a quicker way."""
 
 
 class Layout(NamedTuple):
@@ -28,7 +34,7 @@ class Layout(NamedTuple):
     @staticmethod
     def of(tensor: torch.Tensor) -> "Layout":
         flags = tensor.is_conj(), tensor.is_neg()
-        return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device, *flags)
+        return _shared_layout(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, *flags)
 
     @staticmethod
     def contiguous(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> "Layout":
@@ -42,20 +48,12 @@ class Layout(NamedTuple):
     @property
     def span(self) -> int:
         """Bytes from the first element to the end of the last."""
-        if 0 in self.shape:
-            return 0
-        last = sum((n - 1) * step for n, step in zip(self.shape, self.stride, strict=True))
-        return (last + 1) * self.dtype.itemsize
+        return _span(self.shape, self.stride) * self.dtype.itemsize
 
     @property
     def is_dense(self) -> bool:
         """Whether the elements fill the span, with no gap or overlap."""
-        expected = 1
-        for step, n in sorted(zip(self.stride, self.shape, strict=True)):
-            if n > 1 and step != expected:
-                return False
-            expected *= n
-        return True
+        return _is_dense(self.shape, self.stride)
 
     def addresses_like(self, other: "Layout") -> bool:
         """Equality, but for the strides that never move a pointer."""
@@ -66,6 +64,27 @@ class Layout(NamedTuple):
 
     def __str__(self) -> str:
         return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_dense(shape: tuple[int, ...], stride: tuple[int, ...]) -> bool:
+    expected = 1
+    for step, n in sorted(zip(stride, shape, strict=True)):
+        if n > 1 and step != expected:
+            return False
+        expected *= n
+    return True
+
+
+@functools.lru_cache(maxsize=4096)
+def _span(shape: tuple[int, ...], stride: tuple[int, ...]) -> int:
+    return 0 if 0 in shape else 1 + sum((n - 1) * s for n, s in zip(shape, stride, strict=True))
+
+
+@functools.lru_cache(maxsize=4096)
+def _shared_layout(shape: torch.Size, *rest: Any) -> Layout:
+    """A long trace has few distinct layouts, and holds each once."""
+    return Layout(tuple(shape), *rest)
 
 
 def dense_like(layout: Layout, shape: tuple[int, ...]) -> Layout:
@@ -158,16 +177,32 @@ class Modes(NamedTuple):
 _NO_MODES = Modes()
 
 
-@dataclass(frozen=True, eq=False)
+_NO_KWARGS: Mapping[str, Any] = MappingProxyType({})
+_NO_ORIGIN = Origin()
+_CALL_FIELDS = frozenset({"target", "args", "kwargs", "results", "writes"})
+
+
+class Work:
+    """Stands for all ops that do the same work on other data, and is quick to hash."""
+
+    __slots__ = ("__weakref__",)
+
+
+_works: weakref.WeakValueDictionary[tuple[Any, ...], Work] = weakref.WeakValueDictionary()
+
+
+@dataclass(eq=False, slots=True)
 class Op:
+    """It is never changed once made. It is not frozen only because that slows a long trace down."""
+
     target: Callable[..., Any]
     args: tuple[Any, ...]
-    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    kwargs: Mapping[str, Any] = field(default_factory=lambda: _NO_KWARGS)
     results: Any = None
     """Shaped like what `target` returns, with a `Value` for each new tensor and None elsewhere."""
     writes: tuple[tuple[Value, Value], ...] = ()
     """The versions before and after of each storage that the op changes in place."""
-    origin: Origin = field(default_factory=Origin)
+    origin: Origin = _NO_ORIGIN
     generator: int | None = None
     """For a random op: which of the call's generators it draws from."""
     pinned: str = ""
@@ -175,18 +210,38 @@ class Op:
     reuse: View | None = None
     """An operand that can take the result, if nothing reads it later."""
     modes: Modes = _NO_MODES
+    _operands: tuple[View, ...] | None = field(default=None, init=False, repr=False)
+    _reads: tuple[Value, ...] | None = field(default=None, init=False, repr=False)
+    _defines: tuple[Value, ...] | None = field(default=None, init=False, repr=False)
+    _work: Work | None = field(default=None, init=False, repr=False)
 
-    @cached_property
+    @property
     def operands(self) -> tuple[View, ...]:
-        return tuple(leaves((self.args, tuple(self.kwargs.values())), View))
+        if self._operands is None:
+            self._operands = tuple(leaves((*self.args, *self.kwargs.values()), View))
+        return self._operands
 
-    @cached_property
+    @property
     def reads(self) -> tuple[Value, ...]:
-        return tuple(dict.fromkeys(view.value for view in self.operands))
+        if self._reads is None:
+            views = leaves((*self.args, *self.kwargs.values()), View)
+            self._reads = tuple({view.value: None for view in views})
+        return self._reads
 
-    @cached_property
+    @property
     def defines(self) -> tuple[Value, ...]:
-        return (*leaves(self.results, Value), *(new for _, new in self.writes))
+        if self._defines is None:
+            self._defines = (*leaves(self.results, Value), *[new for _, new in self.writes])
+        return self._defines
+
+    @property
+    def work(self) -> Work:
+        """Equal for the same target, layouts and results, whatever the values of most floats."""
+        if self._work is None:
+            results = [(value.layout, value.nbytes) for value in leaves(self.results, Value)]
+            key = *signature(self, exact_floats=False), *results
+            self._work = _works.get(key) or _works.setdefault(key, Work())
+        return self._work
 
     @property
     def name(self) -> str:
@@ -203,19 +258,27 @@ class Op:
         return self.modes != _NO_MODES
 
     def replace(self, **changes: Any) -> "Op":
-        return dataclasses.replace(self, **changes)
+        call = self.target, self.args, self.kwargs, self.results, self.writes
+        op = Op(*call, self.origin, self.generator, self.pinned, self.reuse, self.modes)
+        for name, value in changes.items():
+            setattr(op, name, value)
+        if _CALL_FIELDS.isdisjoint(changes):
+            op._operands, op._reads = self._operands, self._reads
+            op._defines, op._work = self._defines, self._work
+        return op
 
     def with_modes(self, **changes: Any) -> "Op":
         return self.replace(modes=self.modes._replace(**changes))
 
     def map_operands(self, function: Callable[[View], Any]) -> "Op":
         args, kwargs = map_arguments(function, self.args, self.kwargs, View)
-        return self.replace(args=args, kwargs=kwargs)
+        return self.replace(args=args, kwargs=kwargs or _NO_KWARGS)
 
     def reading(self, values: Mapping[Value, Value]) -> "Op":
         """This op with some of the values that it reads replaced."""
-        op = self.map_operands(lambda view: rebased(view, values))
-        return op.replace(writes=tuple((values.get(old, old), new) for old, new in self.writes))
+        args, kwargs = map_arguments(lambda v: rebased(v, values), self.args, self.kwargs, View)
+        writes = tuple([(values.get(old, old), new) for old, new in self.writes])
+        return self.replace(args=args, kwargs=kwargs or _NO_KWARGS, writes=writes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -278,19 +341,23 @@ def rebased(view: View, values: Mapping[Value, Value]) -> View:
     return view if value is None else View(value, view.layout, view.offset)
 
 
-def leaves(tree: Any, kind: type) -> Iterator[Any]:
+def leaves(tree: Any, kind: type) -> list[Any]:
     """The instances of `kind` in nested lists and tuples."""
     if isinstance(tree, kind):
-        yield tree
-    elif type(tree) in (list, tuple):
-        for item in tree:
-            yield from leaves(item, kind)
+        return [tree]
+    instances = []
+    for item in tree if type(tree) in _SEQUENCES else ():
+        if isinstance(item, kind):
+            instances.append(item)
+        elif type(item) in _SEQUENCES:
+            instances += leaves(item, kind)
+    return instances
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any, kind: type) -> Any:
     if isinstance(tree, kind):
         return function(tree)
-    if type(tree) in (list, tuple):
+    if type(tree) in _SEQUENCES:
         return type(tree)([map_leaves(function, item, kind) for item in tree])
     return tree
 
@@ -298,20 +365,28 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, kind: type) -> Any:
 def map_arguments(
     function: Callable[[Any], Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], kind: type
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    mapped = map_leaves(function, args, kind)
-    return mapped, {key: map_leaves(function, item, kind) for key, item in kwargs.items()}
+    mapped = [function(a) if isinstance(a, kind) else map_leaves(function, a, kind) for a in args]
+    return tuple(mapped), {
+        key: map_leaves(function, item, kind) for key, item in kwargs.items()
+    } if kwargs else {}
 
 
 def signature(op: Op, exact_floats: bool = True) -> tuple[Any, ...]:
     """A key shared by the ops that do the same work on other data."""
+    kwargs = _frozen(op.kwargs.items(), exact_floats) if op.kwargs else ()
+    return op.target, _frozen(op.args, exact_floats), kwargs
 
-    def freeze(item: Any) -> Any:
-        if type(item) is View:
-            return item.layout
-        if type(item) in (list, tuple):
-            return tuple([freeze(each) for each in item])
-        if type(item) is float and not exact_floats:
-            return float, item if item in (0.0, 0.5, 1.0, 2.0, 3.0) else None  # Fast paths.
-        return type(item), item  # 1, 1.0 and True promote differently.
 
-    return op.target, freeze(op.args), freeze(tuple(op.kwargs.items()))
+def _frozen(items: Iterable[Any], exact_floats: bool) -> tuple[Any, ...]:
+    keys: list[Any] = []
+    for item in items:
+        kind = type(item)
+        if kind is View:
+            keys.append(item.layout)
+        elif kind in _SEQUENCES:
+            keys.append(_frozen(item, exact_floats))
+        elif kind is float and not exact_floats and item not in _FAST_PATHS:
+            keys.append(float)
+        else:
+            keys.append((kind, item))  # 1, 1.0 and True promote differently.
+    return tuple(keys)

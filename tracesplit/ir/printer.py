@@ -5,7 +5,6 @@ import itertools
 import keyword
 import linecache
 import math
-import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -19,10 +18,9 @@ from tracesplit.ir.dataflow import dead_after
 from tracesplit.ir.loops import Loop
 from tracesplit.ir.modes import expanded
 from tracesplit.ir.names import one_line
-from tracesplit.ir.nodes import Layout, Op, Origin, Value, Variable, View, leaves
+from tracesplit.ir.nodes import Layout, Op, Origin, Value, Variable, View, leaves, rebased
 
 _LITERALS = (int, bool, str, type(None), torch.dtype, torch.layout, torch.memory_format)
-_serial = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -47,25 +45,17 @@ def print_function(
     return Listing("\n".join(printer.lines) + "\n", printer.namespace)
 
 
-def load(listing: Listing, name: str) -> Callable[..., Any]:
-    """The function `name` of the listing. Tracebacks show its lines, and so the user's."""
-    filename = f"<tracesplit {name} {next(_serial)}>"
-    namespace = dict(listing.namespace)
-    exec(compile(listing.text, filename, "exec"), namespace)
-    function = namespace.pop(name)
-    linecache.cache[filename] = (len(listing.text), None, listing.text.splitlines(True), filename)
-    weakref.finalize(function, linecache.cache.pop, filename, None)
-    return function
-
-
 class _Printer:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.namespace: dict[str, Any] = {"torch": torch}
         self.constants: dict[Any, str] = {}
+        self.kernels: dict[Any, str] = {}
         self.loops: dict[Loop, str] = {}
         self.origin = Origin()
         self.depth = 1
+        self.written: dict[Value, Value] = {}
+        """The op that is being printed names what it overwrites by the new versions."""
 
     def emit(self, line: str) -> None:
         self.lines.append("    " * self.depth + line)
@@ -121,14 +111,14 @@ class _Printer:
             self.emit(f"# {_describe(op.origin)}")
         for old, new in op.writes:
             self.emit(f"{new.name} = {self.view(View(old, new.layout))}")
-        if op.writes:
-            op = op.map_operands(functools.partial(_after_write, dict(op.writes)))
+        self.written = dict(op.writes)
         target, args = expanded(op)
         call = f"{self.callable(target)}({self.arguments(args, op.kwargs)})"
-        if any(leaves(op.results, Value)):
+        if leaves(op.results, Value):
             call = f"{_pattern(op.results)} = {call}"
-        layouts = ", ".join(str(value.layout) for value in op.defines)
-        where = one_line(op.origin.source.replace("\\", "/").rpartition("/")[2])
+        self.written = {}
+        layouts = ", ".join(_text_of(value.layout) for value in op.defines)
+        where = _short_source(op.origin.source)
         self.emit(f"{call}  # {layouts} {where}".rstrip(" #"))
 
     def arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
@@ -140,7 +130,7 @@ class _Printer:
 
     def expression(self, item: Any) -> str:
         if isinstance(item, View):
-            return self.view(item)
+            return self.view(rebased(item, self.written))
         if isinstance(item, Value | Variable):
             return item.name
         if type(item) in _LITERALS or (type(item) is float and math.isfinite(item)):
@@ -164,7 +154,9 @@ class _Printer:
 
     def callable(self, target: Callable[..., Any]) -> str:
         if isinstance(target, _torch.OpOverload):
-            return self.bind(_path(target), _torch.kernel(target))
+            if target not in self.kernels:
+                self.kernels[target] = self.bind(_path(target), _torch.kernel(target))
+            return self.kernels[target]
         if isinstance(target, Loop):
             return self.loops.setdefault(target, f"loop__{len(self.loops) + 1}")
         return self.bind(("ts", target.__name__), target)
@@ -178,6 +170,8 @@ class _Printer:
 
     def view(self, view: View) -> str:
         name, base, layout = view.value.name, view.value.layout, view.layout
+        if layout is base and not (view.offset or view.step):
+            return name
         same_elements = layout[2:] == base[2:]
         if not same_elements or view.offset or view.step:
             moving = Variable(f"{view.offset} + {view.step} * chunk".removeprefix("0 + "))
@@ -199,10 +193,6 @@ def _hands_over(op: Op | None) -> bool:
     return op is not None and op.target is primitives.hand_over
 
 
-def _after_write(versions: dict[Value, Value], view: View) -> View:
-    return View(versions[view.value], view.layout, view.offset) if view.value in versions else view
-
-
 def _is_plain(layout: Layout) -> bool:
     plain = Layout.contiguous(layout.shape, layout.dtype, layout.device)
     return bool(layout.shape) and layout.numel > 0 and layout == plain
@@ -216,9 +206,17 @@ def _path(op: Any) -> tuple[str, ...]:
 def _pattern(results: Any) -> str:
     if isinstance(results, Value):
         return results.name
-    if not any(leaves(results, Value)):
+    if not leaves(results, Value):
         return "_"
     return f"[{', '.join(_pattern(each) for each in results)}]"
+
+
+_text_of = functools.lru_cache(maxsize=4096)(Layout.__str__)
+
+
+@functools.lru_cache(maxsize=4096)
+def _short_source(source: str) -> str:
+    return one_line(source.replace("\\", "/").rpartition("/")[2])
 
 
 @functools.lru_cache(maxsize=4096)

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from tracesplit.ir.loader import load, no_collections
 from tracesplit.ir.nodes import Op, Value, Variable
-from tracesplit.ir.printer import Listing, load, print_function
+from tracesplit.ir.printer import Listing, print_function
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +25,8 @@ class Trace:
 
     @cached_property
     def function(self) -> Callable[..., Any]:
-        return load(self.listing(), self.name)
+        with no_collections():
+            return load(self.listing(), self.name)
 
     def __str__(self) -> str:
         return self.listing().text

@@ -7,7 +7,14 @@ A fact from the real kernel outranks a guess, and nothing here changes a user's 
 from tracesplit.kernels.devices import devices_of, size_on
 from tracesplit.kernels.facts import Cost
 from tracesplit.kernels.inference import correct, infer
-from tracesplit.kernels.measuring import cost_of, extrapolate, footprint, is_measuring, measure
+from tracesplit.kernels.measuring import (
+    cost_of,
+    extrapolate,
+    footprint,
+    is_measuring,
+    measure,
+    mistraced,
+)
 from tracesplit.kernels.operands import Operands
 
 __all__ = [
@@ -21,5 +28,6 @@ __all__ = [
     "infer",
     "is_measuring",
     "measure",
+    "mistraced",
     "size_on",
 ]

@@ -1,8 +1,11 @@
 """Which devices a step uses, and their clocks and allocators. Measuring resets no statistic."""
 
 import contextlib
+import ctypes
+import functools
 import itertools
 import os
+import platform
 import time
 from collections.abc import Collection, Iterable, Iterator
 
@@ -19,13 +22,15 @@ _BLOCK = 512
 _warm: set[torch.Stream] = set()
 
 
+@functools.cache
 def is_accelerator(device: torch.device) -> bool:
     return device.type not in ("cpu", "meta")
 
 
 def devices_of(ops: Iterable[Op]) -> tuple[torch.device, ...]:
     """The devices whose memory counts: those that the ops use, and the CPU only if it is alone."""
-    used = dict.fromkeys(v.layout.device for op in ops for v in (*op.defines, *op.reads))
+    layouts = {id(v.layout): v.layout for op in ops for v in (*op.defines, *op.reads)}
+    used = dict.fromkeys(layout.device for layout in layouts.values())
     return tuple(device for device in used if device.type != "cpu") or (CPU,)
 
 
@@ -57,6 +62,16 @@ def free_bytes(device: torch.device) -> int:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
     except (AttributeError, ValueError):
         return 2**33
+
+
+def release_host_memory() -> None:
+    """Gives the system back what glibc has kept of the blocks that measuring freed.
+
+    It keeps them for the thread that freed them, which has ended, and so the step would not reuse
+    them. Other C libraries have no such call, and a user who has set when to trim is left alone.
+    """
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_TRIM_THRESHOLD_" not in os.environ:
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def has_statistics(device: torch.device) -> bool:

@@ -1,14 +1,15 @@
 """The store of what is known about kernels, keyed on everything that picks one."""
 
 import enum
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
 from tracesplit import _torch
-from tracesplit.ir import Layout, Op, Value
-from tracesplit.ir.nodes import leaves, signature
+from tracesplit.ir import Layout, Modes, Op
+from tracesplit.ir.nodes import signature
 
 _MOST_FACTS = 200_000
 
@@ -56,26 +57,20 @@ Key = tuple[Any, ...]
 
 def outcome_key(op: Op) -> Key:
     """A float argument can decide a shape, as in `arange`, so here its exact value counts."""
-    return Outcome, signature(op), _settings(op)
+    return signature(op), _settings(op.modes)
 
 
-def cost_key(op: Op) -> Key:
-    """It has the traced results, since a cost also says whether the real ones are the same."""
-    results = tuple((value.layout, value.nbytes) for value in leaves(op.results, Value))
-    return (
-        Cost,
-        signature(op, exact_floats=False),
-        _settings(op),
-        _torch.float32_precisions(),
-        results,
-    )
+def cost_keys(ops: Iterable[Op]) -> list[Key]:
+    """They have the traced results, since a cost also says whether the real ones are the same."""
+    usual, precisions = _settings(Modes()), _torch.float32_precisions()
+    return [(op.work, _settings(op.modes) if op.has_modes else usual, precisions) for op in ops]
 
 
-def _settings(op: Op) -> tuple[Any, ...]:
-    """Those under which the op runs: the caller's, but for what its modes set."""
+def _settings(modes: Modes) -> tuple[Any, ...]:
+    """Those under which an op runs: the caller's, but for what its modes set."""
     switches = _torch.kernel_settings()
-    switches.update(op.modes.settings)
-    return op.modes.default_dtype or torch.get_default_dtype(), *switches.values()
+    switches.update(modes.settings)
+    return modes.default_dtype or torch.get_default_dtype(), *switches.values()
 
 
 class Facts:

@@ -21,7 +21,7 @@ from tracesplit.ir.nodes import leaves, map_arguments, map_leaves, signature
 from tracesplit.ir.operators import family
 from tracesplit.ir.randomness import default_generator, preserved, takes_generator
 from tracesplit.kernels import op_table
-from tracesplit.kernels.devices import CPU, devices_of, is_accelerator
+from tracesplit.kernels.devices import CPU, devices_of, free_bytes, is_accelerator
 from tracesplit.kernels.facts import FACTS, Alias, Basis, Fresh, Key, Outcome, outcome_key
 from tracesplit.kernels.operands import Operands, must_be_real, sample
 
@@ -30,9 +30,9 @@ _LARGEST_TRIAL = 256 * 2**20
 
 def infer(op: Op) -> Outcome:
     key = outcome_key(op)
-    if FACTS.best(key) is None:
-        FACTS.add(key, _infer(op), Basis.GUESS)
-    return FACTS.best(key)
+    if (outcome := FACTS.best(key)) is None:
+        FACTS.add(key, outcome := _infer(op), Basis.GUESS)
+    return outcome
 
 
 def correct(ops: Iterable[Op], operands: Operands) -> set[Key]:
@@ -49,17 +49,22 @@ def correct(ops: Iterable[Op], operands: Operands) -> set[Key]:
 
     def is_as_traced(op: Op, outcome: Outcome | None) -> bool:
         traced = [Fresh(value.layout, value.nbytes) for value in leaves(op.results, Value)]
-        return outcome is None or traced == list(leaves(outcome.results, Fresh))
+        return outcome is None or traced == leaves(outcome.results, Fresh)
 
     return {key for op, key in keys.items() if not is_as_traced(op, FACTS.from_run(key))}
 
 
 def _infer(op: Op) -> Outcome:
     tags = getattr(op.target, "tags", ())
-    name, on_accelerator = family(op), is_accelerator(devices_of([op])[0])
+    name, device = family(op), devices_of([op])[0]
     if name in op_table.FAKES_UNSAFE:
         return _for_any_strides(op)
-    if on_accelerator and name in op_table.KEEPS_A_RESERVE:
+    nbytes = sum(view.layout.span for view in op.operands)
+    if (
+        name in op_table.KEEPS_A_RESERVE
+        and is_accelerator(device)
+        and 3 * nbytes <= free_bytes(device)
+    ):
         return _on_real_kernel(op, {})
     try:
         with (
@@ -79,13 +84,12 @@ def _infer(op: Op) -> Outcome:
                 f"The shape that {op.name} returns depends on the data. Keep shapes fixed, "
                 f"with torch.where or a mask. {GRAPH_BREAK}"
             ) from None
-        is_small = sum(view.layout.span for view in op.operands) <= _LARGEST_TRIAL
         if not op.name.startswith("aten."):
             raise Untraceable(
                 f"{op.name} failed on fake tensors ({error}). "
                 "Give it a fake kernel with torch.library.register_fake"
             ) from error
-        if not is_small:
+        if nbytes > _LARGEST_TRIAL:
             raise
     return _on_made_up_operands(op)  # If the call is wrong, this raises what eager raises.
 
@@ -160,7 +164,7 @@ def _fake(view: View) -> torch.Tensor:
 
 def _observe(op: Op, make: Callable[[View], torch.Tensor]) -> Outcome:
     args, kwargs = map_arguments(make, op.args, op.kwargs, View)
-    operands = list(leaves((args, tuple(kwargs.values())), torch.Tensor))
+    operands = leaves((args, tuple(kwargs.values())), torch.Tensor)
     if takes_generator(op.target):
         kwargs["generator"] = None
     returned = op.target(*args, **kwargs)

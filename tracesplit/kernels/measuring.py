@@ -7,7 +7,7 @@ slice of forward that computes an op's indices.
 import contextlib
 import math
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -26,11 +26,13 @@ from tracesplit.ir.randomness import default_generator, preserved, takes_generat
 from tracesplit.kernels import devices
 from tracesplit.kernels.devices import CPU, devices_of
 from tracesplit.kernels.estimates import estimate, widened_bytes
-from tracesplit.kernels.facts import FACTS, Basis, Cost, Key, cost_key
-from tracesplit.kernels.operands import Operands, Slice, operand
+from tracesplit.kernels.facts import FACTS, Basis, Cost, Key, cost_keys
+from tracesplit.kernels.operands import Operands, Slice, operand, should_be_real, takes_full_mask
 
 _REPEAT_FOR = 0.03
 """A first run pays for cold caches, so quick ops run again until this many seconds have passed."""
+_SETTLED = 0.7
+"""A run that takes more than this share of the best time so far is the last."""
 _SUSPECT = 4
 """A time this far above the estimate may be page faults, and gets longer to come down."""
 _LARGE = 2**20
@@ -38,7 +40,19 @@ _LARGE = 2**20
 
 def cost_of(op: Op) -> Cost:
     """The measured cost if there is one, and else an estimate."""
-    return FACTS.best(cost_key(op)) or estimate(op)
+    return costs_of([op])[0]
+
+
+def costs_of(ops: Sequence[Op]) -> list[Cost]:
+    keys = cost_keys(ops)
+    distinct = dict(zip(keys, ops, strict=True))
+    costs = {key: FACTS.best(key) or estimate(op) for key, op in distinct.items()}
+    return [costs[key] for key in keys]
+
+
+def mistraced(ops: Sequence[Op]) -> list[Op]:
+    """The ops whose results have been seen in other layouts than they were traced with."""
+    return [op for op, cost in zip(ops, costs_of(ops), strict=True) if cost.layouts is False]
 
 
 def extrapolate(ops: Iterable[Op]) -> None:
@@ -46,7 +60,7 @@ def extrapolate(ops: Iterable[Op]) -> None:
     kinds: dict[Any, dict[Any, Op]] = {}
     for op in unrolled(ops):
         name = op.name.replace("addmm_", "mm").replace("baddbmm_", "bmm").split(".")[:2]
-        kinds.setdefault((*name, op.origin.source), {})[cost_key(op)] = op
+        kinds.setdefault((*name, op.origin.source), {})[cost_keys([op])[0]] = op
     for kind in kinds.values():
         guesses = {key: estimate(op) for key, op in kind.items()}
         if measured := [key for key in kind if FACTS.from_run(key)]:
@@ -68,13 +82,15 @@ def measure(
     With `may_skip`, an op that runs out of memory is left for later: no plan may need it.
     """
     ops = list(unrolled(ops))
-    keys = {op: cost_key(op) for op in ops}
-    new: dict[Key, Op] = {}
+    keys = dict(zip(ops, cost_keys(ops), strict=True))
+    equal: dict[Key, list[Op]] = {}
     for op, key in keys.items():
-        if FACTS.from_run(key) or not _can_run(op):
-            continue
-        if key not in new or operands.depth(op) < operands.depth(new[key]):
-            new[key] = op
+        equal.setdefault(key, []).append(op)
+    new = {
+        key: min(same, key=operands.depth) if should_be_real(same[0]) else same[0]
+        for key, same in equal.items()
+        if not FACTS.from_run(key) and _can_run(same[0])
+    }
     if not new:
         return {}
     ceiling = min(ceiling, *map(devices.free_bytes, devices_of(new.values())))
@@ -228,12 +244,17 @@ def _run(op: Op, real: Mapping[Value, Tensor]) -> Cost:
             if spent > _REPEAT_FOR * (10 if is_odd else 1):
                 break
             again = timed()[0]
+            has_settled = again > _SETTLED * seconds and not is_odd
             seconds, spent = min(seconds, again), spent + again
+            if has_settled:
+                break
     if not peaks:
         return Cost(seconds, estimate(op).workspace, layouts)
-    results = list(leaves(op.results, Value))
+    results = leaves(op.results, Value)
     beyond = (peak - sum(devices.size_on(v, [d]) for v in results) for d, peak in peaks.items())
-    return Cost(seconds, max(0, *beyond), layouts)
+    # A full mask was made beside the caller's own, and the first call needs the room for that.
+    masks = [view for view in operands if view.value in real and takes_full_mask(op, view)]
+    return Cost(seconds, max(0, *beyond) + sum(view.layout.span for view in masks), layouts)
 
 
 def _matches(results: Any, returned: Any, operands: Iterable[Tensor]) -> bool:

@@ -75,12 +75,17 @@ _FACTORISATIONS = (
     "det",
 )
 
-_PUTS = frozenset({"index_put", "_index_put_impl", "_unsafe_index_put", "put"})
+PUTS = frozenset({"index_put", "_index_put_impl", "_unsafe_index_put", "put"})
 _OVERWRITES = frozenset({"scatter", "index_copy"})
 _RACES = frozenset({"max_unpool2d", "max_unpool3d", "median", "nanmedian", "kthvalue"})
 _SUMS_IN_ANY_ORDER = frozenset(
     {"index_add", "scatter_add", "cumsum", "cumprod", "logcumsumexp", "histc", "bincount"}
 )
+_MAY_VARY = frozenset(
+    {*PUTS, *_OVERWRITES, *_RACES, *_SUMS_IN_ANY_ORDER}
+    | {"convolution", "nll_loss2d_forward", "scatter_reduce", "index_reduce"}
+)
+_NUMBERS = (int, float, complex)
 _INDICES = (torch.int32, torch.int64)
 
 NONDETERMINISTIC = "its kernel is not deterministic, so a rerun could lead to other choices"
@@ -93,6 +98,7 @@ COLLECTIVE_ALIASES = frozenset({"wait_tensor", "_wrap_tensor_autograd"})
 VALUE_READERS = frozenset({"_local_scalar_dense", "equal", "allclose", "is_nonzero"})
 
 
+@functools.cache
 def short_name(op: _torch.OpOverload) -> str:
     return op.overloadpacket.__name__
 
@@ -120,8 +126,13 @@ def written(op: _torch.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
     return [bound.get(name) for name in names]
 
 
+@functools.cache
+def has_tag(op: _torch.OpOverload, name: str) -> bool:
+    return getattr(torch.Tag, name) in op.tags
+
+
 def is_random(op: _torch.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    if torch.Tag.nondeterministic_seeded not in op.tags:
+    if not has_tag(op, "nondeterministic_seeded"):
         return False
     takes_dropout = any(a.name == "dropout_p" for a in _torch.schema(op).arguments)
     return not takes_dropout or bind(op, args, kwargs).get("dropout_p", 0.0) != 0.0
@@ -136,13 +147,15 @@ def reads_offset(op: _torch.OpOverload, args: tuple[Any, ...], kwargs: dict[str,
 
 def scalar_bytes(op: _torch.OpOverload, args: tuple[Any, ...]) -> int:
     """The size of the Python numbers that this call takes in the place of tensors."""
-    pairs = zip(_torch.schema(op).arguments, args, strict=False)
     numbers = [
-        arg
-        for a, arg in pairs
-        if isinstance(arg, int | float | complex) and str(a.type) == "Tensor"
+        args[i] for i in _tensor_positions(op) if i < len(args) and isinstance(args[i], _NUMBERS)
     ]
-    return sum(16 if isinstance(number, complex) else 8 for number in numbers)
+    return sum([16 if isinstance(number, complex) else 8 for number in numbers])
+
+
+@functools.cache
+def _tensor_positions(op: _torch.OpOverload) -> tuple[int, ...]:
+    return tuple(i for i, a in enumerate(_torch.schema(op).arguments) if str(a.type) == "Tensor")
 
 
 def why_pinned(op: Op, is_forward: bool) -> str:
@@ -167,14 +180,14 @@ def is_nondeterministic(op: Op) -> bool:
     """Whether a second run on the same operands could give other bits. This follows the list in the
     documentation of `torch.use_deterministic_algorithms`."""
     name = family(op)
-    if not op.defines or torch.are_deterministic_algorithms_enabled():
+    if name not in _MAY_VARY or not op.defines or torch.are_deterministic_algorithms_enabled():
         return False
     layout = op.defines[0].layout
     if layout.device.type in ("cpu", "meta"):
-        is_sum = name in _PUTS and argument(op, "accumulate")
+        is_sum = name in PUTS and argument(op, "accumulate")
         return bool(is_sum) and torch.get_num_threads() > 1
     is_float = layout.dtype.is_floating_point or layout.dtype.is_complex
-    if name in _PUTS or name in _OVERWRITES:  # Repeated indices race, unless they bring one value.
+    if name in PUTS or name in _OVERWRITES:  # Repeated indices race, unless they bring one value.
         has_indices = any(view.layout.dtype in _INDICES for view in op.operands[1:])
         source = op.operands[-1].layout
         return (

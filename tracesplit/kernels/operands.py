@@ -5,6 +5,7 @@ offsets, pivots or seeds could end the process with a device-side assert, or giv
 Those are computed from the call's own inputs, by the slice of the trace that leads to them.
 """
 
+import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -15,9 +16,10 @@ from torch import Tensor
 from tracesplit import _torch
 from tracesplit.ir import Joint, Layout, Op, Value, View, dataflow, interpreter, primitives
 from tracesplit.ir.loops import unrolled
-from tracesplit.ir.operators import family
-from tracesplit.ir.randomness import Draws, default_generator, preserved
+from tracesplit.ir.operators import argument, family
+from tracesplit.ir.randomness import Draws, default_generator, keyed, preserved
 from tracesplit.kernels import op_table
+from tracesplit.kernels.devices import CPU, devices_of
 
 _SHARED_RUN = 16
 """Ops share a run of the slice while their operands take at most the largest's bytes over this."""
@@ -35,14 +37,37 @@ def _is_float(layout: Layout) -> bool:
     return layout.dtype.is_floating_point or layout.dtype.is_complex
 
 
+def _takes_any_values(op: Op) -> bool:
+    target: Any = op.target
+    if not isinstance(target, _torch.OpOverload) or op_table.has_tag(target, "pointwise"):
+        return True
+    return target.namespace == "aten" and family(op) in op_table.TAKES_ANY_INTEGERS
+
+
 def must_be_real(op: Op) -> list[Value]:
     """The values that the op may crash on, unless they are the program's own."""
-    target: Any = op.target
-    if not isinstance(target, _torch.OpOverload) or torch.Tag.pointwise in target.tags:
+    if _takes_any_values(op):
         return []
-    if target.namespace == "aten" and family(op) in op_table.TAKES_ANY_INTEGERS:
-        return []
-    return list(dict.fromkeys(view.value for view in op.operands if not _is_float(view.layout)))
+    views = [view for view in op.operands if not _is_float(view.layout)]
+    return list(dict.fromkeys(view.value for view in views if not takes_full_mask(op, view)))
+
+
+def takes_full_mask(op: Op, view: View) -> bool:
+    """Whether the operand can be all true. Workspace is largest then, and later data may be so."""
+    if view.layout.dtype != torch.bool or not op.name.startswith("aten.") or _takes_any_values(op):
+        return False
+    name, whole = family(op), op.operands[0].layout
+    if name == "masked_scatter":
+        return argument(op, "source").layout.numel >= whole.numel
+    if name == "masked_scatter_backward":
+        return math.prod(argument(op, "sizes")) >= whole.numel
+    if name in op_table.PUTS and name != "put":
+        masks = [i.layout if i and i.layout.dtype == torch.bool else None for i in op.args[1]]
+        trailing = len(whole.shape) - sum(len(mask.shape) if mask else 1 for mask in masks)
+        values = argument(op, "values").layout.shape
+        is_single = sum(index is not None for index in op.args[1]) == 1
+        return is_single and math.prod(values[: max(len(values) - trailing, 0)]) == 1
+    return True
 
 
 def should_be_real(op: Op) -> Sequence[Value]:
@@ -57,10 +82,24 @@ def should_be_real(op: Op) -> Sequence[Value]:
 
 def operand(op: Op, view: View, real: Mapping[Value, Tensor], is_written: bool) -> Tensor:
     """The real tensor if there is one, and never one that the op could spoil."""
-    if view.value not in real or (is_written and view.value not in should_be_real(op)):
+    if view.value not in real:
+        return sample(view.layout, 0 if view.value in must_be_real(op) else 1)
+    if takes_full_mask(op, view) or (is_written and view.value not in should_be_real(op)):
         return sample(view.layout)
     tensor = primitives.apply_view(view, real[view.value].detach())
     return primitives.copy_storage(tensor) if is_written else tensor
+
+
+def _picks_valid_indices(op: Op) -> bool:
+    """Pooling, `topk` and the like do for any floats. A cast or a comparison can give anything."""
+    is_pointwise = torch.Tag.pointwise in getattr(op.target, "tags", ())
+    return (
+        op.name.startswith("aten.") and not is_pointwise and family(op) not in ("_to_copy", "copy")
+    )
+
+
+def _sources(ops: Sequence[Op]) -> set[Value]:
+    return {value for op in ops for value in op.reads}.difference(dataflow.producers(ops))
 
 
 class Slice(NamedTuple):
@@ -69,6 +108,9 @@ class Slice(NamedTuple):
     wanted: frozenset[Value]
     ops: tuple[Op, ...]
     peak: int
+
+
+_NOTHING = Slice(frozenset(), (), 0)
 
 
 class Operands:
@@ -111,19 +153,23 @@ class Operands:
     def slices(self, ops: Sequence[Op], ceiling: int) -> Iterator[tuple[Slice, list[Op]]]:
         """The ops in groups, each with the slice that gives their real operands in `ceiling` bytes.
 
-        An op is left out if what must be real cannot be had.
+        Where that would take more, or a collective, an op gets the indices that made-up floats lead
+        to. Failing that it gets zeros on the CPU, where a bad index raises, and else is left out.
         """
         wanted = {op: self.to_compute(should_be_real(op)) for op in ops}
-        yield Slice(frozenset(), (), 0), [op for op in ops if not wanted[op]]
+        yield _NOTHING, [op for op in ops if not wanted[op]]
         for group in self._groups([op for op in ops if wanted[op]], wanted):
             shared = self._slice([value for op in group for value in wanted[op]], ceiling)
             if shared:
                 yield shared, group
                 continue
             for op in group:
-                own = self._slice(wanted[op], ceiling)
-                if own := own or self._slice(self.to_compute(must_be_real(op)), ceiling):
+                indices = self.to_compute(must_be_real(op))
+                own = self._slice(wanted[op], ceiling) or self._slice(indices, ceiling)
+                if own := own or self._slice(indices, ceiling, makes_up_floats=True):
                     yield own, [op]
+                elif devices_of([op]) == (CPU,):
+                    yield _NOTHING, [op]
 
     def _groups(self, ops: list[Op], wanted: Mapping[Op, list[Value]]) -> Iterator[list[Op]]:
         if not ops:
@@ -142,7 +188,9 @@ class Operands:
             held += nbytes
         yield group
 
-    def _slice(self, wanted: Collection[Value], ceiling: int) -> Slice | None:
+    def _slice(
+        self, wanted: Collection[Value], ceiling: int, makes_up_floats: bool = False
+    ) -> Slice | None:
         needed: set[Op] = set()
         pending = list(wanted)
         while pending:
@@ -151,25 +199,33 @@ class Operands:
                 return None
             if op not in needed:
                 needed.add(op)
-                pending += self.to_compute(op.reads)
+                reads = self.to_compute(op.reads)
+                if makes_up_floats and any(_is_float(value.layout) for value in reads):
+                    if not _picks_valid_indices(op):
+                        return None
+                    reads = [value for value in reads if not _is_float(value.layout)]
+                pending += reads
         ops = tuple(sorted(needed, key=self._position.__getitem__))
-        live = peak = 0
+        live = peak = sum(value.nbytes for value in _sources(ops) if value not in self.at_hand)
         for op, dead in zip(ops, dataflow.dead_after(ops, set(wanted)), strict=True):
             live += sum(value.nbytes for value in op.defines)
             peak = max(peak, live)
-            live -= sum(value.nbytes for value in self.to_compute(dead))
+            live -= sum(value.nbytes for value in dead if value not in self.at_hand)
         return Slice(frozenset(wanted), ops, peak) if peak <= ceiling else None
 
     def computed(self, piece: Slice) -> dict[Value, Tensor]:
         """Runs a slice. Its random ops draw any numbers, and advance no generator."""
-        reads = {value for op in piece.ops for value in op.reads}
-        known = {value: self.at_hand[value] for value in reads if value in self.at_hand}
-        known |= {
-            value: sample(value.layout)
-            for value in reads - known.keys()
-            if value in self._gradients
-        }
-        devices = {value.layout.device for op in piece.ops for value in op.defines}
-        ops = [op.replace(generator=None) for op in piece.ops]
-        with preserved([*map(default_generator, devices)]):
-            return interpreter.run(ops, known, piece.wanted, Draws(()))
+        at_hand = self.at_hand
+        known = {v: at_hand[v] if v in at_hand else sample(v.layout) for v in _sources(piece.ops)}
+        devices = list({value.layout.device for op in piece.ops for value in op.defines})
+
+        def on_default_generator(op: Op) -> Op:
+            slot = devices.index(op.defines[0].layout.device)
+            return op if op.generator is None else keyed(op.replace(generator=slot))
+
+        ops, generators = (
+            [*map(on_default_generator, piece.ops)],
+            [*map(default_generator, devices)],
+        )
+        with preserved(generators):
+            return interpreter.run(ops, known, piece.wanted, Draws(generators))

@@ -6,10 +6,19 @@ One simulator judges every schedule. Nothing in this package imports torch.
 from tracesplit.partitioner.bound import least_time
 from tracesplit.partitioner.plan import Plan
 from tracesplit.partitioner.problem import Packing, Pool, Problem, Schedule, Task
-from tracesplit.partitioner.search import eager_plan, peak_plans, resume, safe_plans, saved_plans
+from tracesplit.partitioner.search import (
+    Caps,
+    best_plan,
+    eager_plan,
+    peak_plans,
+    resume,
+    safe_plans,
+    saved_plans,
+)
 from tracesplit.partitioner.simulator import Simulation, simulate
 
 __all__ = [
+    "Caps",
     "Packing",
     "Plan",
     "Pool",
@@ -17,6 +26,7 @@ __all__ = [
     "Schedule",
     "Simulation",
     "Task",
+    "best_plan",
     "eager_plan",
     "least_time",
     "peak_plans",

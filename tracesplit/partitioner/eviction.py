@@ -6,6 +6,7 @@ simulator judges the result.
 """
 
 import bisect
+import copy
 import heapq
 import itertools
 from collections.abc import Iterator
@@ -18,6 +19,8 @@ from tracesplit.partitioner.simulator import Instance
 
 # A rebuild longer than this is not priced further, which keeps a round linear in the step.
 _LONGEST_REBUILD = 256
+# Once a round has looked at this many storages for each task, it prices short rebuilds only.
+_EFFORT, _SHORT_REBUILD = 4, 16
 
 
 class _Gap(NamedTuple):
@@ -55,8 +58,11 @@ class _Round:
         self.between_passes = between_passes
         self.memory = trial.simulation.memory
         self.policy = trial.policy.copy()
+        self.could_keep = False
+        """Whether the last rebuild that was priced reruns something smaller than it frees."""
         self.evicted: set[int] = set()
         self.relied_on: set[int] = set()
+        self.effort = _EFFORT * self.problem.length + 20 * _LONGEST_REBUILD
         self.unpacked = {p.packed: p for p in self.problem.packings}
 
     def hot_spots(self) -> Iterator[tuple[int, int]]:
@@ -77,8 +83,12 @@ class _Round:
         problem, moments = self.problem, self.trial.moments
         # A storage is rebuilt at the start of its reader's moment, so that must be a later one.
         reach = [moments[spot] - self.between_passes for spot in spots]
+        first_spot, last_spot = spots[0] - self.between_passes, spots[-1]
         for instance in self.trial.simulation.instances:
-            if not instance.uses or instance.death <= spots[0] - self.between_passes:
+            if instance.birth >= last_spot:
+                break
+            is_brief = instance.death - instance.birth < 2 - self.between_passes
+            if is_brief or instance.death <= first_spot or not instance.uses:
                 continue
             packing = self.unpacked.get(instance.storage)
             if (packing.storage if packing else instance.storage) not in problem.rebuildable:
@@ -149,11 +159,14 @@ class _Round:
                 if problem.resumed is None:
                     gain = size - problem.sizes[packing.packed]
                     moves.append(_Move(unpack + tasks[packing.pack].time, gain, packs=True))
-        for keep_below in (size // 16, size):
-            move = self.rebuild(storage, size, gap, spot, keep_below)
-            if move is not None:
-                move.cost = max(move.cost - refund, 0.0)
-                moves.append(move)
+        self.could_keep = False
+        first = self.rebuild(storage, size, gap, spot, keep_below=size // 16)
+        second = (
+            self.rebuild(storage, size, gap, spot, size) if self.could_keep else copy.copy(first)
+        )
+        for move in filter(None, (first, second)):
+            move.cost = max(move.cost - refund, 0.0)
+            moves.append(move)
         return [move for move in moves if move.gain > 0]
 
     def rebuild(
@@ -166,15 +179,19 @@ class _Round:
         deadline = trial.position(trial.moments[gap.end] + 1)
         seen, pending = set(problem.tasks[first].writes), [first]
         early_bytes, early_time = 0, 0.0
+        longest = _LONGEST_REBUILD if self.effort > 0 else _SHORT_REBUILD
         while pending:
             reader = pending.pop()
             for source in problem.tasks[reader].reads:
                 if source in seen:
                     continue
                 seen.add(source)
+                self.effort -= 1
                 instances = trial.instances_of.get(source, ())
-                before = [instance for instance in instances if instance.birth < deadline]
-                last = before[-1] if before else None
+                before = len(instances)
+                while before and instances[before - 1].birth >= deadline:
+                    before -= 1
+                last = instances[before - 1] if before else None
                 if last and self.is_unusable(last, reader, gap):
                     last = None
                 source_size = problem.sizes[source]
@@ -185,16 +202,17 @@ class _Round:
                 elif last and (source_size < keep_below or source not in problem.rebuildable):
                     move.kept.append(last)
                     move.gain -= source_size
-                elif len(seen) > _LONGEST_REBUILD or source not in problem.rebuildable:
+                elif len(seen) > longest or source not in problem.rebuildable:
                     return None
                 else:
+                    self.could_keep |= bool(last) and source_size < size
                     task = problem.tasks[problem.producer[source]]
                     pending.append(problem.producer[source])
                     move.dropped.append(source)
                     seen.update(task.writes)
-                    if len(before) < len(instances):  # It is rerun later anyway.
+                    if before < len(instances):  # It is rerun later anyway.
                         early_time += task.time
-                        early_bytes += source_size * (instances[len(before)].death > deadline)
+                        early_bytes += source_size * (instances[before].death > deadline)
                     else:
                         move.cost += task.time
         if early_bytes and not self.between_passes:
@@ -207,9 +225,10 @@ class _Round:
         problem, (order, boundary) = self.problem, self.trial.schedule
         if instance.storage in problem.volatile and instance.birth < boundary <= gap.end:
             return True
-        packing = problem.packing_of.get(instance.storage)
-        is_unpacked = packing and instance.birth >= 0 and order[instance.birth] == packing.unpack
-        return bool(packing and is_unpacked and not packing.serves(reader))
+        if (packing := problem.packing_of.get(instance.storage)) is None:
+            return False
+        is_unpacked = instance.birth >= 0 and order[instance.birth] == packing.unpack
+        return is_unpacked and not packing.serves(reader)
 
     def apply(self, move: _Move, gap: _Gap, spot: int) -> None:
         trial, instance = self.trial, gap.instance

@@ -4,12 +4,11 @@ Nodes on the sink's side are needed after that moment. A storage there is either
 the arc from its producer, or made again, which cuts the arc from the source to its producer.
 """
 
-import functools
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import networkx as nx
-from networkx.algorithms.flow import boykov_kolmogorov
+from networkx.algorithms.flow import boykov_kolmogorov, build_residual_network
 
 from tracesplit.partitioner.problem import Problem
 
@@ -73,7 +72,7 @@ def min_cut(
             for reader in later_readers.get(storage, ()):
                 read(storage, reader, _SINK)
 
-    ticks, needed = _solve(tuple(arcs))
+    ticks, needed = _solve(arcs)
     wanted = {key for key, number in nodes.items() if number in needed}
     whole_storages = {number for kind, number in wanted if kind == "whole"}
     saved = {s for s in whole_storages if ("task", problem.producer[s]) not in wanted}
@@ -81,15 +80,19 @@ def min_cut(
     return Cut(ticks / _TICKS_PER_SECOND, frozenset(saved), frozenset(packed))
 
 
-@functools.lru_cache(maxsize=512)
-def _solve(arcs: tuple[_Arc, ...]) -> tuple[int, frozenset[int]]:
-    """The cut's capacity and the sink's side. Equal blocks have equal arcs, and are solved once."""
+def _solve(arcs: list[_Arc]) -> tuple[int, frozenset[int]]:
+    """The cut's capacity and the sink's side."""
     graph: nx.DiGraph[int] = nx.DiGraph()
     graph.add_nodes_from((_SOURCE, _SINK))
     unbounded = sum(capacity or 0 for _, _, capacity in arcs) + 1
     for tail, head, capacity in arcs:
         graph.add_edge(tail, head, capacity=unbounded if capacity is None else capacity)
-    value, (_, needed) = nx.minimum_cut(graph, _SOURCE, _SINK, flow_func=boykov_kolmogorov)
+    residual = build_residual_network(graph, "capacity")
+    options: dict[str, Any] = {"flow_func": boykov_kolmogorov, "residual": residual}
+    value, (_, needed) = nx.minimum_cut(graph, _SOURCE, _SINK, **options)
+    # Graphs refer to themselves, and the collector is off while planning.
+    graph.clear()
+    residual.clear()
     return int(value), frozenset(needed)
 
 

@@ -8,7 +8,10 @@ from typing import NamedTuple, TypeVar
 
 from tracesplit.partitioner.policy import Policy, unroll
 from tracesplit.partitioner.problem import Problem, Schedule
-from tracesplit.partitioner.simulator import Instance, simulate
+from tracesplit.partitioner.simulator import Instance, Simulation, simulate
+
+LONG = 4000
+"""Past this many tasks a search takes coarser and fewer rounds, and holds less."""
 
 Item = TypeVar("Item")
 
@@ -26,9 +29,21 @@ class Trial:
     def __init__(self, problem: Problem, policy: Policy, by_saved: bool = False) -> None:
         self.problem = problem
         self.policy = policy
+        self.by_saved = by_saved
         self.schedule, self.moments = unroll(problem, policy)
-        self.simulation = result = simulate(problem, self.schedule, by_saved)
+        result = self.simulation
         self.plan = Plan(result.peak, result.time, result.saved, self.schedule)
+
+    @cached_property
+    def simulation(self) -> Simulation:
+        return simulate(self.problem, self.schedule, self.by_saved)
+
+    def shelved(self) -> "Trial":
+        """Lets go of a long step's simulation, which is many times the size of its schedule."""
+        if self.problem.length > LONG:
+            vars(self).pop("simulation", None)
+            vars(self).pop("instances_of", None)
+        return self
 
     @cached_property
     def instances_of(self) -> dict[int, list[Instance]]:

@@ -4,7 +4,7 @@ Inputs and cotangents are always available and never freed, so they are not stor
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -24,6 +24,18 @@ class Task(NamedTuple):
     """The extra time for each of `reuses` that cannot happen."""
     reads_unsaved: bool = False
     """It reads an input that eager would let the caller change before backward."""
+    nominal_time: float | None = None
+    """An estimate from shapes, which is the same in every process. By default it is `time`."""
+
+
+class Columns(NamedTuple):
+    """Fields of all tasks, by task number, for the loops that run most."""
+
+    reads: list[tuple[int, ...]]
+    writes: list[tuple[int, ...]]
+    time: list[float]
+    workspace: list[int]
+    reuses: list[tuple[tuple[int, int], ...]]
 
 
 class Packing(NamedTuple):
@@ -52,9 +64,15 @@ class Pool(NamedTuple):
 class Schedule(NamedTuple):
     """Tasks in running order. Each reads the latest instance of a storage."""
 
-    order: tuple[int, ...]
+    order: Sequence[int]
     boundary: int
     """Where backward starts in `order`."""
+
+
+_TABLES = (
+    *("nominal", "columns", "by_pool", "producer", "rebuildable"),
+    *("last_forward_read", "first_backward_read"),
+)
 
 
 @dataclass(frozen=True)
@@ -109,6 +127,26 @@ class Problem:
         return sum(task.time for task in self.tasks[self.start : self.length])
 
     @cached_property
+    def nominal(self) -> "Problem":
+        """The problem with times that no measurement has touched."""
+        tasks = (
+            t if t.nominal_time is None else t._replace(time=t.nominal_time) for t in self.tasks
+        )
+        return dataclasses.replace(self, tasks=tuple(tasks))
+
+    @cached_property
+    def nominal_base_time(self) -> float:
+        return self.nominal_time_of(range(self.start, self.length))
+
+    def nominal_time_of(self, order: Iterable[int]) -> float:
+        tasks = map(self.tasks.__getitem__, order)
+        return sum(t.time if t.nominal_time is None else t.nominal_time for t in tasks)
+
+    @cached_property
+    def columns(self) -> Columns:
+        return Columns(*([getattr(task, name) for task in self.tasks] for name in Columns._fields))
+
+    @cached_property
     def floor(self) -> int:
         """No schedule has a lower peak."""
         if self.pools:
@@ -126,6 +164,11 @@ class Problem:
     @cached_property
     def last_forward_read(self) -> dict[int, int]:
         return {s: i for i, task in enumerate(self.tasks[: self.boundary]) for s in task.reads}
+
+    @cached_property
+    def first_backward_read(self) -> dict[int, int]:
+        moments = reversed(range(self.boundary, self.length))
+        return {s: moment for moment in moments for s in self.tasks[moment].reads}
 
     @cached_property
     def packing_of(self) -> dict[int, Packing]:
@@ -150,6 +193,11 @@ class Problem:
         return storage in self.resumed or (
             packing is not None and packing.packed in self.resumed and packing.serves(reader)
         )
+
+    def forget(self) -> None:
+        """Drops the tables that a search has built, which are several times the problem's size."""
+        for name in _TABLES:
+            vars(self).pop(name, None)
 
     def pinning(self, condition: Callable[[Task], bool]) -> "Problem":
         """This problem, without reruns of the tasks that meet the condition."""

@@ -2,7 +2,10 @@
 
 import dataclasses
 import itertools
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tracesplit.partitioner.problem import Problem, Schedule
 
@@ -39,42 +42,25 @@ def simulate(problem: Problem, schedule: Schedule, by_saved: bool = False) -> Si
         peak, saved = max(part.peak for part in parts), max(part.saved for part in parts)
         return dataclasses.replace(fullest, peak=peak, saved=saved)
     order, boundary = schedule
-    tasks, sizes, end = problem.tasks, problem.sizes, len(order)
-    latest = {s: Instance(s, -1, -1, []) for s in problem.resumed or ()}
-    instances = list(latest.values())
-    kept = [instance for instance in instances if instance.storage in problem.held]
-    chances: list[tuple[int, Instance, int]] = []
-    for position, index in enumerate(order):
-        task = tasks[index]
-        for storage in task.reads:
-            instance = latest[storage]
-            instance.uses.append(position)
-            instance.death = position
-        for source, target in task.reuses:
-            chances.append((position, latest[source], target))
-        for storage in task.writes:
-            instance = Instance(storage, position, position, [])
-            if storage in problem.held and storage not in latest:
-                kept.append(instance)
-            latest[storage] = instance
-            instances.append(instance)
-
-    saved = sum(sizes[i.storage] for i in instances if i.birth < boundary <= i.death)
+    sizes, end = problem.sizes, len(order)
+    instances, kept, chances = _instances(problem, order)
+    saved = sum([sizes[i.storage] for i in instances if i.birth < boundary <= i.death])
     for instance in kept:
         if instance.storage in problem.reserved and instance.death < boundary:
             saved += sizes[instance.storage]
         instance.death = end
-    change = [0] * (end + 2)
-    change[0] = problem.overhead
-    change[boundary] += problem.incoming
+
+    change = [0] * (end + 2)  # A birth at -1 lands in the last entry, which is never read.
+    change[boundary] = problem.incoming
     for instance in instances:
         size = sizes[instance.storage]
-        change[max(instance.birth, 0)] += size
+        change[instance.birth] += size
         change[instance.death + 1] -= size
+    change[0] += problem.overhead + sum(sizes[s] for s in problem.resumed or ())
     totals = list(itertools.accumulate(change))
-    memory = [total + tasks[index].workspace for total, index in zip(totals, order, strict=False)]
+    memory = list(map(operator.add, totals, map(problem.columns.workspace.__getitem__, order)))
 
-    time = sum([tasks[index].time for index in order])
+    time = sum(map(problem.columns.time.__getitem__, order))
     reused = set()
     for position, instance, target in chances:
         # A saved tensor is never overwritten: `retain_graph` or a hook may want it again.
@@ -82,5 +68,34 @@ def simulate(problem: Problem, schedule: Schedule, by_saved: bool = False) -> Si
             reused.add((position, instance.storage))
             memory[position] -= sizes[target]
         else:
-            time += tasks[order[position]].copy_time
-    return Simulation(problem, memory, instances, reused, time, max([totals[end], *memory]), saved)
+            time += problem.tasks[order[position]].copy_time
+    peak = max(totals[end], max(memory, default=0))
+    return Simulation(problem, memory, instances, reused, time, peak, saved)
+
+
+def _instances(
+    problem: Problem, order: Sequence[int]
+) -> tuple[list[Instance], list[Instance], list[tuple[int, Instance, int]]]:
+    """All instances; those that live to the end; and where a task could write over one."""
+    reads, writes, _, _, reuses = problem.columns
+    instances = [Instance(s, -1, -1, []) for s in problem.resumed or ()]
+    latest: list[Any] = [None] * len(problem.sizes)
+    for instance in instances:
+        latest[instance.storage] = instance
+    held = problem.held
+    kept = [instance for instance in instances if instance.storage in held]
+    chances = []
+    for position, index in enumerate(order):
+        for storage in reads[index]:
+            instance = latest[storage]
+            instance.uses.append(position)
+            instance.death = position
+        for source, target in reuses[index]:
+            chances.append((position, latest[source], target))
+        for storage in writes[index]:
+            instance = Instance(storage, position, position, [])
+            if storage in held and latest[storage] is None:
+                kept.append(instance)
+            latest[storage] = instance
+            instances.append(instance)
+    return instances, kept, chances

@@ -41,5 +41,6 @@ def spend_slack(trial: Trial, limit: int) -> Trial:
                 policy.uncut(later.storage, trial.moment(earlier.birth), until)
     if policy.cuts == trial.policy.cuts:
         return trial
-    result = Trial(trial.problem, policy)
+    reruns.clear()
+    result = Trial(trial.shelved().problem, policy)
     return result if result.plan.peak <= limit and result.plan.time <= trial.plan.time else trial

@@ -1,8 +1,7 @@
 """The plans for one trace, and the one among them that the limits select."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 from typing import NamedTuple
@@ -12,7 +11,7 @@ from tracesplit.costs import PricedTrace
 from tracesplit.errors import BudgetError
 from tracesplit.ir import Op
 from tracesplit.options import Limit, Options, format_bytes
-from tracesplit.partitioner import Plan, Simulation
+from tracesplit.partitioner import Caps, Plan, Simulation
 from tracesplit.partitioner.plan import undominated
 from tracesplit.partitioner.search import NEARLY_FREE, SLOWEST
 
@@ -33,13 +32,12 @@ class Candidate(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Choice:
-    """Searches run when their plans are first wanted, and never look at the limits."""
+    """Searches run when their plans are first wanted."""
 
     versions: tuple[PricedTrace, ...]
     """The trace as it was recorded, and then its chunked versions."""
     eager: Candidate
     options: Options
-    searched: dict[PricedTrace, list[Candidate]] = field(default_factory=dict)
 
     @property
     def base_time(self) -> float:
@@ -51,21 +49,22 @@ class Choice:
     def safe_plans(self, priced: PricedTrace) -> list[Candidate]:
         return [Candidate(plan, priced) for plan in partitioner.safe_plans(priced.problem)]
 
-    def plans(self, priced: PricedTrace) -> list[Candidate]:
-        if priced not in self.searched:
-            candidates = [
-                Candidate(plan, priced) for plan in partitioner.peak_plans(priced.problem)
-            ]
-            self.searched[priced] = self.quick(priced, [*self.safe_plans(priced), *candidates])
-        return self.searched[priced]
+    def caps(self, priced: PricedTrace) -> Caps:
+        """A chunked version is held to the time of the recorded one, and not only to its own."""
+        return Caps() if priced is self.versions[0] else Caps.of(self.versions[0].problem, SLOWEST)
 
-    def quick(self, priced: PricedTrace, candidates: list[Candidate]) -> list[Candidate]:
-        slowest = math.inf if priced is self.versions[0] else SLOWEST * self.base_time
-        return [each for each in candidates if each.plan.time <= slowest]
+    def best(self, priced: PricedTrace, limit: int) -> list[Candidate]:
+        """The version's fastest plan within the limit, or else its smallest, if it has any."""
+        plan = partitioner.best_plan(priced.problem, limit, self.caps(priced))
+        return [] if plan is None else [Candidate(plan, priced)]
 
     @cached_property
     def frontier(self) -> list[Candidate]:
-        candidates = (each for priced in self.versions for each in self.plans(priced))
+        candidates = (
+            Candidate(plan, priced)
+            for priced in self.versions
+            for plan in partitioner.peak_plans(priced.problem, self.caps(priced))
+        )
         return undominated(candidates, lambda each: each.plan)
 
     @cached_property
@@ -73,7 +72,7 @@ class Choice:
         candidates: list[Candidate] = []
         for priced in sorted(self.versions, key=lambda priced: priced.problem.floor):
             if all(priced.problem.floor <= each.plan.peak for each in candidates):
-                candidates += self.plans(priced)
+                candidates += self.best(priced, 0)
         return min(candidates, key=lambda each: each.plan[:2])
 
     @cached_property
@@ -101,7 +100,9 @@ class Choice:
         for priced in sorted(self.versions, key=lambda priced: priced.problem.base_time):
             problem = priced.problem
             if problem.floor <= limit and all(problem.base_time <= e.plan.time for e in fitting):
-                fitting += [each for each in self.plans(priced) if each.plan.peak <= limit]
+                fitting += [each for each in self.best(priced, limit) if each.plan.peak <= limit]
+        if not fitting and self.smallest.plan.peak <= limit:
+            return self.smallest
         if not fitting:
             raise self.refusal("peak", limit, [self.smallest])
         return min(fitting, key=lambda each: (each.plan.time, each.plan.peak))
@@ -109,8 +110,10 @@ class Choice:
     def within_both(self) -> Candidate:
         fitting = list(self.frontier)
         for priced in self.versions:
-            plans = partitioner.saved_plans(priced.problem)
-            fitting += self.quick(priced, [Candidate(plan, priced) for plan in plans])
+            plans, caps = partitioner.saved_plans(priced.problem), self.caps(priced)
+            fitting += [
+                Candidate(plan, priced) for plan in plans if caps.allow(priced.problem, plan)
+            ]
         for name, limit in sorted(self.limits.items(), key=lambda item: item[1] == "min"):
             if isinstance(limit, str):
                 limit = min(getattr(each.plan, name) for each in fitting)

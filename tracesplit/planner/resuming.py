@@ -81,7 +81,7 @@ class BackwardPlanner:
             return []
         ops = self.joint.backward
         self.working_sets += kernels.measure(ops, self.operands, sys.maxsize).values()
-        wrong = [op for op in ops if kernels.cost_of(op).layouts is False]
+        wrong = kernels.mistraced(ops)
         # A correction runs the kernel on copies of all its operands.
         self.working_sets += [
             kernels.footprint(op, {}) + kernels.cost_of(op).workspace for op in wrong

@@ -81,7 +81,7 @@ class StepPlanner:
         if len(self.versions) > 1:
             kernels.extrapolate(self.ops)
         recorded = self.versions[0].ops
-        return [op for op in recorded if kernels.cost_of(op).layouts is False]
+        return kernels.mistraced(recorded)
 
     def ceiling(self) -> int:
         """The most that measuring may take, before it is known what the step will take."""

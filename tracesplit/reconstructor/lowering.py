@@ -1,10 +1,10 @@
 """Schedule -> the forward trace, the saved pytree and the backward trace."""
 
 import dataclasses
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from tracesplit.costs import PricedTrace
 from tracesplit.ir import Op, Trace, Value, Variable, primitives
@@ -21,12 +21,6 @@ from tracesplit.reconstructor.saved import Saved, environment, proxify
 GRADS = Variable("grads")
 
 
-class Forecast(NamedTuple):
-    live_bytes: int
-    """Just before the op, on the device that is fullest then."""
-    seconds: float
-
-
 @dataclass(frozen=True, eq=False)
 class Passes:
     forward: Trace
@@ -39,8 +33,8 @@ class Passes:
     """Its leaves, in the order in which the traces pass them."""
     stages: tuple[tuple[int, ...], ...]
     """The inputs whose gradients are final at each yield."""
-    forecasts: Mapping[Op, Forecast]
-    """What the plan expects at the first op of each task."""
+    starts: tuple[Op, ...]
+    """For each position of the schedule, the first op that it has become."""
 
 
 def reconstruct(priced: PricedTrace, schedule: Schedule, labels: Mapping[Value, str]) -> Passes:
@@ -70,7 +64,7 @@ def reconstruct(priced: PricedTrace, schedule: Schedule, labels: Mapping[Value, 
     backward_trace = Trace("backward", parameters, (RNG, GRADS), tuple(backward))
     if priced.problem.resumed is None:
         check(forward_trace)
-    return Passes(forward_trace, check(backward_trace), spec, saved, stages, writer.forecasts)
+    return Passes(forward_trace, check(backward_trace), spec, saved, stages, tuple(writer.starts))
 
 
 def _read_before_made(priced: PricedTrace, schedule: Schedule) -> set[Value]:
@@ -89,64 +83,51 @@ class _Writer:
     def __init__(self, priced: PricedTrace, schedule: Schedule) -> None:
         self.priced = priced
         self.order = schedule.order
-        parts = priced.problem.by_pool or [priced.problem]
-        self.by_pool = [simulate(part, schedule) for part in parts]
-        self.forecasts: dict[Op, Forecast] = {}
+        self.reused = simulate(priced.problem, schedule).reused
+        self.starts: list[Op] = []
         self.loops: dict[Loop, Loop] = {}
         self.env: dict[Value, Value] = {}
-        self.runs: Counter[Value] = Counter()
+        self.runs: dict[Value, int] = {}
         if priced.problem.resumed is not None:
-            self.runs.update(producers(priced.joint.forward).keys())
+            self.runs = dict.fromkeys(producers(priced.joint.forward), 1)
 
     def ops(self, positions: range) -> list[Op]:
         return [op for position in positions for op in self.task(position)]
 
+    def is_reused(self, position: int, value: Value) -> bool:
+        return (position, self.priced.number.get(value)) in self.reused
+
     def task(self, position: int) -> list[Op]:
-        priced, index = self.priced, self.order[position]
-        op, ops = priced.ops[index], []
-
-        def is_reused(value: Value) -> bool:
-            return (position, priced.number.get(value)) in self.by_pool[0].reused
-
-        if op.reuse is not None and is_reused(op.reuse.value):
+        index, env = self.order[position], self.env
+        op, ops = self.priced.ops[index], []
+        is_rerun = bool(op.defines) and op.defines[0] in self.runs
+        renamed = {value: env[value] for value in op.reads if value in env}
+        if op.reuse is not None and self.is_reused(position, op.reuse.value):
             op = in_place(op)
-        op = keyed(op, is_rerun=any(self.runs[value] for value in op.defines))
+        op = keyed(op, is_rerun)
         if isinstance(op.target, Loop):
             op = op.replace(target=self.loop(op.target))
-        op = _held_to_layouts(op, priced.costs[index])
+        op = _held_to_layouts(op, self.priced.costs[index])
 
-        reads = {value: self.env[value] for value in op.reads if value in self.env}
         for old, new in op.writes:
-            if not is_reused(old):
-                source = reads.get(old, old)
-                reads[old] = Value(f"{new.name}__{position}_copy", old.layout, old.nbytes)
-                copy = Op(
-                    primitives.copy_storage, (source.whole,), {}, reads[old], origin=op.origin
+            if not self.is_reused(position, old):
+                source = renamed.get(old, old)
+                renamed[old] = copy = Value(f"{new.name}__{position}_copy", old.layout, old.nbytes)
+                ops.append(
+                    Op(primitives.copy_storage, (source.whole,), results=copy, origin=op.origin)
                 )
-                ops.append(copy)
-        if any(old is not new for old, new in reads.items()):
-            op = op.reading(reads)
-        if any(self.runs[value] for value in op.defines):
+        if renamed:
+            op = op.reading(renamed)
+        if is_rerun:
             results = map_leaves(self.define, op.results, Value)
             op = op.replace(
-                results=results, writes=tuple((a, self.define(b)) for a, b in op.writes)
+                results=results, writes=tuple([(a, self.define(b)) for a, b in op.writes])
             )
         else:
-            self.runs.update(op.defines)
+            self.runs.update(dict.fromkeys(self.priced.ops[index].defines, 1))
         ops.append(op)
-        self.forecasts[ops[0]] = self.forecast(position)
+        self.starts.append(ops[0])
         return ops
-
-    def forecast(self, position: int) -> Forecast:
-        index = self.order[position]
-        live = []
-        for simulation in self.by_pool:
-            problem = simulation.problem
-            task = problem.tasks[index]
-            moved = {new for old, new in task.reuses if (position, old) in simulation.reused}
-            made = sum(problem.sizes[storage] for storage in task.writes if storage not in moved)
-            live.append(simulation.memory[position] - task.workspace - made)
-        return Forecast(max(live), self.priced.problem.tasks[index].time)
 
     def loop(self, loop: Loop) -> Loop:
         def lowered(op: Op) -> Op:
@@ -165,7 +146,7 @@ class _Writer:
 
 def _held_to_layouts(op: Op, cost: Cost) -> Op:
     """Checks at run time the layouts that no measurement has confirmed."""
-    if cost.layouts or not any(leaves(op.results, Value)):
+    if cost.layouts or not leaves(op.results, Value):
         return op
     return op.with_modes(checks_layouts=True)
 

@@ -68,7 +68,7 @@ def _make_nodes(
     for exits, slots in reversed(chain.links):
         tensors = [sources[slot] for slot in slots]
         following = tokens.get(exits, shared[0] if shared else None)
-        tokens[exits] = _link((pending, slots, exits not in tokens), following, *tensors)
+        tokens[exits] = _link((pending, exits, slots, exits not in tokens), following, *tensors)
     if holder is not None:
         pending.holder = holder
     for group, numbers in enumerate(chain.exits):
@@ -108,11 +108,8 @@ class Link(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, token: Gradient) -> tuple[Gradient, ...]:
-        pending, slots, is_last = ctx.state
-        run = pending.runs.get(_torch.backward_id())
-        if run is None:
-            run = pending.start(pending.holder, pending.arrived[_torch.backward_id()])
-            pending.keep_until_done(pending.runs, run)
+        pending, exits, slots, is_last = ctx.state
+        run = pending.run_for(exits)
         grads = run.take(slots)
         if is_last and slots is pending.chain.links[-1][1]:
             run.finish()
@@ -128,6 +125,8 @@ class Exit(torch.autograd.Function):
     def forward(ctx: Any, state: Any, *edges: Tensor) -> tuple[Tensor, ...]:
         pending, group, saved, outputs = state
         ctx.state = pending, group, len(edges)
+        if pending.holder is not None:
+            pending.exits.append(weakref.ref(ctx))
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         return tuple(outputs)
@@ -148,7 +147,7 @@ class Exit(torch.autograd.Function):
             pending.keep_until_done(pending.runs, run)
         else:
             _ = ctx.saved_tensors  # Raises in a second backward.
-            pending.arrive(chain.groups[group].outputs, cotangents)
+            pending.arrive(group, cotangents)
         # Autograd runs a node on the thread of its incoming gradient's device, and on the CPU's
         # thread if that is None. An empty tensor keeps the links on the device's thread.
         token = None if chain.device.type == "cpu" else torch.empty(0, device=chain.device)

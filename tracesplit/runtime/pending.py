@@ -17,12 +17,23 @@ from tracesplit.runtime.backward import Finished, Gradient, Run
 from tracesplit.runtime.chain import Chain
 
 
+class Arrivals:
+    """The cotangents that have come through the exits in one backward."""
+
+    def __init__(self, count: int) -> None:
+        self.cotangents: list[Gradient] = [None] * count
+        self.exits: set[int] = set()
+        self.missed: frozenset[int] = frozenset()
+        """The exits that the current run began without."""
+
+
 class Pending:
     """What the nodes of one call share. It must never refer to an output, or to an exit."""
 
     __slots__ = (
         "arrived",
         "chain",
+        "exits",
         "holder",
         "inner",
         "is_hooked",
@@ -49,26 +60,30 @@ class Pending:
         self.is_released = False
         self.is_hooked = _torch.saved_tensor_hooks() is not None
         self.runs: dict[int, Run | Finished] = {}
-        self.arrived: dict[int, list[Gradient]] = {}
+        self.exits: list[weakref.ref[Any]] = []
+        self.arrived: dict[int, Arrivals] = {}
         self.sources = [(weakref.ref(tensor), tensor.grad_fn) for tensor in sources]
         self.reserve = [(tensor, _torch.version(tensor)) for tensor in reserve] if reserve else []
         self.watched = []
         for index, name in chain.unsaved_inputs:
             self.watched.append((weakref.ref(saved[index]), _torch.version(saved[index]), name))
 
-    def unpack(self, holder: Any) -> list[Tensor]:
+    def unpack(self, holder: Any, is_final: bool) -> list[Tensor]:
         for reference, version, name in self.watched:
             if (tensor := reference()) is not None and _torch.version(tensor) != version:
                 raise _changed(name)
         saved = list(holder.saved_tensors)
-        holder.maybe_clear_saved_tensors()
+        if is_final:
+            holder.maybe_clear_saved_tensors()
         if self.is_hooked:
             values = self.chain.step.passes.saved
             saved = [restored(t, v, v.name) for t, v in zip(saved, values, strict=True)]
         return saved
 
-    def start(self, holder: Any, cotangents: list[Gradient]) -> Run | Finished:
-        """Takes over the cotangents, and empties their list."""
+    def start(
+        self, holder: Any, cotangents: list[Gradient], is_final: bool = True
+    ) -> Run | Finished:
+        """Takes over the cotangents, and empties their list. A final run frees what is saved."""
         chain, step = self.chain, self.chain.step
         for reference, later in self.inner:
             if _torch.watches_gradient(reference()) and any(
@@ -80,7 +95,7 @@ class Pending:
                     "Compile the code before and after that tensor separately."
                 )
         is_late = self.is_released and step.convention.lineage.is_divisible
-        saved = None if is_late else self.unpack(holder)
+        saved = None if is_late else self.unpack(holder, is_final)
         if saved is not None and not torch.is_grad_enabled() and _fit(cotangents, chain.strides):
             leaves = [c for c in cotangents if c is not None]
             cotangents.clear()
@@ -88,15 +103,15 @@ class Pending:
                 step.passes.backward.function, step.structures, saved, leaves, self.rng, step.dtype
             )
         else:
-            run = self.start_slowly(saved, cotangents)
-        if (self.reserve or not chain.is_single) and not _torch.keeps_graph():
+            run = self.start_slowly(saved, cotangents, is_final)
+        if is_final and (self.reserve or not chain.is_single) and not _torch.keeps_graph():
             self.is_released = True
             if not step.convention.lineage.is_divisible:
                 self.reserve = []
         return run
 
     def start_slowly(
-        self, saved: list[Tensor] | None, cotangents: list[Gradient]
+        self, saved: list[Tensor] | None, cotangents: list[Gradient], is_final: bool
     ) -> Run | Finished:
         step, listener = self.chain.step, self.chain.listener
         if all(cotangent is None for cotangent in cotangents):
@@ -134,7 +149,8 @@ class Pending:
             if changed:
                 raise _changed(changed[0]) from error
             raise
-        listener.unplanned(step, structures, resumed.peak)
+        if is_final:
+            listener.unplanned(step, structures, resumed.peak)
         return run
 
     def targets(self) -> list[Tensor]:
@@ -151,19 +167,44 @@ class Pending:
             tensors.append(tensor)
         return tensors
 
-    def arrive(self, outputs: tuple[int, ...], cotangents: list[Gradient]) -> None:
+    def arrive(self, group: int, cotangents: list[Gradient]) -> None:
         task = _torch.backward_id()
-        if task in self.runs:
-            raise TraceSplitError(
-                "A cotangent arrived after backward had begun, as it can if the loss is made on "
-                "several devices or threads. Combine the outputs into a loss inside the compiled "
-                "function."
-            )
         if task not in self.arrived:
-            self.keep_until_done(self.arrived, [None] * len(self.chain.strides))
-        for index, cotangent in zip(outputs, cotangents, strict=True):
-            self.arrived[task][index] = cotangent
+            self.keep_until_done(self.arrived, Arrivals(len(self.chain.strides)))
+        arrivals = self.arrived[task]
+        for index, cotangent in zip(self.chain.groups[group].outputs, cotangents, strict=True):
+            arrivals.cotangents[index] = cotangent
+        arrivals.exits.add(group)
         cotangents.clear()
+
+    def run_for(self, exits: frozenset[int]) -> Run | Finished:
+        """The run that has the gradients of a link which these exits lead to.
+
+        On one thread, all exits run before any link. On several, an exit may still be waiting for
+        another device, and a link cannot wait for it without blocking its thread. The gradients of
+        that link do not depend on it, so they come from a run that is later started over.
+        """
+        task = _torch.backward_id()
+        arrivals = self.arrived.get(task)
+        if arrivals is None or (task in self.runs and exits.isdisjoint(arrivals.missed)):
+            return self.runs[task]
+        self.runs.pop(task, None)
+        waiting = (i for i in range(len(self.exits)) if i not in arrivals.exits)
+        arrivals.missed = frozenset(i for i in waiting if _torch.will_run(self.exits[i]()))
+        cotangents = arrivals.cotangents
+        if arrivals.missed:
+            if any(op.pinned for op in self.chain.step.passes.backward.ops):
+                raise TraceSplitError(
+                    "A cotangent is still on its way from another device or thread, and this "
+                    "backward has ops that cannot run twice. Combine the outputs into a loss "
+                    "inside the compiled function."
+                )
+            self.chain.listener.unbounded("a loss that is made on several devices")
+            late = {i for group in arrivals.missed for i in self.chain.groups[group].outputs}
+            cotangents = [None if i in late else each for i, each in enumerate(cotangents)]
+        run = self.start(self.holder, cotangents, is_final=not arrivals.missed)
+        self.keep_until_done(self.runs, run)
+        return run
 
     def keep_until_done(self, table: dict[int, Any], item: Any) -> None:
         """`autograd.grad` may run only some links, so the end of backward lets go of the rest."""

@@ -104,7 +104,7 @@ class Convention:
         bound = self.guard.check(call)
         if isinstance(bound, int):
             raise TraceError(
-                f"The program's state changes by itself: {self.guard.reasons[bound]} since it was "
+                f"The program's state changes by itself: {self.guard.reason(bound)} since it was "
                 "traced a moment ago. Keep other threads from changing it during a call."
             )
         return bound

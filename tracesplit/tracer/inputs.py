@@ -56,6 +56,7 @@ class Inputs:
         self.by_twin: dict[int, Input] = {}
         self.generators: list[tuple[torch.Generator, Node | None]] = []
         """Each generator with its place in the state. It has none if the call creates it."""
+        self._nodes: dict[Value, Node] = {}
         self._has_widened = False
         self._remembered: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}
 
@@ -63,7 +64,7 @@ class Inputs:
         """Lets go of the real objects. A backward that is traced later can use no new ones."""
         self.snapshot = None
         self._remembered = {k: (weakref.ref(i.node.thing), i.twin) for k, i in self.by_real.items()}
-        self.by_real, self.by_twin = {}, {}
+        self.by_real, self.by_twin, self._nodes = {}, {}, {}
         self.generators = [(g, None) for g, _ in self.generators]
 
     def swap(self, tensor: Tensor) -> Tensor:
@@ -104,8 +105,8 @@ class Inputs:
         for each in self.by_real.values():
             each.offset_matters |= value in each.values
 
-    def real_tensors(self) -> dict[Value, Tensor]:
-        return {each.values[0]: each.node.thing for each in self.by_real.values() if each.is_plain}
+    def real(self, value: Value) -> Tensor:
+        return self._nodes[value].thing
 
     def real_generators(self) -> list[torch.Generator]:
         return [generator for generator, _ in self.generators]
@@ -160,6 +161,7 @@ class Inputs:
                 nbytes = max(real.untyped_storage().nbytes(), layout.span)
                 twin = hollow(layout, nbytes, offset)
                 values = (self.storages.add(twin, node.path, layout.span, is_input=True),)
+                self._nodes[values[0]] = node
             if not real.is_leaf:
                 with _torch.no_dispatch_modes():
                     anchor = torch.empty(0, requires_grad=True, device="cpu")

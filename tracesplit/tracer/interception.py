@@ -40,6 +40,7 @@ _REFUSED: dict[Any, str] = {
     **dict.fromkeys((Tensor.backward, torch.autograd.backward), _BACKWARD),
     **dict.fromkeys((Tensor.grad.__get__, Tensor.grad.__set__), _GRAD),  # type: ignore[union-attr]
 }
+_NEEDS_NO_SWAP = frozenset({Hollow, int, float, bool, type(None)})
 _RNNS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _FROM_PYTHON_DATA = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 
@@ -72,7 +73,10 @@ class _Swapping(TorchFunctionMode):
         # The composite would leave a hollow dropout state in a cache that outlives the trace.
         if func in _RNNS and torch.backends.cudnn.is_acceptable(args[0]):
             recorder.refuse(LIBRARY_RNN)
-        args, kwargs = map_arguments(_swap, args, kwargs or {}, Tensor)
+        kwargs = kwargs or {}
+        if kwargs or not _NEEDS_NO_SWAP.issuperset(map(type, args)):
+            with ProfileHook(None):
+                args, kwargs = map_arguments(_swap, args, kwargs, Tensor)
         if func is Tensor.tolist and type(args[0]) is Hollow:
             return _tolist(args[0])
         if func is Tensor.storage_offset and type(args[0]) is Hollow:
@@ -103,7 +107,7 @@ def _tolist(tensor: Tensor) -> Any:
 
 def _from_values(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """`torch.tensor([a, b])` reads its tensors' data directly, so hand it their values."""
-    tensors = list(leaves(args[-1], Tensor))
+    tensors = leaves(args[-1], Tensor)
     if tensors and len(args) == 1 and kwargs.get("dtype") is None:
         with _torch.no_dispatch_modes():
             zeros = map_leaves(lambda t: torch.zeros((), dtype=t.dtype), args[-1], Tensor)

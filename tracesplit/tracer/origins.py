@@ -21,9 +21,13 @@ class Origins:
         """The frame that calls the traced function. Frames from there up are not the program's."""
         self.by_node: dict[int, Origin] = {}
         self.in_backward = False
+        self.known: dict[Origin, Origin] = {}
+        self.paths: dict[int, tuple[str, str]] = {}
+        """By the id of a module, which the snapshot keeps alive."""
 
     def close(self) -> None:
         self.top = self.path_of = None
+        self.paths.clear()
 
     def current(self) -> Origin:
         if self.in_backward:
@@ -34,7 +38,9 @@ class Origins:
             code = frame.f_code
             if code is _torch.MODULE_CALL:
                 if module is None and self.path_of is not None:
-                    module = self.path_of(frame.f_locals["self"])
+                    called = frame.f_locals["self"]
+                    if module := self.paths.get(id(called)) or self.path_of(called):
+                        self.paths[id(called)] = module
             elif not source:
                 if owner_of(code.co_filename) is Owner.USER:
                     source = f"{code.co_filename}:{frame.f_lineno}"
@@ -42,7 +48,8 @@ class Origins:
                     fallback = f"{code.co_filename}:{frame.f_lineno}"
             frame = frame.f_back
         path, submodule = module or ("", "")
-        return Origin(path, source or fallback, submodule)
+        origin = Origin(path, source or fallback, submodule)
+        return self.known.setdefault(origin, origin)
 
     def note_node(self) -> None:
         """Autograd has just made the node for the op that is running: its backward is from here."""

@@ -4,8 +4,7 @@ View ops are not recorded: they run as they are, and an operand is the value tha
 now, in whatever layout the tensor has by then.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from tracesplit import _torch
 from tracesplit.errors import TraceError, Untraceable
-from tracesplit.ir import Layout, Op, View, primitives
+from tracesplit.ir import Layout, Op, Value, View, primitives
 from tracesplit.ir.nodes import leaves, map_arguments, map_leaves
 from tracesplit.ir.randomness import default_generator, reseed
 from tracesplit.kernels import infer, op_table
@@ -34,10 +33,15 @@ LIBRARY_RNN = (
     "layer, or call it under torch.backends.cudnn.flags(enabled=False)"
 )
 
+_RESULTS = (Fresh, Alias)
+_PLAIN_TYPES = frozenset({Hollow, Tensor, torch.nn.Parameter})
+
 aten = torch.ops.aten
 
 
 class Recorder:
+    wait_names = METHODS
+
     def __init__(self, inputs: Inputs, origins: Origins) -> None:
         self.inputs = inputs
         self.origins = origins
@@ -74,8 +78,9 @@ class Recorder:
                 f"The trace has more than {MAX_OPS:,} ops. "
                 "Compile the body of the loop, not the loop"
             )
+        op = op.replace(origin=self.origins.current())
         self.streams.check(op)
-        self.ops.append(op.replace(origin=self.origins.current()))
+        self.ops.append(op)
 
     def note_waits(self, frame: FrameType, event: str, arg: Any) -> None:
         """A profile hook, since synchronisation reaches no dispatch mode."""
@@ -92,26 +97,20 @@ class Recorder:
     def dispatch(self, op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if _torch.in_fake_mode():  # A subclass is working out shapes for itself.
             return op(*args, **kwargs)
-        if any(kind not in (Hollow, Tensor, torch.nn.Parameter) for kind in types):
+        if not _PLAIN_TYPES.issuperset(types):
             return NotImplemented  # The subclass turns the op into ops on its inner tensors.
         if op.namespace == "profiler":
             return op(*args, **kwargs)
-        with self.working():
+        with _Working(self):
             return self._dispatch(op, args, kwargs)
 
-    @contextlib.contextmanager
-    def working(self) -> Iterator[None]:
-        """The recorder's own work is not part of the program."""
-        try:
-            with ProfileHook(None), _torch.no_torch_function():
-                yield
-        except Untraceable as problem:
-            self.refuse(str(problem))
+    def working(self) -> "_Working":
+        return _Working(self)
 
     def _dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = op_table.short_name(op)
         self.origins.note_node()
-        if op is aten.lift_fresh.default:
+        if name == "lift_fresh":
             if self.origins.in_backward and type(args[0]) is Tensor and not args[0].dim():
                 return self.fill(Layout.of(args[0]), args[0].item(), "literal")
             return self.record(aten.clone.default, (self.inputs.literal(args[0]),), {})
@@ -128,9 +127,9 @@ class Recorder:
         if op.is_view or name in op_table.UNDECLARED_VIEWS:
             with _torch.no_dispatch():
                 return map_leaves(as_hollow, op(*args, **kwargs), Tensor)
-        if op is aten.record_stream.default:
+        if name == "record_stream":
             return self.append(self.draft(op, args, kwargs))
-        if torch.Tag.inplace_view in op.tags:
+        if op_table.has_tag(op, "inplace_view"):
             return self.change_metadata(op, args, kwargs)
         if name in op_table.VALUE_READERS:
             return self.read_value(self.draft(op, args, kwargs))
@@ -142,7 +141,8 @@ class Recorder:
         return self.record(op, args, kwargs)
 
     def draft(self, target: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Op:
-        return Op(target, *map_arguments(self.view, args, kwargs, Tensor))
+        args, kwargs = map_arguments(self.view, args, kwargs, Tensor)
+        return Op(target, args, kwargs) if kwargs else Op(target, args)
 
     def read_value(self, reader: Op) -> Any:
         """Gives Python a tensor's real value, and guards the trace on it."""
@@ -185,12 +185,13 @@ class Recorder:
     def record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = op_table.short_name(op)
         args, kwargs, generator = _without_generator(op, args, kwargs)
-        if list(leaves((args, tuple(kwargs.values())), _torch.ScriptObject)):
+        if leaves((args, tuple(kwargs.values())), _torch.ScriptObject):
             self.refuse(
                 f"{op} takes a handle that a trace cannot hold. For a collective, use "
                 "DTensor or torch.distributed's functional collectives"
             )
-        outcome = infer(self.draft(op, args, kwargs))
+        draft = self.draft(op, args, kwargs)
+        outcome = infer(draft)
         if not self.origins.in_backward:
             self.scalar_bytes += op_table.scalar_bytes(op, args)
         if name in op_table.FILLS and op.namespace == "aten" and "out" not in kwargs:
@@ -198,16 +199,18 @@ class Recorder:
             fill = op_table.bind(op, args, kwargs)[fill] if isinstance(fill, str) else fill
             return self.fill(outcome.results.layout, fill, name)
 
-        operands: list[Tensor] = list(leaves((args, tuple(kwargs.values())), Tensor))
-        written: list[Tensor] = list(leaves(op_table.written(op, args, kwargs), Tensor))
-        for tensor, layout in zip(operands, outcome.operands, strict=True):
-            if layout.shape != tuple(tensor.shape):
-                self.resize(tensor, layout)
-        slots = list({id(slot): slot for slot in map(self.slot, written)}.values())
-        for slot in slots:
-            self.detach_from_input(slot)
-        draft = self.draft(op, args, kwargs)
-        writes = tuple(self.storages.next_version(slot, name) for slot in slots)
+        operands: list[Tensor] = leaves((args, tuple(kwargs.values())), Tensor)
+        written: list[Tensor] = leaves(op_table.written(op, args, kwargs), Tensor)
+        writes: tuple[tuple[Value, Value], ...] = ()
+        if written:
+            for tensor, layout in zip(operands, outcome.operands, strict=True):
+                if layout.shape != tuple(tensor.shape):
+                    self.resize(tensor, layout)
+            slots = list({id(slot): slot for slot in map(self.slot, written)}.values())
+            for slot in slots:
+                self.detach_from_input(slot)
+            draft = self.draft(op, args, kwargs)
+            writes = tuple(self.storages.next_version(slot, name) for slot in slots)
 
         def result(item: Fresh | Alias) -> Tensor:
             if isinstance(item, Fresh):
@@ -222,9 +225,9 @@ class Recorder:
                 offset = base.storage_offset() + item.offset
                 return as_hollow(base.as_strided(item.layout.shape, item.layout.stride, offset))
 
-        returned = map_leaves(result, outcome.results, Fresh | Alias)  # type: ignore[arg-type]
+        returned = map_leaves(result, outcome.results, _RESULTS)  # type: ignore[arg-type]
         results = self.values_of(outcome.results, returned)
-        if not (writes or list(leaves(returned, Tensor)) or returned is None):
+        if not (writes or leaves(returned, Tensor) or returned is None):
             return self.read_value(self.draft(op, args, kwargs)) if _reads_data(op) else returned
         draft = draft.replace(results=results, writes=writes)
         if reason := op_table.why_pinned(draft, not self.origins.in_backward):
@@ -272,6 +275,24 @@ class Recorder:
     def reseed(self, generator: torch.Generator) -> None:
         slot = self.inputs.generator_slot(generator, is_seeded=True)
         self.append(Op(reseed, (generator.initial_seed(),), generator=slot))
+
+
+class _Working(ProfileHook):
+    """The recorder's own work, which is not part of the program."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.hook, self.recorder = None, recorder
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        self.no_modes = _torch.no_torch_function()
+        self.no_modes.__enter__()
+
+    def __exit__(self, *failure: Any) -> None:
+        self.no_modes.__exit__(*failure)
+        super().__exit__()
+        if isinstance(failure[1], Untraceable):
+            self.recorder.refuse(str(failure[1]))
 
 
 class Recording(_torch.DispatchMode):

@@ -13,6 +13,7 @@ import torch
 from tracesplit import _torch
 from tracesplit.errors import Untraceable
 from tracesplit.ir import Op, primitives
+from tracesplit.kernels.devices import is_accelerator
 
 SYNCHRONIZE = frozenset(
     module.synchronize.__code__
@@ -20,7 +21,8 @@ SYNCHRONIZE = frozenset(
 )
 _WAITS = frozenset({"synchronize", "wait", "wait_event", "wait_stream", "record", "record_event"})
 _READS = frozenset({"query", "elapsed_time"})
-METHODS = _WAITS | _READS
+_MPS_WAITS = frozenset({"_mps_recordEvent", "_mps_waitForEvent", "_mps_synchronizeEvent"})
+METHODS = _WAITS | _READS | _MPS_WAITS
 
 
 class Streams:
@@ -34,8 +36,8 @@ class Streams:
             self.allowed.setdefault(device, set()).add(_current(device))
 
     def check(self, op: Op) -> None:
-        for device in {value.layout.device for value in (*op.reads, *op.defines)}:
-            if device.type not in ("cpu", "meta"):
+        for value in (*op.reads, *op.defines):
+            if is_accelerator(device := value.layout.device):
                 self.used.add(device)
                 if _current(device) not in self.allowed.get(device, (0,)):
                     raise Untraceable(
@@ -53,6 +55,8 @@ class Streams:
     def ops_for_method(self, method: Any) -> Iterator[Op]:
         """For a call of a built-in method whose name is in `METHODS`."""
         subject, name = getattr(method, "__self__", None), method.__name__
+        if name in _MPS_WAITS:
+            yield self.waiting_for([torch.device("mps", 0)])
         if not isinstance(subject, torch.Stream | torch.Event):
             return
         if name in _READS:

@@ -33,6 +33,7 @@ from tracesplit.tracer.state import effects, guards, objects
 from tracesplit.tracer.state.observer import Observer
 from tracesplit.tracer.state.snapshot import Snapshot
 from tracesplit.tracer.templates import Encoder
+from tracesplit.tracer.value_guards import ValueGuards
 
 Call = tuple[tuple[Any, ...], dict[str, Any], Callable[..., Any]]
 """The arguments, the keyword arguments and the function."""
@@ -134,7 +135,7 @@ class _Tracing:
         )
         forward = self.forward_trace(arguments, [each for each in inputs if each.is_literal])
         recorder.inputs.close()
-        recorder.guards.known.clear()
+        recorder.guards = ValueGuards()  # The old one holds real tensors.
         return Program(forward, convention, self.autograd)
 
     def arguments(self, inputs: list[Input]) -> Arguments:

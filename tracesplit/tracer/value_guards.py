@@ -1,41 +1,127 @@
-"""Branches on tensor values: the slice that computes the value runs on the real inputs."""
+"""Branches on tensor values: the slice that computes the value runs on the real inputs.
+
+A loop may read a value at every step, and each slice would then start from the inputs again. So
+when a slice needs a value from before the previous read, its *role* is noted: the op, the line, and
+how many such ops came between it and that read. From then on each slice also computes the latest
+value of each noted role, and keeps it for the next.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
 
 import torch
 
 from tracesplit.errors import Untraceable
 from tracesplit.ir import Op, Value, interpreter
 from tracesplit.ir.nodes import Expectation
-from tracesplit.ir.randomness import Draws, preserved
+from tracesplit.ir.randomness import Draws, keyed, preserved
 from tracesplit.tracer.inputs import Inputs
 
-_LARGEST_KEPT = 1024
+_SMALL = 1024
+"""A value of at most this many bytes that Python has read is always kept."""
 
 
 class ValueGuards:
     def __init__(self) -> None:
         self.count = 0
-        self.known: dict[Value, torch.Tensor] = {}
+        self.ops: list[Op] = []
+        self.reads_before: list[int] = []
+        """For each op, the number of reads that came before it."""
+        self.position: dict[Value, int] = {}
+        self.role: dict[Value, Hashable] = {}
+        self.latest: dict[Hashable, Value] = {}
+        self.carried: set[Hashable] = set()
+        self.kept: dict[Value, torch.Tensor] = {}
+        self.small: dict[Value, torch.Tensor] = {}
+        self.has_collective = False
+        self.undrawn: list[int] = []
+        self.draws = Draws([])
+        """Its generators are private copies, which stand where the draws so far have left them."""
 
-    def read(self, reader: Op, ops: list[Op], inputs: Inputs) -> tuple[object, Op]:
+    def read(self, reader: Op, ops: Sequence[Op], inputs: Inputs) -> tuple[object, Op]:
         """What `reader` returns on the real data, and the op that checks it on later calls."""
-        if any(op.modes.awaited for op in ops):
+        fresh = self.catch_up(ops)
+        if self.has_collective:
             raise Untraceable(
                 "A tensor's value is read after a collective, so ranks could retrace at different "
                 "times and hang. Read it before the collective, or outside the compiled function"
             )
-        known = inputs.real_tensors() | self.known
-        needed = interpreter.needed_for(ops, reader.reads, known)
-        sources = {value for op in (*needed, reader) for value in op.reads}
-        if any(known[value].is_meta for value in sources & known.keys()):
+        needed: dict[int, Op] = {}
+        self.add_slice(needed, reader.reads)
+        self.note_carried(needed)
+        carried = [value for value in fresh if self.role[value] in self.carried]
+        self.add_slice(needed, carried)
+        piece = [needed[at] for at in sorted(needed)]
+
+        sources = {value for op in (*piece, reader) for value in op.reads}
+        known = {value: inputs.real(value) for value in sources if value not in self.position}
+        if any(tensor.is_meta for tensor in known.values()):
             raise Untraceable(
                 "The program reads a value that depends on a tensor on the meta device, which has "
                 "no data. Create that tensor on a real device"
             )
-        small = {v for v in reader.reads if v.nbytes <= _LARGEST_KEPT and v not in known}
-        generators = inputs.real_generators()
-        with interpreter.plain_kernels(), preserved(generators):
-            env = interpreter.run(needed, known, set(reader.reads), Draws(generators))
+        known |= {value: self.small[value] for value in sources if value in self.small}
+        keep = {*carried, *(v for v in self.kept if self.latest[self.role[v]] is v)}
+        env = self.run(piece, known, {*keep, *reader.reads}, inputs.real_generators())
+        with interpreter.plain_kernels():
             result = interpreter.call(reader, env)
-        self.known.update((value, env[value]) for value in small)
+        self.kept = {value: env[value] for value in keep}
+        self.small |= {v: env[v] for v in reader.reads if v.nbytes <= _SMALL and v in self.position}
         self.count += 1
         return result, reader.with_modes(expects=Expectation(self.count - 1, repr(result)))
+
+    def catch_up(self, ops: Sequence[Op]) -> list[Value]:
+        """Takes in the ops since the previous read, and gives their values."""
+        fresh: list[Value] = []
+        for op in ops[len(self.ops) :]:
+            self.has_collective |= op.modes.awaited
+            self.position.update(dict.fromkeys(op.defines, len(self.ops)))
+            if op.generator is not None:
+                self.undrawn.append(len(self.ops))
+            self.ops.append(keyed(op))
+            self.reads_before.append(self.count)
+            fresh += op.defines
+        later: Counter[Hashable] = Counter()
+        for value in reversed(fresh):
+            op = self.ops[self.position[value]]
+            kind = op.target, op.origin.source
+            self.role[value] = role = kind, later[kind]
+            self.latest[role] = value
+            later[kind] += 1
+        return fresh
+
+    def add_slice(self, needed: dict[int, Op], wanted: Iterable[Value]) -> None:
+        """Adds the ops that lead to the values, and the first runs of all draws before theirs."""
+        pending = list(wanted)
+        while pending:
+            value = pending.pop()
+            at = self.position.get(value)
+            if at is None or at in needed or value in self.small or value in self.kept:
+                continue
+            added = {at: keyed(self.ops[at], is_rerun=True)}
+            while self.ops[at].generator is not None and self.undrawn and self.undrawn[0] <= at:
+                first = self.undrawn.pop(0)
+                added[first] = self.ops[first]
+            needed |= added
+            pending += [value for op in added.values() for value in op.reads]
+
+    def note_carried(self, needed: dict[int, Op]) -> None:
+        for at, op in needed.items():
+            for value in op.reads:
+                if self.reads_before[self.position.get(value, at)] < self.reads_before[at]:
+                    self.carried.add(self.role[value])
+
+    def run(
+        self,
+        ops: list[Op],
+        known: dict[Value, torch.Tensor],
+        keep: set[Value],
+        generators: Sequence[torch.Generator],
+    ) -> dict[Value, torch.Tensor]:
+        with interpreter.plain_kernels(), preserved(generators):
+            for generator, own in zip(generators, self.draws.generators, strict=False):
+                generator.set_state(own.get_state())
+            self.draws.generators = generators
+            env = interpreter.run(ops, known, keep, self.draws, self.kept)
+            self.draws.generators = [generator.clone_state() for generator in generators]
+        return env

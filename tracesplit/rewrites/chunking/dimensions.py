@@ -86,7 +86,7 @@ def _product(first: Labels, second: Labels, result: Labels) -> Callable[[Op], Di
 
 
 def _named_dims(op: Op, rank: int) -> Collection[int]:
-    named = list(leaves(argument(op, "dim"), int))
+    named = leaves(argument(op, "dim"), int)
     return {dim % rank for dim in named} if named else range(rank)
 
 

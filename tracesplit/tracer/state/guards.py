@@ -1,7 +1,9 @@
 """Generates the check that a later call finds the state that the traced one found."""
 
+import json
 import operator
 import types
+import zlib
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
@@ -51,7 +53,11 @@ class Guard:
     ambient: tuple[Any, ...]
     check: Callable[[tuple[Any, ...]], list[Any] | int]
     """(args, kwargs, function) -> the objects that a run needs, or the check that failed."""
-    reasons: tuple[str, ...]
+    packed_reasons: bytes
+    """One for each check. They are seldom read, and would be larger than the checks themselves."""
+
+    def reason(self, check: int) -> str:
+        return json.loads(zlib.decompress(self.packed_reasons))[check]
 
     def explain(self, call: tuple[Any, ...]) -> str:
         """What differs in a call that this guard rejects."""
@@ -59,7 +65,7 @@ class Guard:
             if traced != current:
                 return f"{name} changed"
         result = self.check(call)
-        return self.reasons[result] if isinstance(result, int) else ""
+        return self.reason(result) if isinstance(result, int) else ""
 
 
 class Exports:
@@ -90,7 +96,7 @@ def generate(
     has_effects: bool,
 ) -> Guard:
     """`read` has the tensors that the program used, and whether their storage offsets matter."""
-    writer = _GuardWriter(read, counters)
+    writer = _GuardWriter(exports, read, counters)
     for step in snapshot.steps:
         if isinstance(step, Edge):
             writer.edge(step)
@@ -116,12 +122,16 @@ _DESCRIBE = operator.attrgetter("shape", "dtype", "device", "requires_grad", "is
 class _GuardWriter:
     """Users' keys and values reach the generated code as constants, never as text."""
 
-    def __init__(self, read: dict[Node, bool], counters: Collection[tuple[Node, str]]) -> None:
+    def __init__(
+        self, exports: Exports, read: dict[Node, bool], counters: Collection[tuple[Node, str]]
+    ) -> None:
+        self.exports = exports
         self.read = read
         self.counters = counters
         self.lines: list[str] = []
         self.reasons: list[str] = []
         self.in_bulk: set[Node] = set()
+        self.empty: set[Node] = set()
         self.is_under_vmap = _torch.transforms_active()
         self.namespace: dict[str, Any] = {
             "differs": objects.differs,
@@ -133,20 +143,26 @@ class _GuardWriter:
             "batching": _torch.batch_position,
         }
         self.constants: dict[int, str] = {}
+        self.equal: dict[Any, Any] = {}
 
     def constant(self, thing: Any) -> str:
         name = self.constants.setdefault(id(thing), f"c{len(self.constants)}")
         self.namespace[name] = thing
         return name
 
+    def shared(self, thing: Any) -> str:
+        """A constant for which any equal one will do, as equal layers have many of."""
+        return self.constant(self.equal.setdefault(thing, thing))
+
     def emit(self, line: str, reason: str) -> None:
         self.lines.append(line)
         self.reasons.append(reason)
 
     def fail_if(self, condition: str, reason: str) -> None:
-        self.emit(f"if {condition}: return {len(self.lines)}", reason)
+        self.emit(f"if {condition}: raise LookupError", reason)
 
     def finish(self, result: str) -> Guard:
+        """A check that fails or raises is known by its line."""
         body = "".join(f"        {line}\n" for line in self.lines)
         text = (
             f"def check(n0):\n    try:\n{body}"
@@ -154,12 +170,18 @@ class _GuardWriter:
             f"    return {result}\n"
         )
         exec(compile(text, "<tracesplit guard>", "exec"), self.namespace)
-        return Guard(ambient(), self.namespace.pop("check"), tuple(self.reasons))
+        return Guard(
+            ambient(),
+            self.namespace.pop("check"),
+            zlib.compress(json.dumps(self.reasons).encode(), 1),
+        )
 
     def start(self, node: Node, is_call: bool) -> None:
         """Binds a part, or an object that the trace holds, and checks its shape."""
         name, thing = f"n{node.index}", node.thing
         changed = f"{node.path or 'the call'} has other"
+        if node.parent in self.empty and not self.exports.has(node):
+            return
         if is_call:
             self.emit("v0 = n0", "")
         elif node.kind is Kind.OBJECT:
@@ -174,7 +196,7 @@ class _GuardWriter:
                 )
         elif node.parent is not None and node.kind is Kind.ATTRIBUTES:
             fetched = f"({name} := n{node.parent.index}.__dict__)"
-            test = f"{fetched}.keys() != {self.constant(frozenset(node.before))}"
+            test = f"{fetched}.keys() != {self.shared(frozenset(node.before))}"
             self.fail_if(test if node.before else fetched, f"{changed} attributes")
         elif node.parent is not None:
             self.emit(f"{name} = n{node.parent.index}", "")
@@ -189,9 +211,10 @@ class _GuardWriter:
             self.fail_if(name if kind is base else f"{exact}.__len__({name})", reason)
             return
         if issubclass(base, dict):
-            keys = self.constant(tuple(node.before))
+            are_names = all(type(key) is str for key in node.before)
+            keys = (self.shared if are_names else self.constant)(tuple(node.before))
             self.fail_if(f"tuple({exact}.keys({name})) != {keys}", reason)
-            if not all(type(key) is str for key in node.before):
+            if not are_names:
                 self.fail_if(f"differs(tuple({exact}.keys({name})), {keys})", reason)
             self.emit(f"{values} = tuple({exact}.values({name}))", reason)
         else:
@@ -237,6 +260,11 @@ class _GuardWriter:
         elif objects.has_hidden_state(thing):
             test = f"(n{node.index} := {fetched}) is not {self.constant(thing)}"
             self.fail_if(test, f"{path} is another object")
+        elif type(thing) in objects.CONTAINERS and not any(part.before for part in node.parts):
+            # Most containers are a module's empty tables of hooks, so one check does for each.
+            self.empty.add(node)
+            test = f"type(n{node.index} := {fetched}) is not {self.constant(type(thing))}"
+            self.fail_if(f"{test} or n{node.index}", f"{path} has other items")
         else:
             test = f"type(n{node.index} := {fetched}) is not {self.constant(type(thing))}"
             self.fail_if(test, f"{path} is of another type")
@@ -254,7 +282,7 @@ class _GuardWriter:
             self.fail_if(f"differs(context({name}), {context})", f"{path} has other attributes")
         if node not in self.read:
             return
-        test = f"describe({name}) != {self.constant(_DESCRIBE(tensor))}"
+        test = f"describe({name}) != {self.shared(_DESCRIBE(tensor))}"
         self.fail_if(test, f"{path} has another shape, dtype, device or requires_grad")
         test = f"{name}.stride() != {tensor.stride()} or {name}.is_neg() != {tensor.is_neg()}"
         if tensor.is_complex():

@@ -40,6 +40,7 @@ class RecorderLike(Protocol):
     """What the observer tells the recorder of ops."""
 
     refusal: Exception | None
+    wait_names: frozenset[str]
 
     def refuse(self, problem: str) -> NoReturn: ...
 
@@ -59,6 +60,7 @@ class Observer:
         self.seeded: list[tuple[torch.Generator, torch.Generator]] = []
         self._seen: dict[tuple[int, int], tuple[types.CodeType, Reach | None]] = {}
         self._widened: set[tuple[int, int]] = set()
+        self._watched = _WATCHED | recorder.wait_names
         self._import: types.FrameType | None = None
 
     def counters(self) -> set[tuple[Node, str]]:
@@ -99,11 +101,8 @@ class Observer:
             if reach := self._seen[key][1]:
                 with self._unobserved():
                     self._widen_arguments(frame, reach)
-        elif event != "return":
-            if getattr(arg, "__name__", None) in _WATCHED:
-                self._builtin(frame, event, arg)
-            elif event == "c_call":
-                self.recorder.note_waits(frame, event, arg)
+        elif event != "return" and (name := getattr(arg, "__name__", None)) in self._watched:
+            (self._builtin if name in _WATCHED else self.recorder.note_waits)(frame, event, arg)
 
     @contextlib.contextmanager
     def _unobserved(self) -> Iterator[None]:

@@ -1,0 +1,33 @@
+"""What a plan expects at each op of its passes."""
+
+from typing import NamedTuple
+
+from tracesplit.ir import Op
+from tracesplit.partitioner import Problem, Schedule, simulate
+from tracesplit.reconstructor import Passes
+
+
+class Forecast(NamedTuple):
+    live_bytes: int
+    """Just before the op, on the device that is fullest then."""
+    seconds: float
+
+
+def forecasts_of(passes: Passes, problem: Problem, schedule: Schedule) -> dict[Op, Forecast]:
+    """For the first op of each task."""
+    simulations = [simulate(part, schedule) for part in problem.by_pool or [problem]]
+
+    def live_bytes(position: int) -> int:
+        live = []
+        for simulation in simulations:
+            part = simulation.problem
+            task = part.tasks[schedule.order[position]]
+            moved = {new for old, new in task.reuses if (position, old) in simulation.reused}
+            made = sum(part.sizes[storage] for storage in task.writes if storage not in moved)
+            live.append(simulation.memory[position] - task.workspace - made)
+        return max(live)
+
+    return {
+        op: Forecast(live_bytes(position), problem.tasks[schedule.order[position]].time)
+        for position, op in enumerate(passes.starts)
+    }
