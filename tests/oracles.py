@@ -18,7 +18,7 @@ BUDGETS = pytest.mark.parametrize("budget", [None, "min"])
 
 def brief_search():
     """Sweeps over thousands of programs test that plans are right, not that they are the best."""
-    return mock.patch("tracesplit.partitioner.search._EXPLORATION", 500)
+    return mock.patch("tracesplit.partitioner.frontier._EXPLORATION", 500)
 
 
 @contextlib.contextmanager

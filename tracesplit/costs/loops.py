@@ -5,7 +5,7 @@ from collections.abc import Callable
 from tracesplit.ir import Op, Value
 from tracesplit.ir.dataflow import dead_after
 from tracesplit.ir.loops import Loop
-from tracesplit.ir.nodes import leaves
+from tracesplit.ir.trees import leaves
 from tracesplit.kernels import Cost
 
 

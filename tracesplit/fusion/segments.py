@@ -15,8 +15,9 @@ from tracesplit.fusion.views import flattened, viewed
 from tracesplit.ir import Op, Value, View, primitives
 from tracesplit.ir.dataflow import producers
 from tracesplit.ir.interpreter import pairs
-from tracesplit.ir.nodes import map_arguments, signature
+from tracesplit.ir.nodes import signature
 from tracesplit.ir.operators import family
+from tracesplit.ir.trees import map_arguments
 
 aten = torch.ops.aten
 logger = logging.getLogger("tracesplit")

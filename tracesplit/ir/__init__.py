@@ -4,7 +4,8 @@ Everything here is immutable. Each value is defined once, and an op that writes 
 one version of a storage and defines the next.
 """
 
-from tracesplit.ir.nodes import Form, Joint, Layout, Modes, Op, Origin, Value, Variable, View
+from tracesplit.ir.layouts import Layout
+from tracesplit.ir.nodes import Form, Joint, Modes, Op, Origin, Value, Variable, View
 from tracesplit.ir.trace import Trace
 
 __all__ = [

@@ -10,8 +10,9 @@ from tracesplit import _torch
 from tracesplit.ir import primitives
 from tracesplit.ir.dataflow import dead_after
 from tracesplit.ir.modes import expanded
-from tracesplit.ir.nodes import Op, Value, View, map_arguments
+from tracesplit.ir.nodes import Op, Value, View
 from tracesplit.ir.randomness import RNG, Draws
+from tracesplit.ir.trees import map_arguments
 
 
 @contextlib.contextmanager

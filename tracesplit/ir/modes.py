@@ -7,9 +7,11 @@ from typing import Any
 import torch
 
 from tracesplit import _torch
-from tracesplit.ir.nodes import Layout, Op, Value, map_leaves
+from tracesplit.ir.layouts import Layout
+from tracesplit.ir.nodes import Op, Value
 from tracesplit.ir.primitives import conformed
 from tracesplit.ir.randomness import RNG, draw, redraw
+from tracesplit.ir.trees import map_leaves
 
 
 def expanded(op: Op) -> tuple[Callable[..., Any], tuple[Any, ...]]:

@@ -6,8 +6,6 @@ next, which keeps traces functional without changing any of eager's strides.
 """
 
 import dataclasses
-import functools
-import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -16,84 +14,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-_SEQUENCES = (list, tuple)
+from tracesplit.ir.layouts import Layout
+from tracesplit.ir.trees import SEQUENCES, leaves, map_arguments
+
 _FAST_PATHS = (0.0, 0.5, 1.0, 2.0, 3.0)
 """Numbers for which kernels such as `pow` have a quicker way."""
-
-
-class Layout(NamedTuple):
-    """How a tensor reads a storage."""
-
-    shape: tuple[int, ...]
-    stride: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-    conj: bool = False
-    neg: bool = False
-
-    @staticmethod
-    def of(tensor: torch.Tensor) -> "Layout":
-        flags = tensor.is_conj(), tensor.is_neg()
-        return _shared_layout(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, *flags)
-
-    @staticmethod
-    def contiguous(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> "Layout":
-        stride = tuple(math.prod(max(n, 1) for n in shape[i + 1 :]) for i in range(len(shape)))
-        return Layout(shape, stride, dtype, device)
-
-    @property
-    def numel(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def span(self) -> int:
-        """Bytes from the first element to the end of the last."""
-        return _span(self.shape, self.stride) * self.dtype.itemsize
-
-    @property
-    def is_dense(self) -> bool:
-        """Whether the elements fill the span, with no gap or overlap."""
-        return _is_dense(self.shape, self.stride)
-
-    def addresses_like(self, other: "Layout") -> bool:
-        """Equality, but for the strides that never move a pointer."""
-        steps = zip(self.shape, self.stride, other.stride, strict=False)
-        return self._replace(stride=()) == other._replace(stride=()) and (
-            0 in self.shape or all(n == 1 or a == b for n, a, b in steps)
-        )
-
-    def __str__(self) -> str:
-        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
-
-
-@functools.lru_cache(maxsize=4096)
-def _is_dense(shape: tuple[int, ...], stride: tuple[int, ...]) -> bool:
-    expected = 1
-    for step, n in sorted(zip(stride, shape, strict=True)):
-        if n > 1 and step != expected:
-            return False
-        expected *= n
-    return True
-
-
-@functools.lru_cache(maxsize=4096)
-def _span(shape: tuple[int, ...], stride: tuple[int, ...]) -> int:
-    return 0 if 0 in shape else 1 + sum((n - 1) * s for n, s in zip(shape, stride, strict=True))
-
-
-@functools.lru_cache(maxsize=4096)
-def _shared_layout(shape: torch.Size, *rest: Any) -> Layout:
-    """A long trace has few distinct layouts, and holds each once."""
-    return Layout(tuple(shape), *rest)
-
-
-def dense_like(layout: Layout, shape: tuple[int, ...]) -> Layout:
-    """A layout without gaps, with the dimensions in the same order, and broadcast as before."""
-    stride, step = [0] * len(shape), 1
-    for dim in sorted(range(len(shape)), key=lambda d: (layout.stride[d], -d)):
-        if layout.stride[dim]:
-            stride[dim], step = step, step * max(shape[dim], 1)
-    return layout._replace(shape=shape, stride=tuple(stride))
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -341,36 +266,6 @@ def rebased(view: View, values: Mapping[Value, Value]) -> View:
     return view if value is None else View(value, view.layout, view.offset)
 
 
-def leaves(tree: Any, kind: type) -> list[Any]:
-    """The instances of `kind` in nested lists and tuples."""
-    if isinstance(tree, kind):
-        return [tree]
-    instances = []
-    for item in tree if type(tree) in _SEQUENCES else ():
-        if isinstance(item, kind):
-            instances.append(item)
-        elif type(item) in _SEQUENCES:
-            instances += leaves(item, kind)
-    return instances
-
-
-def map_leaves(function: Callable[[Any], Any], tree: Any, kind: type) -> Any:
-    if isinstance(tree, kind):
-        return function(tree)
-    if type(tree) in _SEQUENCES:
-        return type(tree)([map_leaves(function, item, kind) for item in tree])
-    return tree
-
-
-def map_arguments(
-    function: Callable[[Any], Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], kind: type
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    mapped = [function(a) if isinstance(a, kind) else map_leaves(function, a, kind) for a in args]
-    return tuple(mapped), {
-        key: map_leaves(function, item, kind) for key, item in kwargs.items()
-    } if kwargs else {}
-
-
 def signature(op: Op, exact_floats: bool = True) -> tuple[Any, ...]:
     """A key shared by the ops that do the same work on other data."""
     kwargs = _frozen(op.kwargs.items(), exact_floats) if op.kwargs else ()
@@ -383,7 +278,7 @@ def _frozen(items: Iterable[Any], exact_floats: bool) -> tuple[Any, ...]:
         kind = type(item)
         if kind is View:
             keys.append(item.layout)
-        elif kind in _SEQUENCES:
+        elif kind in SEQUENCES:
             keys.append(_frozen(item, exact_floats))
         elif kind is float and not exact_floats and item not in _FAST_PATHS:
             keys.append(float)

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from tracesplit import _torch
 from tracesplit.errors import TraceError
-from tracesplit.ir.nodes import Layout, View
+from tracesplit.ir.layouts import Layout
+from tracesplit.ir.nodes import View
 
 
 def strided(

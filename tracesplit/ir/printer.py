@@ -15,10 +15,12 @@ import torch
 from tracesplit import _torch
 from tracesplit.ir import primitives
 from tracesplit.ir.dataflow import dead_after
+from tracesplit.ir.layouts import Layout
 from tracesplit.ir.loops import Loop
 from tracesplit.ir.modes import expanded
 from tracesplit.ir.names import one_line
-from tracesplit.ir.nodes import Layout, Op, Origin, Value, Variable, View, leaves, rebased
+from tracesplit.ir.nodes import Op, Origin, Value, Variable, View, rebased
+from tracesplit.ir.trees import leaves
 
 _LITERALS = (int, bool, str, type(None), torch.dtype, torch.layout, torch.memory_format)
 

@@ -17,9 +17,10 @@ from tracesplit.errors import GRAPH_BREAK, Untraceable, as_recording_failure
 from tracesplit.ir import Layout, Op, Value, View, primitives
 from tracesplit.ir.interpreter import plain_kernels
 from tracesplit.ir.modes import default_dtype, settings
-from tracesplit.ir.nodes import leaves, map_arguments, map_leaves, signature
+from tracesplit.ir.nodes import signature
 from tracesplit.ir.operators import family
 from tracesplit.ir.randomness import default_generator, preserved, takes_generator
+from tracesplit.ir.trees import leaves, map_arguments, map_leaves
 from tracesplit.kernels import op_table
 from tracesplit.kernels.devices import CPU, devices_of, free_bytes, is_accelerator
 from tracesplit.kernels.facts import FACTS, Alias, Basis, Fresh, Key, Outcome, outcome_key

@@ -21,8 +21,8 @@ from tracesplit.ir.inplace import in_place
 from tracesplit.ir.interpreter import pairs, plain_kernels
 from tracesplit.ir.loops import unrolled
 from tracesplit.ir.modes import expanded
-from tracesplit.ir.nodes import leaves, map_arguments
 from tracesplit.ir.randomness import default_generator, preserved, takes_generator
+from tracesplit.ir.trees import leaves, map_arguments
 from tracesplit.kernels import devices
 from tracesplit.kernels.devices import CPU, devices_of
 from tracesplit.kernels.estimates import estimate, widened_bytes

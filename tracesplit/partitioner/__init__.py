@@ -4,10 +4,10 @@ One simulator judges every schedule. Nothing in this package imports torch.
 """
 
 from tracesplit.partitioner.bound import least_time
+from tracesplit.partitioner.frontier import Caps
 from tracesplit.partitioner.plan import Plan
 from tracesplit.partitioner.problem import Packing, Pool, Problem, Schedule, Task
 from tracesplit.partitioner.search import (
-    Caps,
     best_plan,
     eager_plan,
     peak_plans,

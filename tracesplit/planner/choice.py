@@ -12,8 +12,9 @@ from tracesplit.errors import BudgetError
 from tracesplit.ir import Op
 from tracesplit.options import Limit, Options, format_bytes
 from tracesplit.partitioner import Caps, Plan, Simulation
+from tracesplit.partitioner.frontier import SLOWEST
 from tracesplit.partitioner.plan import undominated
-from tracesplit.partitioner.search import NEARLY_FREE, SLOWEST
+from tracesplit.partitioner.search import NEARLY_FREE
 
 
 class Candidate(NamedTuple):

@@ -12,8 +12,9 @@ from tracesplit.ir.checker import check
 from tracesplit.ir.dataflow import last_uses, producers
 from tracesplit.ir.inplace import in_place
 from tracesplit.ir.loops import Loop, Sweep
-from tracesplit.ir.nodes import leaves, map_leaves, rebased
+from tracesplit.ir.nodes import rebased
 from tracesplit.ir.randomness import RNG, keyed
+from tracesplit.ir.trees import leaves, map_leaves
 from tracesplit.kernels import Cost, cost_of
 from tracesplit.partitioner import Schedule, simulate
 from tracesplit.reconstructor.saved import Saved, environment, proxify

@@ -14,8 +14,8 @@ from tracesplit import _torch
 from tracesplit.errors import as_recording_failure
 from tracesplit.ir import Joint, Layout, Op, Value, View, primitives
 from tracesplit.ir.dataflow import producers
+from tracesplit.ir.layouts import dense_like
 from tracesplit.ir.modes import default_dtype
-from tracesplit.ir.nodes import dense_like
 from tracesplit.tracer import wrappers
 from tracesplit.tracer.autograd_nodes import contexts_restored
 from tracesplit.tracer.hollow import hollow

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import CheckpointFunction
 from tracesplit import _torch
 from tracesplit.errors import GRAPH_BREAK, TraceError, Untraceable
 from tracesplit.ir import primitives
-from tracesplit.ir.nodes import leaves, map_arguments, map_leaves
+from tracesplit.ir.trees import leaves, map_arguments, map_leaves
 from tracesplit.tracer.hollow import Hollow, active
 from tracesplit.tracer.recorder import LIBRARY_RNN, Recorder, Recording
 from tracesplit.tracer.state.profiling import ProfileHook

@@ -14,8 +14,8 @@ from torch import Tensor
 from tracesplit import _torch
 from tracesplit.errors import TraceError, Untraceable
 from tracesplit.ir import Layout, Op, Value, View, primitives
-from tracesplit.ir.nodes import leaves, map_arguments, map_leaves
 from tracesplit.ir.randomness import default_generator, reseed
+from tracesplit.ir.trees import leaves, map_arguments, map_leaves
 from tracesplit.kernels import infer, op_table
 from tracesplit.kernels.facts import Alias, Fresh
 from tracesplit.tracer.hollow import Hollow, as_hollow, hollow

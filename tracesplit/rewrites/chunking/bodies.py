@@ -10,9 +10,10 @@ from torch import Tensor
 from tracesplit.ir import Layout, Op, Value, View, primitives
 from tracesplit.ir.dataflow import dead_after, producers
 from tracesplit.ir.inplace import candidates
+from tracesplit.ir.layouts import dense_like
 from tracesplit.ir.loops import Loop, Sweep
-from tracesplit.ir.nodes import dense_like, map_leaves
 from tracesplit.ir.operators import family
+from tracesplit.ir.trees import map_leaves
 from tracesplit.rewrites.chunking.dimensions import takes_any_strides
 from tracesplit.rewrites.chunking.grouping import LoopGroup
 from tracesplit.rewrites.chunking.regions import Member

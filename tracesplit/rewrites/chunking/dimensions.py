@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 
 from tracesplit.ir import Op, View, primitives
-from tracesplit.ir.nodes import leaves
 from tracesplit.ir.operators import argument, family
+from tracesplit.ir.trees import leaves
 
 Labels = Sequence[Hashable]
 

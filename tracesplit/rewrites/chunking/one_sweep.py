@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from tracesplit.ir import Joint, Op, Value, View, primitives
-from tracesplit.ir.nodes import map_leaves
 from tracesplit.ir.operators import argument, family
+from tracesplit.ir.trees import map_leaves
 from tracesplit.rewrites.chunking.grouping import LoopGroup
 
 _PRODUCTS = frozenset({"mul", "mm", "bmm"})

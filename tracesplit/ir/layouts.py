@@ -1,0 +1,80 @@
+"""How a tensor reads a storage: its shape, strides, dtype and device."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    conj: bool = False
+    neg: bool = False
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "Layout":
+        flags = tensor.is_conj(), tensor.is_neg()
+        return _shared_layout(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, *flags)
+
+    @staticmethod
+    def contiguous(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> "Layout":
+        stride = tuple(math.prod(max(n, 1) for n in shape[i + 1 :]) for i in range(len(shape)))
+        return Layout(shape, stride, dtype, device)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def span(self) -> int:
+        """Bytes from the first element to the end of the last."""
+        return _span(self.shape, self.stride) * self.dtype.itemsize
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the elements fill the span, with no gap or overlap."""
+        return _is_dense(self.shape, self.stride)
+
+    def addresses_like(self, other: "Layout") -> bool:
+        """Equality, but for the strides that never move a pointer."""
+        steps = zip(self.shape, self.stride, other.stride, strict=False)
+        return self._replace(stride=()) == other._replace(stride=()) and (
+            0 in self.shape or all(n == 1 or a == b for n, a, b in steps)
+        )
+
+    def __str__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_dense(shape: tuple[int, ...], stride: tuple[int, ...]) -> bool:
+    expected = 1
+    for step, n in sorted(zip(stride, shape, strict=True)):
+        if n > 1 and step != expected:
+            return False
+        expected *= n
+    return True
+
+
+@functools.lru_cache(maxsize=4096)
+def _span(shape: tuple[int, ...], stride: tuple[int, ...]) -> int:
+    return 0 if 0 in shape else 1 + sum((n - 1) * s for n, s in zip(shape, stride, strict=True))
+
+
+@functools.lru_cache(maxsize=4096)
+def _shared_layout(shape: torch.Size, *rest: Any) -> Layout:
+    """A long trace has few distinct layouts, and holds each once."""
+    return Layout(tuple(shape), *rest)
+
+
+def dense_like(layout: Layout, shape: tuple[int, ...]) -> Layout:
+    """A layout without gaps, with the dimensions in the same order, and broadcast as before."""
+    stride, step = [0] * len(shape), 1
+    for dim in sorted(range(len(shape)), key=lambda d: (layout.stride[d], -d)):
+        if layout.stride[dim]:
+            stride[dim], step = step, step * max(shape[dim], 1)
+    return layout._replace(shape=shape, stride=tuple(stride))
