@@ -448,6 +448,8 @@ def inductor(function: Callable[..., Any], layouts: Sequence[Any]) -> Callable[.
 
 # The allocator
 
+is_profiling = _autograd._profiler_enabled
+
 
 @contextlib.contextmanager
 def allocations() -> Iterator[list[int]]:

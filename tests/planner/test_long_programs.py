@@ -88,3 +88,18 @@ def test_planning_leaves_little_for_the_collector():
     finally:
         gc.enable()
     assert split and with_garbage - sys.getallocatedblocks() < 20_000
+
+
+def test_what_is_kept_between_reads_leaves_the_first_call_inside_its_budget():
+    def function(x, stiffness):
+        for _ in range(3):
+            history = []
+            for _ in range(30):
+                x = x + 0.02 * (stiffness * x.tanh())
+                history.append(x.sin())
+            if x.abs().max() > 1e3 or torch.stack(history).abs().max() > 1e9:
+                break
+        return x.sum()
+
+    fast = tracesplit.compile(function, budget=1_100_000)
+    assert step_peak(fast, torch.randn(4096), rand(4096)) <= 1_100_000

@@ -67,8 +67,7 @@ def free_bytes(device: torch.device) -> int:
 def release_host_memory() -> None:
     """Gives the system back what glibc has kept of the blocks that measuring freed.
 
-    It keeps them for the thread that freed them, which has ended, and so the step would not reuse
-    them. Other C libraries have no such call, and a user who has set when to trim is left alone.
+    Other C libraries have no such call, and a user who has set when to trim is left alone.
     """
     if platform.libc_ver()[0] == "glibc" and "MALLOC_TRIM_THRESHOLD_" not in os.environ:
         ctypes.CDLL(None).malloc_trim(0)

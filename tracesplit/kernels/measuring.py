@@ -96,7 +96,6 @@ def measure(
     ceiling = min(ceiling, *map(devices.free_bytes, devices_of(new.values())))
     at_hand = operands.at_hand
     fitting = [op for op in new.values() if footprint(op, at_hand) + widened_bytes(op) <= ceiling]
-    # On a thread of its own, the CPU's profiler leaves the caller's profile and modes alone.
     with ThreadPoolExecutor(1, "tracesplit-measure") as host:
         session = _Session(operands, keys, host)
         for piece, group in operands.slices(fitting, ceiling):
@@ -140,8 +139,11 @@ class _Session:
         return any(self.keys.get(maker) in self.doubted for maker in makers if maker)
 
     def call(self, ops: Iterable[Op], function: Callable[..., Any], *args: Any) -> Any:
-        """An accelerator's ops stay on this thread, whose stream and workspace the step uses."""
-        if devices_of(ops) == (CPU,):
+        """Ops run on this thread where they can: the step will use its stream and its free memory.
+
+        The CPU's allocations are read with a profiler, and a thread can have only one.
+        """
+        if devices_of(ops) == (CPU,) and _torch.is_profiling():
             return self.host.submit(_as_measurement, function, *args).result()
         return _as_measurement(function, *args)
 

@@ -14,7 +14,7 @@ from tracesplit.partitioner.blocks import block_seeds
 from tracesplit.partitioner.checkpoints import nested, partly_checkpointed
 from tracesplit.partitioner.descent import lowered, reach, step_for
 from tracesplit.partitioner.neighbours import neighbours
-from tracesplit.partitioner.plan import LONG, Plan, Trial, undominated
+from tracesplit.partitioner.plan import LONG, SHORT, Plan, Trial, undominated
 from tracesplit.partitioner.policy import Policy, Seed, like_eager
 from tracesplit.partitioner.problem import Problem
 from tracesplit.partitioner.profile import Profile
@@ -31,7 +31,6 @@ _RECOVERY = 1.06
 descent can stop once it is that much slower than a plan that fits."""
 _WORTH_ANOTHER = 0.997
 """Spending slack is tried again if it has brought the time down to this share."""
-SHORT = 64
 _EXPLORATION = 100_000
 """Tasks simulated, in all, while exploring a short step."""
 _CLOSE = 1.04

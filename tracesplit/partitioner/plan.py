@@ -10,6 +10,8 @@ from tracesplit.partitioner.policy import Policy, unroll
 from tracesplit.partitioner.problem import Problem, Schedule
 from tracesplit.partitioner.simulator import Instance, Simulation, simulate
 
+SHORT = 64
+"""Up to this many tasks a search tries small edits too, and never stops early."""
 LONG = 4000
 """Past this many tasks a search takes coarser and fewer rounds, and holds less."""
 

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 from tracesplit.partitioner.descent import STEP, lowered, step_for
 from tracesplit.partitioner.eviction import evict
-from tracesplit.partitioner.frontier import SHORT, SLOWEST, Caps, Search, seeds_of
-from tracesplit.partitioner.plan import LONG, Plan, Trial, undominated
+from tracesplit.partitioner.frontier import SLOWEST, Caps, Search, seeds_of
+from tracesplit.partitioner.plan import LONG, SHORT, Plan, Trial, undominated
 from tracesplit.partitioner.policy import Policy, like_eager, saving
 from tracesplit.partitioner.problem import Problem
 from tracesplit.partitioner.profile import Profile

@@ -6,6 +6,7 @@ how many such ops came between it and that read. From then on each slice also co
 value of each noted role, and keeps it for the next.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 
@@ -17,6 +18,8 @@ from tracesplit.ir.nodes import Expectation
 from tracesplit.ir.randomness import Draws, keyed, preserved
 from tracesplit.tracer.inputs import Inputs
 
+_MOST_KEPT = 4
+"""Bounds the kept values, as a multiple of the largest: the program may have dropped them."""
 _SMALL = 1024
 """A value of at most this many bytes that Python has read is always kept."""
 
@@ -49,8 +52,8 @@ class ValueGuards:
         needed: dict[int, Op] = {}
         self.add_slice(needed, reader.reads)
         self.note_carried(needed)
-        carried = [value for value in fresh if self.role[value] in self.carried]
-        self.add_slice(needed, carried)
+        keep = self.to_keep(fresh)
+        self.add_slice(needed, keep)
         piece = [needed[at] for at in sorted(needed)]
 
         sources = {value for op in (*piece, reader) for value in op.reads}
@@ -61,7 +64,6 @@ class ValueGuards:
                 "no data. Create that tensor on a real device"
             )
         known |= {value: self.small[value] for value in sources if value in self.small}
-        keep = {*carried, *(v for v in self.kept if self.latest[self.role[v]] is v)}
         env = self.run(piece, known, {*keep, *reader.reads}, inputs.real_generators())
         with interpreter.plain_kernels():
             result = interpreter.call(reader, env)
@@ -89,6 +91,14 @@ class ValueGuards:
             self.latest[role] = value
             later[kind] += 1
         return fresh
+
+    def to_keep(self, fresh: list[Value]) -> list[Value]:
+        """The latest values of the carried roles, newest first, as far as there is room."""
+        values = [value for value in reversed(fresh) if self.role[value] in self.carried]
+        values += [value for value in self.kept if self.latest[self.role[value]] is value]
+        room = _MOST_KEPT * max((value.nbytes for value in values), default=0)
+        totals = itertools.accumulate(value.nbytes for value in values)
+        return [value for value, total in zip(values, totals, strict=True) if total <= room]
 
     def add_slice(self, needed: dict[int, Op], wanted: Iterable[Value]) -> None:
         """Adds the ops that lead to the values, and the first runs of all draws before theirs."""

@@ -326,3 +326,14 @@ def test_python_can_format_a_value_and_catch_a_failed_factorisation():
         return [run((torch.eye(2) * sign).requires_grad_()) for sign in (1, -1, 1)]
 
     same_story(story, None)
+
+
+def test_an_empty_container_is_watched_for_items_and_for_attributes():
+    settings, x = collections.OrderedDict(), rand(3)
+    fast = tracesplit.compile(lambda x: x * getattr(settings, "gain", 1) * settings.get("scale", 1))
+    assert torch.equal(fast(x), x)
+    settings.gain = 2
+    assert torch.equal(fast(x), x * 2)
+    del settings.gain
+    settings["scale"] = 4
+    assert torch.equal(fast(x), x * 4)

@@ -264,7 +264,10 @@ class _GuardWriter:
             # Most containers are a module's empty tables of hooks, so one check does for each.
             self.empty.add(node)
             test = f"type(n{node.index} := {fetched}) is not {self.constant(type(thing))}"
-            self.fail_if(f"{test} or n{node.index}", f"{path} has other items")
+            test += f" or n{node.index}"
+            if objects.attributes(thing) is not None:
+                test += f" or n{node.index}.__dict__"
+            self.fail_if(test, f"{path} has other items")
         else:
             test = f"type(n{node.index} := {fetched}) is not {self.constant(type(thing))}"
             self.fail_if(test, f"{path} is of another type")
