@@ -134,8 +134,10 @@ def test_verify_sees_the_peak_of_both_threads():
     model, x = mlp(8), torch.randn(1024, 64)
     fast = tracesplit.compile(model, budget="min")
     fast(x)
+    # First, since verify's gradients can be freed late, which would lower the next step's figure.
+    peak = step_peak(fast, x)
     result = tracesplit.verify(fast, x)
-    assert result and result.measured_peak_bytes == step_peak(fast, x)
+    assert result and result.measured_peak_bytes == peak
 
 
 def test_planning_leaves_the_callers_peak_statistic_alone():
