@@ -30,6 +30,11 @@ class Layout(NamedTuple):
         return math.prod(self.shape)
 
     @property
+    def is_float(self) -> bool:
+        """Real or complex."""
+        return self.dtype.is_floating_point or self.dtype.is_complex
+
+    @property
     def span(self) -> int:
         """Bytes from the first element to the end of the last."""
         return _span(self.shape, self.stride) * self.dtype.itemsize

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from tracesplit import _torch
 from tracesplit.ir.nodes import Op
 
@@ -11,6 +13,10 @@ def family(op: Op) -> str:
     if isinstance(op.target, _torch.OpOverload):
         return op.target.overloadpacket.__name__.removesuffix("_")
     return op.name
+
+
+def is_pointwise(op: Op) -> bool:
+    return torch.Tag.pointwise in getattr(op.target, "tags", ())
 
 
 def argument(op: Op, name: str) -> Any:

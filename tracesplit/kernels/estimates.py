@@ -8,7 +8,7 @@ import torch
 
 from tracesplit import _torch
 from tracesplit.ir import Op, primitives
-from tracesplit.ir.operators import family
+from tracesplit.ir.operators import family, is_pointwise
 from tracesplit.kernels.devices import devices_of, is_accelerator, rounded
 from tracesplit.kernels.facts import Cost
 
@@ -73,8 +73,7 @@ def uses_blas(op: Op) -> bool:
 
 def widened_bytes(op: Op) -> int:
     """The copies in its result's dtype that a pointwise op or a sum makes of narrower operands."""
-    is_pointwise = torch.Tag.pointwise in getattr(op.target, "tags", ())
-    if not op.defines or not (is_pointwise or family(op) in _WIDENING):
+    if not op.defines or not (is_pointwise(op) or family(op) in _WIDENING):
         return 0
     dtype = max((value.layout.dtype for value in op.defines), key=lambda dtype: dtype.itemsize)
     return sum(v.layout.numel * dtype.itemsize for v in op.operands if v.layout.dtype != dtype)
@@ -108,7 +107,7 @@ def estimate(op: Op) -> Cost:
     if target in (primitives.copy_storage, primitives.relaid, primitives.write_back):
         return Cost(time, 0, True)
     dense = [(view.layout.numel * view.layout.dtype.itemsize, view.layout) for view in op.operands]
-    if is_kernel and torch.Tag.pointwise in target.tags:
+    if is_pointwise(op):
         workspace = widened_bytes(op)
     elif name in _NO_WORKSPACE or (flops and "convolution" not in name):
         workspace = widened_bytes(op) + sum(n for n, layout in dense if not layout.is_dense)

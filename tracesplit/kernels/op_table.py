@@ -8,6 +8,7 @@ import torch
 from tracesplit import _torch
 from tracesplit.ir import Op
 from tracesplit.ir.operators import argument, family
+from tracesplit.kernels.devices import is_accelerator
 
 UNDECLARED_VIEWS = frozenset(
     {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk", "_reshape_alias"}
@@ -183,10 +184,9 @@ def is_nondeterministic(op: Op) -> bool:
     if name not in _MAY_VARY or not op.defines or torch.are_deterministic_algorithms_enabled():
         return False
     layout = op.defines[0].layout
-    if layout.device.type in ("cpu", "meta"):
+    if not is_accelerator(layout.device):
         is_sum = name in PUTS and argument(op, "accumulate")
         return bool(is_sum) and torch.get_num_threads() > 1
-    is_float = layout.dtype.is_floating_point or layout.dtype.is_complex
     if name in PUTS or name in _OVERWRITES:  # Repeated indices race, unless they bring one value.
         has_indices = any(view.layout.dtype in _INDICES for view in op.operands[1:])
         source = op.operands[-1].layout
@@ -201,5 +201,5 @@ def is_nondeterministic(op: Op) -> bool:
     if name == "nll_loss2d_forward":
         return argument(op, "reduction") != 0
     if name == "scatter_reduce" or name == "index_reduce":
-        return is_float and argument(op, "reduce") not in ("amax", "amin")
-    return name in _RACES or (is_float and name in _SUMS_IN_ANY_ORDER)
+        return layout.is_float and argument(op, "reduce") not in ("amax", "amin")
+    return name in _RACES or (layout.is_float and name in _SUMS_IN_ANY_ORDER)

@@ -16,7 +16,7 @@ from torch import Tensor
 from tracesplit import _torch
 from tracesplit.ir import Joint, Layout, Op, Value, View, dataflow, interpreter, primitives
 from tracesplit.ir.loops import unrolled
-from tracesplit.ir.operators import argument, family
+from tracesplit.ir.operators import argument, family, is_pointwise
 from tracesplit.ir.randomness import Draws, default_generator, keyed, preserved
 from tracesplit.kernels import op_table
 from tracesplit.kernels.devices import CPU, devices_of
@@ -29,17 +29,13 @@ def sample(layout: Layout, integer: int = 1) -> Tensor:
     """Halves and ones are safe to divide by, and to take as probabilities."""
     shape, stride, dtype, device, conj, neg = layout
     flat = torch.empty(layout.span // dtype.itemsize, dtype=dtype, device=device)
-    flat.fill_(0.5 if _is_float(layout) else integer)
+    flat.fill_(0.5 if layout.is_float else integer)
     return primitives.strided(flat, shape, stride, 0, dtype, conj, neg)
-
-
-def _is_float(layout: Layout) -> bool:
-    return layout.dtype.is_floating_point or layout.dtype.is_complex
 
 
 def _takes_any_values(op: Op) -> bool:
     target: Any = op.target
-    if not isinstance(target, _torch.OpOverload) or op_table.has_tag(target, "pointwise"):
+    if not isinstance(target, _torch.OpOverload) or is_pointwise(op):
         return True
     return target.namespace == "aten" and family(op) in op_table.TAKES_ANY_INTEGERS
 
@@ -48,7 +44,7 @@ def must_be_real(op: Op) -> list[Value]:
     """The values that the op may crash on, unless they are the program's own."""
     if _takes_any_values(op):
         return []
-    views = [view for view in op.operands if not _is_float(view.layout)]
+    views = [view for view in op.operands if not view.layout.is_float]
     return list(dict.fromkeys(view.value for view in views if not takes_full_mask(op, view)))
 
 
@@ -92,9 +88,10 @@ def operand(op: Op, view: View, real: Mapping[Value, Tensor], is_written: bool) 
 
 def _picks_valid_indices(op: Op) -> bool:
     """Pooling, `topk` and the like do for any floats. A cast or a comparison can give anything."""
-    is_pointwise = torch.Tag.pointwise in getattr(op.target, "tags", ())
     return (
-        op.name.startswith("aten.") and not is_pointwise and family(op) not in ("_to_copy", "copy")
+        op.name.startswith("aten.")
+        and not is_pointwise(op)
+        and family(op) not in ("_to_copy", "copy")
     )
 
 
@@ -140,7 +137,7 @@ class Operands:
         made = dataflow.producers(unrolled(op for joint in self.versions for op in joint.backward))
         values = (*made, *(value for joint in self.versions for value in joint.cotangents))
         in_forward = dataflow.producers(unrolled(op for j in self.versions for op in j.forward))
-        return {value for value in values if _is_float(value.layout) and value not in in_forward}
+        return {value for value in values if value.layout.is_float and value not in in_forward}
 
     def to_compute(self, values: Iterable[Value]) -> list[Value]:
         return [v for v in values if v not in self.at_hand and v not in self._gradients]
@@ -200,10 +197,10 @@ class Operands:
             if op not in needed:
                 needed.add(op)
                 reads = self.to_compute(op.reads)
-                if makes_up_floats and any(_is_float(value.layout) for value in reads):
+                if makes_up_floats and any(value.layout.is_float for value in reads):
                     if not _picks_valid_indices(op):
                         return None
-                    reads = [value for value in reads if not _is_float(value.layout)]
+                    reads = [value for value in reads if not value.layout.is_float]
                 pending += reads
         ops = tuple(sorted(needed, key=self._position.__getitem__))
         live = peak = sum(value.nbytes for value in _sources(ops) if value not in self.at_hand)

@@ -8,10 +8,8 @@ rows mix. An op that is not in the table is never chunked.
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import NamedTuple
 
-import torch
-
 from tracesplit.ir import Op, View, primitives
-from tracesplit.ir.operators import argument, family
+from tracesplit.ir.operators import argument, family, is_pointwise
 from tracesplit.ir.trees import leaves
 
 Labels = Sequence[Hashable]
@@ -45,7 +43,7 @@ def dimensions_of(op: Op) -> Dimensions | None:
     if len({view.layout.device for view in views if view.layout.shape}) != 1:
         return None
     rule = _RULES.get(family(op))
-    if rule is None and torch.Tag.pointwise in getattr(op.target, "tags", ()):
+    if rule is None and is_pointwise(op):
         rule = _pointwise
     return rule(op) if rule else None
 
