@@ -62,6 +62,8 @@ endif
 sweep: $(READY)
 	$(BIN)/python -m tests.operator_samples
 	$(BIN)/python -m tests.random_programs 10000
+	$(BIN)/python -m tests.operator_samples live
+	$(BIN)/python -m tests.random_programs 10000 0 live
 
 $(READY_FOR_DEMO): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -18,6 +18,8 @@ OPERATORS = {
     if op.supports_autograd and torch.float32 in op.supported_backward_dtypes("cpu")
 }
 OUTCOMES = ("identical", "rounding", "refused", "wrong", "crashed")
+_DROPPING = {"min": {"budget": "min", "saved_budget": "min"}, None: {"saved_budget": "min"}}
+"""A live call on one small op drops nothing for `budget` alone."""
 
 
 def _copy(tensor):
@@ -61,7 +63,7 @@ def _without_seeding(op):
 
 
 @brief_search()
-def outcome_of(name, most_samples=None):
+def outcome_of(name, most_samples=None, mode="traced"):
     """The worst outcome over the operator's samples, with its cause."""
     op, worst = OPERATORS[name], ("identical", "")
     function = _without_seeding(op)
@@ -74,7 +76,8 @@ def outcome_of(name, most_samples=None):
         except Exception:  # Eager cannot differentiate this sample.
             continue
         try:
-            actual = _step(fast := tracesplit.compile(function, budget=budget), sample)
+            limits = {"budget": budget} if mode == "traced" else _DROPPING[budget]
+            actual = _step(fast := tracesplit.compile(function, mode=mode, **limits), sample)
             assert tracesplit.last_split(fast) is not None
         except tracesplit.TraceError as error:
             found = "refused", str(error)
@@ -88,11 +91,11 @@ def outcome_of(name, most_samples=None):
     return worst
 
 
-def main(most_samples=None, *names):
+def main(mode="traced", most_samples=None, *names):
     warnings.simplefilter("ignore")
     found = collections.defaultdict(list)
     for name in names or OPERATORS:
-        outcome, cause = outcome_of(name, int(most_samples or 0))
+        outcome, cause = outcome_of(name, int(most_samples or 0), mode)
         found[outcome].append(name)
         if outcome != "identical":
             print(f"{name}: {outcome} {cause[:150]}", flush=True)

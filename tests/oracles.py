@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from unittest import mock
 
 import pytest
@@ -102,16 +103,20 @@ def rng_states():
     return [torch.get_rng_state(), *own]
 
 
-def same_story(story, budget):
+def same_story(story, budget, modes=("traced", "live")):
     """`story(wrap)` builds its own objects. It must observe the same with and without compile."""
-    seen = []
-    for wrap in (lambda target: target, lambda target: tracesplit.compile(target, budget=budget)):
+
+    def observed(wrap):
         torch.manual_seed(0)
-        seen.append((story(wrap), rng_states()))
-    assert_identical(seen[1], seen[0])
+        return story(wrap), rng_states()
+
+    expected = observed(lambda target: target)
+    for mode in modes:
+        wrap = functools.partial(tracesplit.compile, budget=budget, mode=mode)
+        assert_identical(observed(wrap), expected)
 
 
-def same_steps(target, *args, budget, steps=2):
+def same_steps(target, *args, budget, steps=2, modes=("traced", "live")):
     """Outputs, gradients, buffers and arguments equal eager's, over several steps."""
 
     def story(wrap):
@@ -127,7 +132,7 @@ def same_steps(target, *args, budget, steps=2):
         assert run is own or tracesplit.last_split(run) is not None
         return seen
 
-    same_story(story, budget)
+    same_story(story, budget, modes)
 
 
 def step_peak(function, *args, **kwargs):

@@ -1,11 +1,14 @@
 """Seeded random programs against eager. `python -m tests.random_programs 10000` runs many."""
 
+import ctypes
 import random
 import sys
 import warnings
 
+import numpy
 import torch
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import tracesplit
 from benchmarks.memory import peak_of
@@ -63,11 +66,77 @@ STEPS = (
 )
 
 
-def program(seed, dtype=torch.float32):
+class RawScale(torch.autograd.Function):
+    """Writes its result through a pointer, as a Triton kernel does."""
+
+    @staticmethod
+    def forward(ctx, x, is_in_place):
+        result = x if is_in_place else torch.empty_like(x).copy_(x)
+        _double(result)
+        ctx.mark_dirty(*[x] * is_in_place)
+        return result
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2, None
+
+
+def _double(tensor):
+    """The stand-in device's memory is the host's too."""
+    address = ctypes.cast(tensor.data_ptr(), ctypes.POINTER(ctypes.c_float))
+    array = numpy.ctypeslib.as_array(address, (tensor.numel(),))
+    array *= 2
+    return tensor
+
+
+def _hooked(a):
+    if a.requires_grad:
+        a.register_hook(lambda grad: None if grad is None else grad.clamp(-1, 1))
+    return a
+
+
+def _read_then_changed_raw(a, b):
+    mask = (b.detach() > 0).float().contiguous()
+    before = (a + mask).sin()
+    return before + (a + _double(mask)).cos()
+
+
+def _inner_gradient(a, b):
+    x = a if a.requires_grad else a.clone().requires_grad_()
+    return torch.autograd.grad((x.tanh() * b).sum(), x, create_graph=True)[0]
+
+
+def _routed(a, b):
+    rows = (a[:, 0] > b[:, 0]).nonzero()[:, 0]
+    return torch.zeros_like(a).index_add_(0, rows, (a[rows] @ b).tanh())
+
+
+LIVE_STEPS = (
+    # Shapes and branches that depend on the data
+    lambda a, b: b * a[a > 0].tanh().sum() / SIDE,
+    lambda a, b: a * (b > 0).sum(1).unique().numel(),
+    lambda a, b: a.sin() if b.sum().item() > 0 else a.cos(),
+    lambda a, b: a.masked_scatter(b > 0, b.masked_select(b > 0).sqrt()),
+    _routed,
+    # Autograd
+    lambda a, b: _hooked(a * b),
+    _inner_gradient,
+    lambda a, b: checkpoint(lambda x, y: (x.sin() * y).tanh(), a * 1, b * 1, use_reentrant=False),
+    # Raw writes
+    lambda a, b: RawScale.apply(a.contiguous(), False),
+    lambda a, b: RawScale.apply((a * b).contiguous(), True),
+    lambda a, b: a * _double(torch.ones(SIDE)),
+    _read_then_changed_raw,
+)
+
+
+def program(seed, dtype=torch.float32, kinds_of_step=STEPS):
     """A function of three tensors, and a maker of its inputs."""
     rng = random.Random(seed)
     count = rng.randint(3, 24)
-    steps = [(rng.choice(STEPS), -rng.randint(1, 3), rng.randrange(i + 3)) for i in range(count)]
+    steps = [
+        (rng.choice(kinds_of_step), -rng.randint(1, 3), rng.randrange(i + 3)) for i in range(count)
+    ]
     returned = [-1, *(rng.randrange(count + 3) for _ in range(rng.randint(0, 2)))]
     reduced = [rng.random() < 0.4 for _ in returned]
     kinds = [rng.choice(("leaf", "leaf", "history", "constant", "transposed")) for _ in range(3)]
@@ -119,7 +188,7 @@ def check(seed):
     split = tracesplit.split(function, args)
     between = rng.randint(split.min_peak_bytes, max(split.eager_peak_bytes, split.min_peak_bytes))
     budget = rng.choice((None, "min", max(between, 1)))
-    fast = tracesplit.compile(function, budget=budget)
+    fast = tracesplit.compile(function, budget=budget, mode="traced")
     actual, peak = _step(fast, inputs)
     if _has_outside_sums(expected):
         torch.testing.assert_close(actual, expected, equal_nan=True, rtol=1e-3, atol=1e-3)
@@ -128,6 +197,33 @@ def check(seed):
         assert_identical(actual, expected)
         predicted = tracesplit.last_split(fast).peak_bytes
         assert peak <= predicted <= (budget if isinstance(budget, int) else predicted)
+    return True
+
+
+@brief_search()
+def check_live(seed):
+    """A first step at "min" shows a budget that can be met. Returns False as `check` does."""
+    has_host_memory = torch.get_default_device().type != "cuda"
+    function, inputs, rng = program(
+        seed, kinds_of_step=STEPS + LIVE_STEPS[: 8 + 4 * has_host_memory]
+    )
+    try:
+        expected, eager_peak = _step(function, inputs)
+    except RuntimeError:
+        return False
+
+    def peak_with(fast):
+        actual, peak = _step(fast, inputs)
+        assert_identical(actual, expected)
+        return peak
+
+    least = tracesplit.compile(function, budget="min", mode="live")
+    for _ in range(2):
+        assert peak_with(least) <= tracesplit.last_split(least).peak_bytes
+    low = tracesplit.last_split(least).peak_bytes
+    budget = rng.choice((low, rng.randint(low, max(eager_peak, low))))
+    fast = tracesplit.compile(function, budget=budget, mode="live")
+    assert max(peak_with(fast), peak_with(fast)) <= budget
     return True
 
 
@@ -147,7 +243,7 @@ def check_inexact(seed, **options):
         return ""
     if _amplifies_rounding(function, inputs, expected):
         return ""
-    options |= {"budget": rng.choice(("min", "1GiB")), "exact": False}
+    options |= {"budget": rng.choice(("min", "1GiB")), "exact": False, "mode": "traced"}
     tracesplit.split(function, inputs()[1], **options)
     fast = tracesplit.compile(function, **options)
     actual, peak = _step(fast, inputs)
@@ -182,14 +278,15 @@ def _has_outside_sums(step):
     return changes_history or any(y is x for y in outputs for x in args)
 
 
-def main(count=300, start=0):
+def main(count=300, start=0, mode="traced"):
     """Checks the first `count` programs, from seed `start`, that eager accepts."""
     warnings.simplefilter("ignore")
     seed, done, failed = int(start), 0, 0
     while done < int(count):
         try:
-            check_chunked(seed)
-            done += check(seed)
+            if mode == "traced":
+                check_chunked(seed)
+            done += check(seed) if mode == "traced" else check_live(seed)
         except Exception as error:
             print(f"seed {seed}: {error!r:.200}", flush=True)
             done, failed = done + 1, failed + 1

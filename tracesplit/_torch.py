@@ -90,6 +90,30 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
         return False  # Skipping imports Dynamo, and adds two frames to every op.
 
 
+push_dispatch_mode = _C._push_on_torch_dispatch_stack
+dispatch_mode_count = _C._len_torch_dispatch_stack
+dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
+
+
+@contextlib.contextmanager
+def dispatch_mode(mode: DispatchMode) -> Iterator[None]:
+    """As `with mode`, for a mode that several threads enter."""
+    push_dispatch_mode(mode)
+    try:
+        yield
+    finally:
+        _C._pop_torch_dispatch_stack(None)
+
+
+_BELOW_MODES = _C._dispatch_keyset_full_after(_C.DispatchKey.Python)
+
+
+def call_below_modes(op: OpOverload, tensors: Sequence[torch.Tensor], *call: Any) -> Any:
+    """Runs the op's own kernel, so that the active modes see the ops which that calls."""
+    keys = functools.reduce(operator.or_, map(_C._dispatch_keys, tensors))
+    return op.redispatch(keys & _BELOW_MODES, *call[0], **call[1])
+
+
 def kernel_switches() -> tuple[Any, ...]:
     """The global switches by which a composite op picks the ops that it calls."""
     return (
@@ -134,6 +158,26 @@ def kernel_settings() -> dict[str, Any]:
 
 def float32_precisions() -> tuple[str, ...]:
     return tuple([_C._get_fp32_precision_getter(*place) for place in _PRECISIONS])
+
+
+def numeric_switches(is_pointwise: bool) -> tuple[Any, ...]:
+    """The default dtype, and then the settings and precisions that can change an op's result."""
+    if is_pointwise:
+        return torch.get_default_dtype(), (torch.get_num_threads(), _C._get_mkldnn_enabled()), ()
+    settings = tuple([get() for get, _ in SETTINGS.values()])
+    return torch.get_default_dtype(), settings, float32_precisions()
+
+
+@contextlib.contextmanager
+def with_float32_precisions(wanted: Sequence[str]) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        for (library, op), now, precision in zip(
+            _PRECISIONS, float32_precisions(), wanted, strict=False
+        ):
+            if now != precision:
+                undo.callback(_C._set_fp32_precision_setter, library, op, now)
+                _C._set_fp32_precision_setter(library, op, precision)
+        yield
 
 
 @functools.cache
@@ -222,6 +266,53 @@ def intercepts_ops(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
+def is_in_use(storage: torch.UntypedStorage) -> bool:
+    """Whether a tensor has this storage. The Python object counts as one user."""
+    return _C._storage_Use_Count(storage._cdata) > 1
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """A wrapper subclass, or a lazy zero, has a storage of some size with no memory behind it."""
+    if not _C._has_storage(tensor) or tensor._is_zerotensor():
+        return False
+    try:
+        return _C.StorageBase.data_ptr(tensor.untyped_storage()) != 0
+    except RuntimeError:
+        return False
+
+
+def is_only_user(tensor: torch.Tensor) -> bool:
+    return _C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2
+
+
+def as_plain(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor on the same storage that has plain sizes and strides."""
+    if not tensor.is_nested:
+        return tensor
+    with no_dispatch():
+        return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(
+            tensor.untyped_storage()
+        )
+
+
+def sharing_version(tensor: torch.Tensor) -> torch.Tensor:
+    """An alias without history that has the tensor's version counter, even below autograd."""
+    with no_dispatch(), _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False):
+        return tensor.detach()
+
+
+_COMPRESSED_ROWS = (torch.sparse_csr, torch.sparse_bsr)
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    with below_autograd(), no_dispatch():
+        if tensor.layout == torch.sparse_coo:
+            return tensor._indices(), tensor._values()
+        if tensor.layout in _COMPRESSED_ROWS:
+            return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+        return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+
+
 # Devices
 
 
@@ -245,6 +336,12 @@ is_transformed = _functorch.is_functorch_wrapped_tensor
 unwrapped = _functorch.get_unwrapped
 add_batch_dim = _functorch._add_batch_dim
 transforms_active = _C._are_functorch_transforms_active
+
+
+def innermost(tensor: torch.Tensor) -> torch.Tensor:
+    while is_transformed(tensor):
+        tensor = unwrapped(tensor)
+    return tensor
 
 
 def batch_position(tensor: torch.Tensor) -> tuple[int, int]:
@@ -331,6 +428,19 @@ def running_node_number() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
+def is_leaf_node(node: Any) -> bool:
+    return type(node) is _C._functions.AccumulateGrad
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def in_custom_forward() -> bool:
+    """A Function's forward is the one place where both kinds of differentiation are off."""
+    return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
 def direct_apply(function: type) -> Callable[..., Any]:
     """`function.apply` without the Python wrapper that serves function transforms."""
     return _C._FunctionBase.__dict__["apply"].__get__(None, function)
@@ -355,6 +465,19 @@ def saved_tensor_hooks() -> Any:
 
 
 @contextlib.contextmanager
+def without_top_saved_tensor_hooks() -> Iterator[None]:
+    hooks = saved_tensor_hooks()
+    _autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        _autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+allows_saved_tensor_hooks = _autograd._saved_tensors_hooks_is_enabled
+
+
+@contextlib.contextmanager
 def no_saved_tensor_hooks() -> Iterator[None]:
     popped = []
     try:
@@ -367,7 +490,7 @@ def no_saved_tensor_hooks() -> Iterator[None]:
             _autograd._push_saved_tensors_default_hooks(*hooks)
 
 
-# Places that the tracer patches while it runs, as (owner, attribute)
+# Places that are patched while a call is traced or watched, as (owner, attribute)
 
 # Up to 2.13 `Function.apply` is Python that calls its base's. From 2.14 it is the C function.
 _IS_WRAPPED = isinstance(vars(torch.autograd.Function)["apply"], classmethod)

@@ -6,9 +6,6 @@ from typing import Any
 
 import torch
 
-GRAPH_BREAK = 'torch.compile(model, backend="tracesplit") can also break the graph there'
-"""Advice for code that Dynamo runs eagerly, between two graphs."""
-
 
 class TraceSplitError(RuntimeError):
     """Base class of tracesplit's errors."""
@@ -16,6 +13,14 @@ class TraceSplitError(RuntimeError):
 
 class TraceError(TraceSplitError):
     """The program does something that a trace cannot reproduce."""
+
+
+class Irreversible(TraceError):
+    """Tracing has changed state that cannot be put back, so no live call may follow."""
+
+
+class Overlapping(TraceError):
+    """The inputs of a call share memory in a way that its trace does not know. Nothing has run."""
 
 
 class BudgetError(TraceSplitError):

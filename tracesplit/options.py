@@ -16,6 +16,7 @@ _UNITS = {"": 1, "b": 1}
 for _power, _prefix in enumerate("kmgt", start=1):
     _UNITS |= {f"{_prefix}b": 1000**_power, f"{_prefix}ib": 1024**_power}
 
+_PATTERNS = (str, type(torch.ops.aten.mm), type(torch.ops.aten.mm.default))
 _SPELLINGS = 'Give bytes as an int, a size such as "1.5GiB", a share such as "40%", or "min".'
 
 
@@ -28,10 +29,13 @@ class Options:
     exact: bool = True
     outputs: tuple[str, ...] | None = None
     executor: str = "torch"
+    mode: str = "auto"
 
     def __post_init__(self) -> None:
         if self.executor == "inductor" and self.exact:
             raise ValueError('executor="inductor" changes rounding, so it needs exact=False.')
+        if self.executor == "inductor" and self.mode == "live":
+            raise ValueError('executor="inductor" compiles a trace, which mode="live" has not.')
 
     @staticmethod
     def parse(given: dict[str, Any]) -> "Options":
@@ -79,9 +83,16 @@ def _patterns(name: str, given: Any) -> tuple[Any, ...]:
     if not isinstance(given, list | tuple | set | frozenset):
         raise TypeError(f"{name} takes a list, such as {name}=[{given!r}].")
     for item in given:
-        if not isinstance(item, str | type(torch.ops.aten.mm) | type(torch.ops.aten.mm.default)):
-            raise TypeError(f"{name}: {item!r} is neither a module pattern nor an ATen op.")
+        if not isinstance(item, _PATTERNS) and not is_function(item):
+            raise TypeError(
+                f"{name}: {item!r} is neither a module pattern, nor an ATen op or other op of "
+                "torch.ops, nor an autograd.Function."
+            )
     return tuple(given)
+
+
+def is_function(pattern: Any) -> bool:
+    return isinstance(pattern, type) and issubclass(pattern, torch.autograd.Function)
 
 
 def _flag(name: str, given: Any) -> bool:
@@ -107,6 +118,12 @@ def _executor(name: str, given: Any) -> str:
     return given
 
 
+def _mode(name: str, given: Any) -> str:
+    if given not in ("auto", "traced", "live"):
+        raise ValueError(f'{name} must be "auto", "traced" or "live", not {given!r}.')
+    return given
+
+
 _PARSERS: dict[str, Any] = {
     "budget": _limit,
     "saved_budget": _limit,
@@ -115,6 +132,7 @@ _PARSERS: dict[str, Any] = {
     "exact": _flag,
     "outputs": _fields,
     "executor": _executor,
+    "mode": _mode,
 }
 
 

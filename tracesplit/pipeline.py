@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 from tracesplit import fusion, tracer
-from tracesplit.errors import BudgetError, as_original_error
+from tracesplit.errors import BudgetError, TraceError, as_recording_failure
 from tracesplit.ir import Value
 from tracesplit.ir.loader import no_collections
 from tracesplit.kernels.devices import release_host_memory
-from tracesplit.options import Options
+from tracesplit.options import Options, is_function
 from tracesplit.planner import (
     BackwardPlanner,
     Candidate,
@@ -32,20 +32,24 @@ from tracesplit.tracer import LOCK, Call, Cotangents, Program
 
 
 def prepare(call: Call, options: Options, device: torch.device | None = None) -> Step:
-    """Traces and plans a call. Nothing of it runs."""
+    """Traces and plans a call. Nothing of it runs. Raises `RecordingFailed`."""
+    if functions := [each for each in (*options.save, *options.recompute) if is_function(each)]:
+        name = functions[0].__name__
+        raise TraceError(f"The options name {name}, and a trace has only the ops inside it.")
     lasting: dict[torch.device, int] = {}
 
     def planner_for(options: Options) -> StepPlanner:
         def record(again: bool) -> StepPlanner:
             shown.stage = progress.TRACING
-            program = tracer.trace(call, device, options.outputs)
+            with as_recording_failure():
+                program = tracer.trace(call, device, options.outputs)
             shown.stage = progress.MEASURING
             usual, bound = program.convention.lineage.usual, program.convention.bind(call)
             return StepPlanner(program, usual, bound, options, lasting)
 
         return confirmed(record)
 
-    with _planning() as shown, as_original_error():
+    with _planning() as shown:
         planner = planner_for(options)
         try:
             return _step(planner, shown)

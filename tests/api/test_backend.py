@@ -36,8 +36,8 @@ class Filtering(nn.Module):
 
 
 def test_the_backend_runs_what_needs_a_graph_break(traces):
-    with pytest.raises(tracesplit.TraceError, match='backend="tracesplit"'):
-        tracesplit.compile(Filtering())(rand(512, 64))
+    with pytest.raises(tracesplit.TraceError, match="depends on the data"):
+        tracesplit.compile(Filtering(), mode="traced")(rand(512, 64))
     seen, peaks = [], []
     for options in (None, {"budget": "min"}):
         torch.manual_seed(0)

@@ -1,22 +1,33 @@
-"""The traces of one compiled callable, and how a call finds its own."""
+"""The traces of one compiled callable, and how a call finds its own or else runs live."""
 
+import functools
 import logging
 import os
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
-from tracesplit import _torch, kernels, pipeline
-from tracesplit.errors import BudgetError, RecordingFailed, TraceError
+from tracesplit import _torch, kernels, live, pipeline
+from tracesplit.api import fallback
+from tracesplit.api.fallback import kind_of
+from tracesplit.errors import (
+    BudgetError,
+    Irreversible,
+    Overlapping,
+    RecordingFailed,
+    TraceError,
+    as_original_error,
+)
 from tracesplit.ir.modes import Diverged
 from tracesplit.options import Options, format_bytes
 from tracesplit.runtime import bridge
 from tracesplit.runtime.chain import Chain
 from tracesplit.runtime.step import Step
 from tracesplit.tracer import LOCK, Call, Cotangents, active, ambient
+from tracesplit.tracer.origins import Origins
 
 MAX_TRACES = 64
 _RETRACES_BEFORE_WARNING = 16
@@ -31,7 +42,8 @@ Path = tuple[str, ...]
 class CachedTrace:
     """One trace, with a plan for each kind of backward that it has met."""
 
-    def __init__(self, step: Step, cache: "Cache") -> None:
+    def __init__(self, step: Step, cache: "Cache", call: Call) -> None:
+        self.uses, self.outlook = 0, fallback.LiveOutlook(step, call)
         self.program = step.program
         self.guard = step.convention.guard
         self.branches = step.convention.branches
@@ -107,14 +119,20 @@ def _warn_unbounded(warned: set[Any], cause: str) -> None:
     _warn_once(warned, "unbounded", message)
 
 
+class _GoLive(Exception):
+    """With the cause, whether a trace was possible, and whether the program is sure to be valid."""
+
+
 class Cache:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.traces: tuple[CachedTrace, ...] = ()
         """The most recently used first. Replaced whole, so that threads need no lock to read it."""
-        self.last: Step | None = None
-        self.splits: dict[Step, Any] = {}
+        self.last: Step | live.Summary | None = None
+        self.splits: dict[Step | live.Summary, Any] = {}
         self.warned: set[Any] = set()
+        self.fallback = fallback.Fallback(options)
+        self.runner = live.Runner(options, functools.partial(_warn_once, self.warned))
         self.times_traced = 0
         self.calls = 0
 
@@ -123,12 +141,43 @@ class Cache:
             return torch.compiler.disable(self.call)(function, args, kwargs)
         if not torch.is_grad_enabled() or active.recorder is not None or _is_disabled():
             return function(*args, **kwargs)
+        if _torch.dispatch_mode_count() and live.is_watched():  # The outer call's limits apply.
+            return function(*args, **kwargs)
         state = ambient()
         if state[3] is None or _torch.forward_ad_active():
             _warn_unbounded(self.warned, "torch.func transforms other than vmap, or forward AD")
             return function(*args, **kwargs)
         self.calls += 1
         call = args, kwargs, function
+        if self.options.mode == "live":
+            return self.run_live(call, 'It was compiled with mode="live".')
+        if self.fallback.erratic and (cause := self.fallback.erratic.get(kind_of(call))):
+            return self.run_live(call, cause, by_choice=True)
+        try:
+            return self.run_traced(call, state)
+        except _GoLive as signal:
+            cause, by_choice, is_certain = signal.args
+        if is_certain:
+            _warn_once(self.warned, "live", fallback.warning(cause, self.options))
+        result = self.run_live(call, cause, by_choice)
+        if not by_choice:
+            self.fallback.refused[kind_of(call)] = cause
+        _warn_once(self.warned, "live", fallback.warning(cause, self.options))
+        return result
+
+    def run_live(self, call: Call, cause: str, by_choice: bool = False) -> Any:
+        args, kwargs, function = call
+        try:
+            result = self.runner.call(function, args, kwargs, cause)
+        except BudgetError:
+            if by_choice:
+                self.fallback.too_large = fallback.size_of(call)
+                self.fallback.erratic.clear()
+            raise
+        self.last = self.runner.last
+        return result
+
+    def run_traced(self, call: Call, state: Any) -> Any:
         paths: list[Path] = []
         for _ in range(_MOST_ATTEMPTS):
             traces = self.traces
@@ -146,25 +195,57 @@ class Cache:
                 except Diverged as fork:
                     paths.append((*trace.expected[: fork.index], fork.actual))
                     continue
+                except Overlapping as error:
+                    self.refuse(call, error)
                 if trace is not self.traces[0]:
                     self.traces = (trace, *(e for e in self.traces if e is not trace))
+                trace.uses += 1
                 self.last = chain.step
                 return result
             if kernels.is_measuring():  # Called by a custom op, for a thread that holds the lock.
-                return function(*args, **kwargs)
+                return call[2](*call[0], **call[1])
             with LOCK:
                 if traces is self.traces:
                     self.add(call, paths)
                     paths = []
-        raise TraceError(
+        message = (
             "The program branches on a value that differs each time it is computed from the same "
             "inputs. Remove the branch, or do not read uninitialised memory."
         )
+        self.refuse(call, TraceError(message))
+
+    def refuse(self, call: Call, error: Exception) -> NoReturn:
+        """The call cannot be traced. Another error than ours may be one that eager raises too."""
+        if self.options.mode == "traced" or isinstance(error, Irreversible):
+            with as_original_error():
+                raise RecordingFailed(error)
+        if not isinstance(error, TraceError):
+            cause = f"Tracing it raised {error!r:.200}.{Origins.of_error(error)}"
+            raise _GoLive(cause, False, False)
+        self.fallback.refused[kind_of(call)] = str(error)
+        raise _GoLive(str(error), False, True)
 
     def add(self, call: Call, paths: list[Path]) -> None:
-        cause = self.cause(call, paths)
+        if refusal := self.fallback.refused.get(kind_of(call)):
+            raise _GoLive(refusal, False, True)
+        cause, is_auto = self.cause(call, paths), self.options.mode == "auto"
+        if is_auto and self.fallback.prefers_live(
+            call, self.traces, self.times_traced >= MAX_TRACES
+        ):
+            cause = f"Its traces keep going unused, most recently because {cause}."
+            if paths:
+                self.fallback.erratic[kind_of(call)] = cause
+            raise _GoLive(cause, True, True)
         logger.info("tracing %s: %s", getattr(call[2], "__qualname__", "a callable"), cause)
-        trace = CachedTrace(pipeline.prepare(call, self.options), self)
+        try:
+            step = pipeline.prepare(call, self.options)
+        except (RecordingFailed, TraceError) as error:
+            failure = error.error if isinstance(error, RecordingFailed) else error
+        else:
+            return self.keep(CachedTrace(step, self, call), cause)
+        self.refuse(call, failure)
+
+    def keep(self, trace: CachedTrace, cause: str) -> None:
         self.traces = (trace, *self.traces[: MAX_TRACES - 1])
         self.times_traced += 1
         is_frequent = self.times_traced > MAX_TRACES or 2 * self.times_traced > self.calls

@@ -9,8 +9,9 @@ from torch import nn
 
 from tracesplit import _torch, pipeline
 from tracesplit.api.callables import compile_target, parts_of, uncompiled
-from tracesplit.api.results import Split
-from tracesplit.errors import is_out_of_memory
+from tracesplit.api.results import LiveSplit, Split
+from tracesplit.errors import TraceError, as_original_error, is_out_of_memory
+from tracesplit.live import Summary
 from tracesplit.options import Options
 
 Target = TypeVar("Target", bound=Callable[..., Any])
@@ -45,6 +46,8 @@ def compile(target: Any = _NO_TARGET, /, **options: Any) -> Any:
         exact: If False, large intermediates may be computed in chunks, which changes rounding.
         outputs: The fields of the result to return, such as `["loss"]`. The others are None.
         executor: `"torch"`, or `"inductor"` to fuse ops, which needs `exact=False`.
+        mode: `"traced"`, `"live"` to run the Python on every call, or `"auto"`, which traces
+            where it can.
     """
     if target is _NO_TARGET:
         Options.parse(options)
@@ -75,10 +78,12 @@ def split(
         raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}.")
     plain = uncompiled(target)
     parsed = Options.parse(options if plain is target else parts_of(target)[2] | options)
+    if options.get("mode") == "live":
+        raise TraceError('split needs a trace. With mode="live", run a step and ask last_split.')
     is_bare = isinstance(plain, nn.Module) and not _torch.has_hooks(plain)
     function = plain.forward if is_bare else plain
     call = tuple(args), dict(kwargs or {}), function
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), as_original_error():
         return Split(pipeline.prepare(call, parsed, _resolved(device)), function)
 
 
@@ -88,9 +93,10 @@ def last_split(compiled: Callable[..., Any]) -> Split | None:
     if cache.last is None:
         return None
     if cache.last not in cache.splits:
-        live = {chain.step for trace in cache.traces for chain in trace.chains.values()}
-        cache.splits = {step: each for step, each in cache.splits.items() if step in live}
-        cache.splits[cache.last] = Split(cache.last, function)
+        last = cache.last
+        steps = {chain.step for trace in cache.traces for chain in trace.chains.values()}
+        cache.splits = {step: each for step, each in cache.splits.items() if step in steps}
+        cache.splits[last] = LiveSplit(last) if isinstance(last, Summary) else Split(last, function)
     return cache.splits[cache.last]
 
 

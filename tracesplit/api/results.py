@@ -1,11 +1,13 @@
-"""`Split`: a traced and planned call, for reading and for running by hand."""
+"""`Split`: a planned call, for reading and, if it was traced, for running by hand."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from tracesplit.errors import TraceError
 from tracesplit.ir import Trace
+from tracesplit.live import Summary
 from tracesplit.options import format_bytes
 from tracesplit.reconstructor import Saved
 from tracesplit.report import Report, progress
@@ -25,6 +27,8 @@ class FrontierPlan:
 
 class Split:
     """A forward and a backward that fit the limits. All figures are predictions."""
+
+    mode = "traced"
 
     def __init__(self, step: Step, function: Callable[..., Any]) -> None:
         self._step = step
@@ -85,9 +89,58 @@ class Split:
             shown.stage = "searching the other plans"
             return Report(facts_of(self._choice, self._step.passes, self.saved_values))
 
+    def _relative_time(self) -> float:
+        return self._choice.relative_time(self._choice.chosen.plan)
+
     def __repr__(self) -> str:
         return (
-            f"Split(peak {format_bytes(self.peak_bytes)} of eager's "
-            f"{format_bytes(self.eager_peak_bytes)}, saved {format_bytes(self.saved_bytes)}, "
-            f"time {self._choice.relative_time(self._choice.chosen.plan):.2f}x)"
+            f"Split({'live, ' * (self.mode == 'live')}peak {format_bytes(self.peak_bytes)} "
+            f"of eager's {format_bytes(self.eager_peak_bytes)}, "
+            f"saved {format_bytes(self.saved_bytes)}, "
+            f"time {self._relative_time():.2f}x)"
         )
+
+
+class LiveSplit(Split):
+    """A live call. Its figures cover the step so far, so read them after backward."""
+
+    mode = "live"
+
+    def __init__(self, summary: Summary) -> None:
+        self._summary = summary
+
+    @property
+    def _step(self) -> Step:  # type: ignore[override]
+        raise TraceError(f"This call ran live, so it has no trace. {self._summary.cause}")
+
+    @property
+    def peak_bytes(self) -> int:
+        return self._summary.log.peak
+
+    @property
+    def eager_peak_bytes(self) -> int:
+        return self._summary.log.eager_peak
+
+    @property
+    def min_peak_bytes(self) -> int:
+        return self._summary.min_peak
+
+    @cached_property
+    def saved_values(self) -> tuple[SavedValue, ...]:
+        return self._summary.saved_values()
+
+    @property
+    def frontier(self) -> tuple[FrontierPlan, ...]:
+        return tuple(FrontierPlan(*plan) for plan in self._summary.frontier())
+
+    @property
+    def optimality_gap(self) -> float:
+        return self._summary.optimality_gap()
+
+    def report(self) -> Report:
+        with progress.shown() as shown:
+            shown.stage = "searching the other plans"
+            return Report(self._summary.facts())
+
+    def _relative_time(self) -> float:
+        return self._summary.relative(self._summary.seconds)

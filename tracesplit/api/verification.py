@@ -1,24 +1,21 @@
 """`verify`: one compiled step against one eager step, with everything put back afterwards."""
 
-import contextlib
-import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tracesplit import _torch, kernels, tracer
-from tracesplit._torch import pytree
+from tracesplit import tracer
 from tracesplit.api.callables import parts_of, uncompiled
-from tracesplit.errors import TraceSplitError
-from tracesplit.ir import primitives
-from tracesplit.ir.randomness import default_generator, restored_after
+from tracesplit.api.functions import last_split
+from tracesplit.api.scenes import LiveScene, Scene, TracedScene
+from tracesplit.errors import Irreversible, TraceSplitError, is_out_of_memory
 from tracesplit.kernels.devices import step_peak
-from tracesplit.tracer import Convention, Program, fields, wrappers
-from tracesplit.tracer.state import effects, objects
+from tracesplit.kernels.needs import parts_of as parts_of_tensors
+from tracesplit.tracer import Call, fields, wrappers
 
 _TOLERANCES = {
     **dict.fromkeys((torch.float64, torch.complex128), 1e-10),
@@ -63,36 +60,42 @@ def verify(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verifi
     with torch.inference_mode(False):
         whole = args, kwargs, uncompiled(compiled)  # With a module's own hooks.
         names = cache.options.outputs
-        program = tracer.trace(whole)
-        convention = program.convention
-        bound = convention.bind(whole)
-        devices = kernels.devices_of(program.forward.forward)
+        scene = _scene(whole, cache.options.mode)
 
         def eager(*args: Any, **kwargs: Any) -> Any:
             return fields.selected(whole[2](*args, **kwargs), names)
 
-        expected, _ = _step(eager, whole, convention, bound, devices)
-        actual, peak = _step(compiled, whole, convention, bound, devices)
-    if cache.last is None:
+        expected, _ = _step(eager, scene)
+        actual, peak = _step(compiled, scene)
+    if (split := last_split(compiled)) is None:
         raise TraceSplitError("The call was not split. Is TRACESPLIT_DISABLE set?")
     differences = {
         name: _difference(actual.get(name), expected.get(name)) for name in expected | actual
     }
-    allowed = {} if cache.options.exact else _tolerances(program, expected)
+    allowed = {} if cache.options.exact else _tolerances(scene.dtypes, expected)
     ok = all(error <= allowed.get(name, 0.0) for name, error in differences.items())
-    return Verification(ok, differences, peak, cache.last.choice.chosen.plan.peak)
+    return Verification(ok, differences, peak, split.peak_bytes)
 
 
-def _tolerances(program: Program, expected: dict[str, Tensor | None]) -> dict[str, float]:
+def _scene(call: Call, mode: str) -> Scene:
+    if mode != "live":
+        try:
+            return TracedScene(call, tracer.trace(call))
+        except Exception as error:
+            if mode == "traced" or isinstance(error, Irreversible) or is_out_of_memory(error):
+                raise
+    return LiveScene(call)
+
+
+def _tolerances(dtypes: set[torch.dtype], expected: dict[str, Tensor | None]) -> dict[str, float]:
     """By the least precise dtype that the program computes in.
 
     A gradient that is zero but for rounding, such as that of attention's key bias, is judged on the
     scale of the others.
     """
-    dtypes = {value.layout.dtype for op in program.forward.forward for value in op.defines}
     tolerance = max((_TOLERANCES.get(dtype, 0.0) for dtype in dtypes), default=0.0)
     norms = {
-        name: max(float(leaf.abs().double().norm()) for leaf in wrappers.flatten(tensor)[0])
+        name: max(float(leaf.abs().double().norm()) for leaf in _plain_parts(tensor))
         for name, tensor in expected.items()
         if tensor is not None and (tensor.is_floating_point() or tensor.is_complex())
     }
@@ -104,28 +107,14 @@ def _tolerances(program: Program, expected: dict[str, Tensor | None]) -> dict[st
     }
 
 
-def _step(
-    function: Callable[..., Any],
-    call: Any,
-    convention: Convention,
-    bound: list[Any],
-    devices: tuple[torch.device, ...],
-) -> tuple[dict[str, Tensor | None], int]:
-    sources = {
-        source.name: bound[source.position] for source in convention.arguments.differentiable
-    }
-    generators = [bound[at] for at, _ in convention.arguments.generators if at is not None]
-    with (
-        _restoring(convention, bound) as changed,
-        restored_after([*map(default_generator, devices), *generators]),
-    ):
-        args, kwargs = _with_copies(call, convention, bound)
-        with step_peak(devices) as peak:
-            outputs = dict(_tensors(function(*args, **kwargs), "output", set(map(id, bound))))
-            grads = _gradients(list(outputs.values()), list(sources.values()))
+def _step(function: Callable[..., Any], scene: Scene) -> tuple[dict[str, Tensor | None], int]:
+    with scene.stepping() as ((args, kwargs), changed):
+        with step_peak(scene.devices) as peak:
+            outputs = dict(fields.tensors_in(function(*args, **kwargs), "output", set(scene.given)))
+            grads = _gradients(list(outputs.values()), list(scene.sources.values()))
         results = {name: tensor.detach().clone() for name, tensor in (outputs | changed).items()}
-        states = {f"generator {i}": each.get_state() for i, each in enumerate(generators)}
-    named: dict[str, Tensor | None] = dict(zip(sources, grads, strict=True))
+        states = {f"generator {i}": each.get_state() for i, each in enumerate(scene.generators)}
+    named: dict[str, Tensor | None] = dict(zip(scene.sources, grads, strict=True))
     gradients = {f"{name}.grad": grad for name, grad in named.items()}
     return {**results, **states, **gradients}, peak[0]
 
@@ -142,58 +131,20 @@ def _gradients(outputs: list[Tensor], sources: list[Tensor]) -> list[Tensor | No
     return list(torch.autograd.grad(roots, sources, cotangents, allow_unused=True))
 
 
-@contextlib.contextmanager
-def _restoring(convention: Convention, bound: list[Any]) -> Iterator[dict[str, Tensor]]:
-    """Gives the inputs that the call changes, and afterwards undoes all that it did."""
-    copied = {update.position for update in convention.effects.updates if update.has_history}
-    sources = [s for s in convention.arguments.plain if s.values[0] in convention.effects.mutated]
-    changed = {s.name: bound[s.position] for s in sources if s.position not in copied}
-    state = [(kind, bound[position]) for kind, position in convention.effects.sites]
-    tensors = [(t, t.data, t.detach().clone(), _torch.version(t)) for t in changed.values()]
-    before = [(kind, thing, effects.read(kind, thing)) for kind, thing in state]
-    try:
-        yield changed
-    finally:
-        for kind, thing, contents in before:
-            effects.restore(kind, thing, contents)
-        for position, flag in convention.effects.flags:
-            bound[position].requires_grad_(not flag)
-        for tensor, memory, contents, version in tensors:
-            primitives.write_back(memory, contents, bump_version=False)
-            tensor.data = memory
-            _torch.set_version(tensor, version)
-
-
-def _with_copies(call: Any, convention: Convention, bound: list[Any]) -> Any:
-    """Gradient history cannot be put back, so arguments that would get new history are copied."""
-    copies = {
-        id(bound[u.position]): bound[u.position].clone()
-        for u in convention.effects.updates
-        if u.has_history
-    }
-    if not copies:
-        return call[:2]
-    if not copies.keys() <= set(map(id, pytree.tree_leaves(call[:2]))):
-        raise TraceSplitError("verify cannot undo an in-place op that gives a buffer a gradient.")
-    return pytree.tree_map(lambda leaf: copies.get(id(leaf), leaf), call[:2])
-
-
-def _tensors(thing: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Tensor]]:
-    if id(thing) in seen or objects.is_value(thing) or objects.is_opaque(thing):
-        return
-    seen.add(id(thing))
-    if isinstance(thing, Tensor):
-        yield path, thing
-    elif not isinstance(thing, torch.nn.Module):
-        for key, child in objects.children(thing).items():
-            yield from _tensors(child, f"{path}.{key}", seen)
-
-
 def _difference(actual: Tensor | None, expected: Tensor | None) -> float:
     if actual is None or expected is None:
         return 0.0 if actual is expected else math.inf
-    pairs = zip(wrappers.flatten(actual)[0], wrappers.flatten(expected)[0], strict=True)
-    return max(itertools.starmap(_relative_error, pairs))
+    ours, theirs = _plain_parts(actual), _plain_parts(expected)
+    if len(ours) != len(theirs):
+        return math.inf
+    return max(map(_relative_error, ours, theirs), default=0.0)
+
+
+def _plain_parts(tensor: Tensor) -> list[Tensor]:
+    """The dense tensors with its contents. A nested tensor's caches may or may not be filled."""
+    if tensor.is_nested:
+        return list(tensor.unbind())
+    return parts_of_tensors(wrappers.flatten(tensor)[0]) or [tensor]
 
 
 def _relative_error(actual: Tensor, expected: Tensor) -> float:

@@ -41,7 +41,7 @@ def check_patterns(ops: Sequence[Op], option: str, patterns: Sequence[Any]) -> N
             modules = [path for path in dict.fromkeys(op.origin.module for op in ops) if path]
             names = sorted({op.name.rpartition(".")[0] for op in ops} - {""})
             raise ValueError(
-                f"{option}: {pattern!r} matches nothing in the trace. "
+                f"{option}: {pattern!r} matches nothing in the call. "
                 f"Its modules include {modules[:6]}, and its ops are {names}."
             )
 
@@ -50,7 +50,8 @@ def matches(op: Op, pattern: Any) -> bool:
     if isinstance(pattern, str):
         paths = op.origin.module, op.origin.submodule
         return any(_matches_text(path, op.name, pattern) for path in paths)
-    return pattern is op.target or pattern is getattr(op.target, "overloadpacket", None)
+    target = getattr(op.target, "__wrapped__", op.target)
+    return pattern is target or pattern is getattr(target, "overloadpacket", None)
 
 
 @functools.lru_cache(maxsize=65536)

@@ -10,15 +10,12 @@ import torch
 from tracesplit.costs.loops import loop_cost
 from tracesplit.ir import Joint, Op, Value, dataflow, primitives
 from tracesplit.ir.loops import Loop, unrolled
-from tracesplit.ir.randomness import takes_generator
+from tracesplit.ir.randomness import GENERATOR_STATE, takes_generator
 from tracesplit.kernels import Cost, devices_of, size_on
 from tracesplit.kernels.devices import CPU
 from tracesplit.kernels.estimates import copy_time, estimate
 from tracesplit.kernels.measuring import costs_of
 from tracesplit.partitioner import Packing, Pool, Problem, Task
-
-_GENERATOR_STATE = 5056
-"""Bytes of the tensor through which a rerun sets the default CPU generator."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +86,7 @@ def price(joint: Joint, lasting: Mapping[torch.device, int] | None = None) -> Pr
             reuses.append((number[op.reuse.value], number[op.results]))
         workspace = cost.workspace
         if op.generator is not None and CPU in devices and not takes_generator(op.target):
-            workspace += _GENERATOR_STATE
+            workspace += GENERATOR_STATE
         return Task(
             reads=numbers(op.reads),
             writes=numbers(op.defines),

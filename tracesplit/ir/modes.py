@@ -99,6 +99,21 @@ def with_settings(
         return op(*args, **kwargs)
 
 
+@contextlib.contextmanager
+def with_switches(switches: tuple[Any, ...]) -> Iterator[None]:
+    """Takes what `_torch.numeric_switches` gave."""
+    dtype, values, precisions = switches
+    if switches == _torch.numeric_switches(not precisions):
+        yield
+        return
+    with (
+        default_dtype(dtype),
+        settings(zip(_torch.SETTINGS, values, strict=False)),
+        _torch.with_float32_precisions(precisions),
+    ):
+        yield
+
+
 def awaited(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Runs a collective to its end, so that its operands can be freed or overwritten."""
     result = op(*args, **kwargs)

@@ -13,6 +13,9 @@ from tracesplit.ir.nodes import Draw, Op, Variable
 
 RNG = Variable("rng")
 
+GENERATOR_STATE = 5056
+"""Bytes of the tensor through which the CPU's default generator is read or set."""
+
 # Noting a state and drawing from it must be one step for threads that share a generator.
 _LOCK = threading.RLock()
 

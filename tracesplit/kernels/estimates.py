@@ -56,6 +56,7 @@ _FLOPS: dict[str, Callable[[Op], float]] = {
     "convolution": _convolution,
     "convolution_backward": _convolution_backward,
 }
+BLAS_WORDS = ("mm", "mv", "dot", "linalg", "convolution", "attention")
 _WIDENING = frozenset({"sum", "mean", "prod", "cumsum"})
 _NO_WORKSPACE = frozenset(
     {"sum", "mean", "cat", "clone", "copy_", "_to_copy", "embedding", "embedding_dense_backward"}
@@ -67,8 +68,7 @@ _NO_WORKSPACE = frozenset(
 
 
 def uses_blas(op: Op) -> bool:
-    name = op.name
-    return any(word in name for word in ("mm", "mv", "dot", "linalg", "convolution", "attention"))
+    return any(word in op.name for word in BLAS_WORDS)
 
 
 def widened_bytes(op: Op) -> int:

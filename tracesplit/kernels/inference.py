@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from tracesplit import _torch
-from tracesplit.errors import GRAPH_BREAK, Untraceable, as_recording_failure
+from tracesplit.errors import Untraceable, as_recording_failure
 from tracesplit.ir import Layout, Op, Value, View, primitives
 from tracesplit.ir.interpreter import plain_kernels
 from tracesplit.ir.modes import default_dtype, settings
@@ -83,7 +83,7 @@ def _infer(op: Op) -> Outcome:
         if _torch.is_dynamic_shape_error(error) or torch.Tag.dynamic_output_shape in tags:
             raise Untraceable(
                 f"The shape that {op.name} returns depends on the data. Keep shapes fixed, "
-                f"with torch.where or a mask. {GRAPH_BREAK}"
+                "with torch.where or a mask"
             ) from None
         if not op.name.startswith("aten."):
             raise Untraceable(

@@ -96,6 +96,26 @@ OFFSET_READERS = frozenset({"as_strided", "as_strided_", "as_strided_copy", "as_
 COLLECTIVE_NAMESPACES = frozenset({"_c10d_functional", "_c10d_functional_autograd", "_dtensor"})
 COLLECTIVE_ALIASES = frozenset({"wait_tensor", "_wrap_tensor_autograd"})
 
+UNINITIALISED = frozenset({"empty", "empty_strided", "empty_permuted"}).union(
+    name for name, fill in FILLS.items() if fill is None
+)
+
+OVERWRITES_ALL = frozenset(
+    {"fill_", "zero_", "copy_", "bernoulli_", "uniform_", "normal_", "random_", "exponential_"}
+    | {"cauchy_", "geometric_", "log_normal_"}
+)
+"""They read nothing of their first operand."""
+
+METADATA_ONLY = frozenset({"set_", "record_stream", "is_same_size", "is_pinned"})
+
+RESIZES = frozenset({"resize_", "resize_as_", "_resize_output_"})
+
+ADDED_IN_PLACE = frozenset(
+    {"add", "scatter", "scatter_add", "index_put", "index_add", "index_copy", "put"}
+    | {"masked_scatter", "mul", "masked_fill"}
+)
+"""Eager's backward may run these in place, but does not while a dispatch mode is on."""
+
 VALUE_READERS = frozenset({"_local_scalar_dense", "equal", "allclose", "is_nonzero"})
 
 
@@ -132,6 +152,16 @@ def has_tag(op: _torch.OpOverload, name: str) -> bool:
     return getattr(torch.Tag, name) in op.tags
 
 
+@functools.cache
+def takes_device(op: _torch.OpOverload) -> bool:
+    return {"device", "pin_memory"} <= {argument.name for argument in _torch.schema(op).arguments}
+
+
+def is_effect(op: _torch.OpOverload) -> bool:
+    """Whether it neither returns nor changes a tensor, as a check or a print."""
+    return not _torch.schema(op).returns and not _written_names(op)
+
+
 def is_random(op: _torch.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if not has_tag(op, "nondeterministic_seeded"):
         return False
@@ -161,6 +191,8 @@ def _tensor_positions(op: _torch.OpOverload) -> tuple[int, ...]:
 
 def why_pinned(op: Op, is_forward: bool) -> str:
     target: Any = op.target
+    if not isinstance(target, _torch.OpOverload):
+        return ""
     if target.namespace in COLLECTIVE_NAMESPACES:
         return "a collective runs once, in the same order on every rank"
     if target.namespace not in ("aten", "prims"):

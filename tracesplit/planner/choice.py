@@ -154,15 +154,22 @@ class Choice:
         kernel, source = (op.name, op.origin.source) if op else ("", "")
         least = min(getattr(each.plan, name) for each in pool)
         option = "budget" if name == "peak" else "saved_budget"
-        message = (
-            f"No plan fits {option}={format_bytes(limit)} ({limit:,} bytes). "
-            f"The smallest that can be met is {format_bytes(least)} ({least:,} bytes)."
-        )
+        message = shortfall(option, limit, least)
         if name == "peak" and op:
             place = " in ".join(filter(None, (kernel, op.origin.module)))
             message += f" That peak is set by {place}{f' at {source}' if source else ''}."
-        message += f' Raise the limit, pass {option}="min", or use a smaller batch.'
-        return BudgetError(message, smallest.plan.peak, kernel, source)
+        return BudgetError(message + remedy(option), smallest.plan.peak, kernel, source)
+
+
+def shortfall(option: str, limit: int, least: int) -> str:
+    return (
+        f"No plan fits {option}={format_bytes(limit)} ({limit:,} bytes). "
+        f"The smallest that can be met is {format_bytes(least)} ({least:,} bytes)."
+    )
+
+
+def remedy(option: str) -> str:
+    return f' Raise the limit, pass {option}="min", or use a smaller batch.'
 
 
 def in_bytes(limit: Limit, eager: int) -> int | str | None:

@@ -18,6 +18,8 @@ def facts_of(choice: Choice, passes: Passes, saved: Sequence[SavedValue]) -> Fac
     chosen = choice.chosen
     plan, smallest = chosen.plan, min(choice.smallest, chosen, key=lambda each: each.plan.peak)
     return {
+        "mode": "traced",
+        "why_live": None,
         "peak_bytes": plan.peak,
         "eager_peak_bytes": choice.eager.plan.peak,
         "budget_bytes": choice.limit("peak"),
@@ -29,10 +31,10 @@ def facts_of(choice: Choice, passes: Passes, saved: Sequence[SavedValue]) -> Fac
         "relative_time": choice.relative_time(plan),
         "min_peak": {
             "relative_time": choice.relative_time(smallest.plan),
-            **_place(smallest.op_at_peak()),
+            **place_of(smallest.op_at_peak()),
         },
         "at_peak": _at_peak(chosen),
-        "saved_values": [_plain(dataclasses.asdict(value)) for value in saved],
+        "saved_values": [plain(dataclasses.asdict(value)) for value in saved],
         "frontier": [
             {"peak_bytes": each.peak, "relative_time": choice.relative_time(each)}
             for each, _ in choice.frontier
@@ -43,12 +45,12 @@ def facts_of(choice: Choice, passes: Passes, saved: Sequence[SavedValue]) -> Fac
     }
 
 
-def _place(op: Op | None) -> Facts:
+def place_of(op: Op | None) -> Facts:
     module, source, _ = op.origin if op else ("", "", "")
     return {"op": op.name if op else "", "module": module, "source": source}
 
 
-def _plain(value: Facts) -> Facts:
+def plain(value: Facts) -> Facts:
     dtype = str(value["dtype"]).removeprefix("torch.")
     return value | {"shape": list(value["shape"]), "dtype": dtype}
 
@@ -75,7 +77,7 @@ def _at_peak(candidate: Candidate) -> Facts:
     kinds["workspace"] = simulation.problem.overhead
     kinds["workspace"] += 0 if index is None else simulation.problem.tasks[index].workspace
     return {
-        **_place(None if index is None else priced.ops[index]),
+        **place_of(None if index is None else priced.ops[index]),
         "pass": "forward" if position < boundary else "backward",
         "bytes_by_kind": {k: n for k, n in sorted(kinds.items(), key=lambda item: -item[1]) if n},
         "values": values,
@@ -104,13 +106,13 @@ def _alive(candidate: Candidate, position: int) -> Iterator[Facts]:
         nbytes = problem.sizes[instance.storage]
         if instance.birth <= position <= instance.death and nbytes and not is_overwritten:
             value = priced.values[instance.storage]
-            yield _plain(
+            yield plain(
                 {
                     "name": value.name,
                     "shape": value.layout.shape,
                     "dtype": value.layout.dtype,
                     "nbytes": nbytes,
                     "kind": kind(instance),
-                    **_place(priced.ops[order[instance.birth]]),
+                    **place_of(priced.ops[order[instance.birth]]),
                 }
             )

@@ -43,8 +43,7 @@ def as_page(facts: dict[str, Any]) -> str:
 {_kinds(peak["bytes_by_kind"])}{_table("alive", alive, "Kind") if alive else ""}
 <h2>Saved for backward</h2>
 {_SORTING + _table("saved", saved, "Reason") if saved else _NOTHING}
-<h2>The code that runs</h2>{_trace("Forward", facts["forward_trace"])}
-{_trace("Backward", facts["backward_trace"])}
+{_how_it_runs(facts)}
 <script>{script}</script></body></html>
 """
 
@@ -82,6 +81,13 @@ def _table(name: str, rows: list[Row], note: str) -> str:
     )
     table = f'<table id="{name}"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
     return f'<div class="scroll">{table}</div>'
+
+
+def _how_it_runs(facts: dict[str, Any]) -> str:
+    if facts["mode"] == "live":
+        return f"<h2>Why it ran live</h2><p>{_breakable(facts['why_live'])}</p>"
+    forward = _trace("Forward", facts["forward_trace"])
+    return f"<h2>The code that runs</h2>{forward}\n{_trace('Backward', facts['backward_trace'])}"
 
 
 def _trace(title: str, code: str) -> str:

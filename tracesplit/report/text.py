@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from tracesplit.ir.names import one_line
 from tracesplit.options import format_bytes
 from tracesplit.report.wording import Row, folded, headlines, place, short_source
 
@@ -13,6 +14,8 @@ _MOST_SAVED = 14
 def as_text(facts: dict[str, Any]) -> str:
     peak = facts["at_peak"]
     lines = [f"{label:<14}{figure:>10}  {remark}" for label, figure, remark in headlines(facts)]
+    if facts["mode"] == "live":
+        lines += ["", f"It ran live. {one_line(facts['why_live'])}"]
     lines += ["", f"Alive at the peak, in {peak['pass']} at {place(peak)}"]
     lines += [f"{format_bytes(n):>12}  {kind}" for kind, n in peak["bytes_by_kind"].items()]
     if alive := folded(peak["values"], "kind")[:_MOST_ALIVE]:

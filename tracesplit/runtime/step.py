@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tracesplit import _torch
-from tracesplit.errors import TraceError
+from tracesplit.errors import Overlapping
 from tracesplit.ir import Layout, Value, primitives
 from tracesplit.ir.modes import Diverged, default_dtype
 from tracesplit.ir.randomness import Draws
@@ -187,7 +187,7 @@ class Step:
             is_mutated = value in mutated
             end, other = max(reach.values()) if is_mutated else reach[True]
             if value.nbytes and start and start < end:
-                raise TraceError(
+                raise Overlapping(
                     f"{self.labels[value]} and {self.labels[values[other]]} share memory, and the "
                     "program changes one of them in place. Pass a clone of one."
                 )

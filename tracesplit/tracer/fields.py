@@ -1,10 +1,11 @@
 """The option `outputs`: a call's result with only the named fields."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Module
 
 from tracesplit.tracer.state import objects
 
@@ -19,6 +20,21 @@ def fields_of(result: Any) -> dict[Any, Any]:
             field.name: getattr(result, field.name, None) for field in dataclasses.fields(result)
         }
     return {} if isinstance(result, Tensor) else dict(objects.attributes(result) or {})
+
+
+def tensors_in(
+    thing: Any, path: str = "", seen: set[int] | None = None
+) -> Iterator[tuple[str, Tensor]]:
+    """Each tensor in a result, with its path. What is in `seen` or in a module is left out."""
+    seen = set() if seen is None else seen
+    if id(thing) in seen or objects.is_value(thing) or objects.is_opaque(thing):
+        return
+    seen.add(id(thing))
+    if isinstance(thing, Tensor):
+        yield path, thing
+    elif not isinstance(thing, Module):
+        for key, child in objects.children(thing).items():
+            yield from tensors_in(child, f"{path}.{key}", seen)
 
 
 def scalars_among_others(result: Any) -> tuple[str, ...]:

@@ -11,10 +11,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from tracesplit import _torch
-from tracesplit.errors import GRAPH_BREAK, TraceError, Untraceable
+from tracesplit.errors import TraceError, Untraceable
 from tracesplit.ir import primitives
 from tracesplit.ir.trees import leaves, map_arguments, map_leaves
 from tracesplit.tracer.hollow import Hollow, active
+from tracesplit.tracer.patches import Patch, patched
 from tracesplit.tracer.recorder import LIBRARY_RNN, Recorder, Recording
 from tracesplit.tracer.state.profiling import ProfileHook
 
@@ -23,7 +24,7 @@ LOCK = threading.RLock()
 
 _RAW_DATA = (
     "The program reads a tensor's data outside torch, and a trace has no data. "
-    f"Use torch ops, or wrap that code with torch.library.custom_op. {GRAPH_BREAK}"
+    "Use torch ops, or wrap that code with torch.library.custom_op"
 )
 _HOOK = (
     "The program registers a gradient hook or retains a gradient. End the compiled function at "
@@ -115,13 +116,26 @@ def _from_values(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]
     return (*args[:-1], map_leaves(lambda t: t.item(), args[-1], Tensor)), kwargs
 
 
-def _apply(function: type, *args: Any, **kwargs: Any) -> Any:
+def _traced_apply(original: Callable[..., Any]) -> Callable[..., Any]:
     """`autograd.Function.apply`, which torch function modes do not see."""
-    if active.recorder is None:
-        return _torch.direct_apply(function)(*args, **kwargs)
-    args, kwargs = map_arguments(_swap, args, kwargs, Tensor)
-    if function is not CheckpointFunction:
-        return _torch.direct_apply(function)(*args, **kwargs)
+
+    def apply(function: type, *args: Any, **kwargs: Any) -> Any:
+        recorder = cast(Recorder | None, active.recorder)
+        if recorder is None:
+            return original(function, *args, **kwargs)
+        args, kwargs = map_arguments(_swap, args, kwargs, Tensor)
+        if function is CheckpointFunction:
+            return _inlined(*args)
+        first = len(recorder.ops)
+        try:
+            return original(function, *args, **kwargs)
+        finally:
+            recorder.in_functions.update(v for op in recorder.ops[first:] for v in op.defines)
+
+    return apply
+
+
+def _inlined(*args: Any) -> Any:
     # The planner decides what to recompute. An alias sums the region's gradients first, as eager.
     run, _, *inner = args
     needs_grad = [isinstance(arg, Tensor) and arg.requires_grad for arg in inner]
@@ -153,28 +167,13 @@ def _unaware(original: Callable[..., Any]) -> Callable[..., Any]:
     return has_torch_function
 
 
-_PATCHES: tuple[tuple[Any, str, Callable[[Any], Any]], ...] = (
-    (*_torch.FUNCTION_APPLY, lambda _: classmethod(_apply)),
+_PATCHES: tuple[Patch, ...] = (
+    (*_torch.FUNCTION_APPLY, _traced_apply),
     (*_torch.CHECKPOINT_STEPS, _inline_checkpoint),
     *((owner, name, _swapping_first) for owner, name in _torch.TRANSFORM_ENTRIES),
     (torch.overrides, "has_torch_function", _unaware),
 )
 """Ways into autograd that bypass the modes. A patch acts only on the tracing thread."""
-
-
-@contextlib.contextmanager
-def _patched() -> Iterator[None]:
-    originals = [(owner, name, vars(owner).get(name)) for owner, name, _ in _PATCHES]
-    try:
-        for owner, name, patch in _PATCHES:
-            setattr(owner, name, patch(vars(owner).get(name)))
-        yield
-    finally:
-        for owner, name, original in originals:
-            if original is not None:
-                setattr(owner, name, original)
-            elif name in vars(owner):
-                delattr(owner, name)
 
 
 @contextlib.contextmanager
@@ -187,7 +186,7 @@ def intercepting(recorder: Recorder) -> Iterator[None]:
     try:
         with (
             LOCK,
-            _patched(),
+            patched(_PATCHES),
             _torch.dynamo_disabled(),
             _torch.no_saved_tensor_hooks(),
             _torch.no_dispatch_modes(),

@@ -57,7 +57,8 @@ class Origins:
         if number not in self.by_node:
             self.by_node[number] = self.current()
 
-    def of_error(self, error: BaseException) -> str:
+    @staticmethod
+    def of_error(error: BaseException) -> str:
         frames = traceback.extract_tb(error.__traceback__)
         users = [frame for frame in frames if owner_of(frame.filename) is Owner.USER]
         return f" (at {users[-1].filename}:{users[-1].lineno})" if users else ""

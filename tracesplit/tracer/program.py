@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tracesplit.ir import Joint
+from tracesplit.ir import Joint, Value
 from tracesplit.tracer.convention import Convention
 from tracesplit.tracer.gradients import Differentiator
 
@@ -13,3 +13,5 @@ class Program:
     """It has no backward yet."""
     convention: Convention
     autograd: Differentiator
+    in_functions: frozenset[Value]
+    """What the forwards of custom Functions make, which a live call could not rebuild."""

@@ -49,6 +49,7 @@ class Recorder:
         self.streams = Streams()
         self.storages = inputs.storages
         self.ops: list[Op] = []
+        self.in_functions: set[Value] = set()
         self.default_dtype = torch.get_default_dtype()
         self.settings: dict[str, Any] = {}
         """The kernel switches as they were when this recording began."""
@@ -81,6 +82,9 @@ class Recorder:
         op = op.replace(origin=self.origins.current())
         self.streams.check(op)
         self.ops.append(op)
+
+    def note_state(self) -> None:
+        """A trace needs no copy of the tensors that it reaches, since it changes none."""
 
     def note_waits(self, frame: FrameType, event: str, arg: Any) -> None:
         """A profile hook, since synchronisation reaches no dispatch mode."""

@@ -58,7 +58,7 @@ def trace(
             finally:
                 with _torch.no_torch_function():
                     effects.undo(tracing.snapshot)
-                    tracing.hidden.check(tracing.snapshot, tracing.observer.users_names)
+                    tracing.hidden.check(tracing.snapshot)
             with _torch.no_torch_function():
                 return tracing.program()
         finally:
@@ -136,7 +136,7 @@ class _Tracing:
         forward = self.forward_trace(arguments, [each for each in inputs if each.is_literal])
         recorder.inputs.close()
         recorder.guards = ValueGuards()  # The old one holds real tensors.
-        return Program(forward, convention, self.autograd)
+        return Program(forward, convention, self.autograd, frozenset(recorder.in_functions))
 
     def arguments(self, inputs: list[Input]) -> Arguments:
         exports = self.exports

@@ -1,11 +1,10 @@
 """What a call did to Python state: found by comparison, undone, and replayed on each call."""
 
-import io
 import sys
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from tracesplit.errors import TraceError
+from tracesplit.errors import Irreversible, TraceError
 from tracesplit.tracer.hollow import Hollow
 from tracesplit.tracer.state import objects
 from tracesplit.tracer.state.guards import Exports
@@ -131,15 +130,16 @@ class HiddenState:
         self.numpy: Any = sys.modules.get("numpy.random")
         self.numpy_state = self.numpy.get_state() if self.numpy else None
 
-    def check(self, snapshot: Snapshot, named: Collection[str]) -> None:
+    def check(self, snapshot: Snapshot) -> None:
+        edges = (step for step in snapshot.steps if isinstance(step, Edge))
+        errors = list(filter(None, map(_undone, edges)))
         if self.numpy and objects.differs(self.numpy.get_state(), self.numpy_state):
             self.numpy.set_state(self.numpy_state)
-            raise TraceError(_NUMPY)
+            errors.append(TraceError(_NUMPY))
         if not self.numpy and "numpy.random" in sys.modules and "random" in snapshot.names:
-            raise TraceError(_NUMPY)
-        for edge in snapshot.steps:
-            if isinstance(edge, Edge):
-                _check_edge(edge, named)
+            errors.append(TraceError(_NUMPY))
+        if errors:
+            raise max(errors, key=lambda error: isinstance(error, Irreversible))
 
 
 _NUMPY = (
@@ -148,24 +148,19 @@ _NUMPY = (
 )
 
 
-def _check_edge(edge: Edge, named: Collection[str]) -> None:
+def _undone(edge: Edge) -> TraceError | None:
     thing, node = edge.part.before[edge.key], edge.node
     if node is None:
         if objects.is_numpy(thing, "ndarray") and objects.differs(thing, edge.thing):
             thing[...] = edge.thing
-            raise TraceError(f"The program changes the array {edge.path}. Use a tensor instead.")
-        return
+            return TraceError(f"The program changes the array {edge.path}. Use a tensor instead.")
+        return None
     if node.state is not None and objects.differs(objects.numpy_state(thing), node.state):
         objects.set_numpy_state(thing, node.state)
-        raise TraceError(_NUMPY)
-    if not objects.has_hidden_state(thing):
-        return
-    is_iterator = hasattr(type(thing), "__next__") and not isinstance(thing, io.IOBase)
-    if is_iterator and (node.depth or edge.key in named):
-        raise TraceError(
-            f"The program takes items from the iterator {edge.path}, which a trace cannot repeat. "
-            "Pass in the item, or a list."
-        )
+        return TraceError(_NUMPY)
     is_seen_into = node.parts or hasattr(type(thing), "cache_clear")
-    if not is_seen_into and objects.instances_in(thing, Hollow):
-        raise TraceError(f"The program stores a tensor in {edge.path}. Return the tensor instead.")
+    if objects.has_hidden_state(thing) and not is_seen_into and objects.instances_in(thing, Hollow):
+        return Irreversible(
+            f'The program stores a tensor in {edge.path}. Return the tensor, or pass mode="live".'
+        )
+    return None

@@ -5,6 +5,7 @@ freeze: clocks and Python's own random numbers.
 """
 
 import contextlib
+import io
 import random
 import sys
 import types
@@ -14,11 +15,10 @@ from typing import Any, NoReturn, Protocol
 import torch
 
 from tracesplit import _torch
-from tracesplit.errors import GRAPH_BREAK
 from tracesplit.tracer.state import objects
 from tracesplit.tracer.state.code import Owner, Reach, owner_of, reach_of
 from tracesplit.tracer.state.profiling import ProfileHook
-from tracesplit.tracer.state.snapshot import Kind, Node, Snapshot, is_users
+from tracesplit.tracer.state.snapshot import Edge, Kind, Node, Snapshot, is_users
 
 _CLOCKS = frozenset(
     {"now", "utcnow", "today", "localtime", "gmtime"}
@@ -44,6 +44,8 @@ class RecorderLike(Protocol):
 
     def refuse(self, problem: str) -> NoReturn: ...
 
+    def note_state(self) -> None: ...
+
     def reseed(self, generator: torch.Generator) -> None: ...
 
     def note_waits(self, frame: types.FrameType, event: str, arg: Any) -> None: ...
@@ -61,6 +63,8 @@ class Observer:
         self._seen: dict[tuple[int, int], tuple[types.CodeType, Reach | None]] = {}
         self._widened: set[tuple[int, int]] = set()
         self._watched = _WATCHED | recorder.wait_names
+        self._steps = 0
+        self._iterators: list[Edge] = []
         self._import: types.FrameType | None = None
 
     def counters(self) -> set[tuple[Node, str]]:
@@ -98,11 +102,25 @@ class Observer:
                     return
                 with self._unobserved():
                     self._seen[key] = code, self._first_call(frame)
+                    self._note_growth()
             if reach := self._seen[key][1]:
                 with self._unobserved():
                     self._widen_arguments(frame, reach)
+                    self._note_growth()
         elif event != "return" and (name := getattr(arg, "__name__", None)) in self._watched:
             (self._builtin if name in _WATCHED else self.recorder.note_waits)(frame, event, arg)
+
+    def _note_growth(self) -> None:
+        """An iterator is refused before an item is taken, which could not be put back."""
+        self.recorder.note_state()
+        steps, self._steps = self.snapshot.steps[self._steps :], len(self.snapshot.steps)
+        self._iterators += [s for s in steps if isinstance(s, Edge) and _is_iterator(s.node)]
+        for edge in self._iterators:
+            if edge.key in self.users_names or (edge.node and edge.node.depth):
+                self.recorder.refuse(
+                    f"The program takes items from the iterator {edge.path}, which a trace cannot "
+                    "repeat. Pass in the item, or a list"
+                )
 
     @contextlib.contextmanager
     def _unobserved(self) -> Iterator[None]:
@@ -196,14 +214,18 @@ class Observer:
                 "ever. Use torch's random functions, or pass the number in as an argument"
             )
         elif name in _CLOCKS and owner is Owner.USER and _is_clock(subject):
-            refuse(
-                f"The program reads the clock. Read it outside the compiled function. {GRAPH_BREAK}"
-            )
+            refuse("The program reads the clock. Read it outside the compiled function")
         elif name == "data_ptr" and owner is Owner.USER:
             refuse(
                 "The program takes the address of a tensor's data, and a trace has no data. "
                 "Wrap the kernel with torch.library.custom_op"
             )
+
+
+def _is_iterator(node: Node | None) -> bool:
+    if node is None or not hasattr(type(node.thing), "__next__"):
+        return False
+    return objects.has_hidden_state(node.thing) and not isinstance(node.thing, io.IOBase)
 
 
 def _is_clock(subject: Any) -> bool:

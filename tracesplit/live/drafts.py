@@ -1,0 +1,67 @@
+"""An op on its way into the IR: noted before its kernel runs, and finished with its results."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tracesplit.ir import Layout, Op, Value, primitives
+from tracesplit.ir.nodes import Draw
+from tracesplit.ir.randomness import default_generator, draw
+from tracesplit.kernels import op_table
+from tracesplit.live.habits import habits_of
+from tracesplit.live.log import Cell
+from tracesplit.live.recorder import Recorder
+
+_RESIZED = "it resized its result"
+
+
+class Draft:
+    def __init__(
+        self, recorder: Recorder, func: Any, call: Any, written: list[Tensor], device: torch.device
+    ) -> None:
+        args, kwargs = call
+        habits, name = habits_of(func), op_table.short_name(func)
+        self.run: Callable[[], Any] = functools.partial(func, *args, **kwargs)
+        self.reads: dict[Value, Cell] = {}
+        self.written = [(tensor, Layout.of(tensor)) for tensor in written]
+        if habits.fills:  # It reads only a shape, so its operand need not be there for a rerun.
+            fill = op_table.FILLS[name]
+            fill = op_table.bind(func, args, kwargs)[fill] if isinstance(fill, str) else fill
+            self.op = Op(primitives.filled, (fill,), origin=recorder.origin)
+            return
+        generator = None
+        if is_random := op_table.is_random(func, args, kwargs):
+            kwargs = dict(kwargs)
+            generator = kwargs.pop("generator", None)
+            if args and isinstance(args[-1], torch.Generator):
+                *args, generator = args
+        whole = _covered(recorder, written[0]) if habits.overwrites else None
+        self.op, self.reads = recorder.draft(func, args, kwargs, whole)
+        if name in op_table.NEEDS_GRAD_MODE:
+            self.op = self.op.with_modes(grad_enabled=torch.is_grad_enabled())
+        if is_random:
+            slot = len(recorder.generators)
+            recorder.generators.append(generator or default_generator(device))
+            self.op = self.op.replace(generator=slot).with_modes(draw=Draw(str(slot), True))
+            self.run = functools.partial(draw, recorder.rng, str(slot), slot, func, *args, **kwargs)
+
+    def finish(self, results: Any, writes: list[tuple[Value, Value]]) -> str:
+        """Gives the reason why the op must not be rerun, if one has come up."""
+        op = self.op
+        op.results, op.writes = results, tuple(writes)
+        if op.target is primitives.filled:
+            shape, stride, dtype, device, *_ = results.layout
+            op.args = shape, stride, op.args[0], dtype, device
+            return ""
+        if any(Layout.of(tensor) != layout for tensor, layout in self.written):
+            return _RESIZED
+        return op_table.why_pinned(op, is_forward=True) if op.defines else ""
+
+
+def _covered(recorder: Recorder, tensor: Tensor) -> Cell | None:
+    """The cell of which the tensor has every byte."""
+    cell, layout = recorder.store.cell_of(tensor.untyped_storage()), Layout.of(tensor)
+    return cell if cell and layout.is_dense and layout.span == cell.value.nbytes else None
