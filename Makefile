@@ -52,6 +52,7 @@ notebooks: $(READY)
 bench: $(READY)
 	$(STEADY) $(BIN)/python -m benchmarks $(WORKLOAD) $(ARGS)
 ifeq ($(WORKLOAD)$(ARGS),)
+	$(STEADY) $(BIN)/python -m benchmarks --suite live
 	$(STEADY) $(BIN)/python -m benchmarks --suite chunking
 	$(STEADY) $(BIN)/python -m benchmarks --suite inductor
 	$(BIN)/python -m benchmarks.overhead

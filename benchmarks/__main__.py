@@ -14,7 +14,7 @@ from benchmarks.suites import SUITES
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    known = workloads.WORKLOADS | workloads.WIDE_HEADS
+    known = workloads.WORKLOADS | workloads.WIDE_HEADS | workloads.UNTRACEABLE
     parser.add_argument("names", nargs="*", help=f"default: the suite's, of {', '.join(known)}")
     parser.add_argument("--suite", choices=SUITES, default="exact")
     parser.add_argument("--rounds", type=int, default=5, help="timed steps for each runner")
@@ -25,7 +25,11 @@ def main() -> None:
     parser.add_argument("--small", action="store_true", help="tiny models, to try the benchmark")
     parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("build/benchmarks"))
     options = parser.parse_args()
-    suite = workloads.WIDE_HEADS if options.suite == "chunking" else workloads.WORKLOADS
+    special = {
+        "chunking": workloads.WIDE_HEADS,
+        "live": workloads.WORKLOADS | workloads.UNTRACEABLE,
+    }
+    suite = special.get(options.suite, workloads.WORKLOADS)
     if unknown := set(options.names) - set(suite):
         parser.error(f"not in the suite {options.suite!r}: {', '.join(unknown)}")
     folder = options.out / options.suite

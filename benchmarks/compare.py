@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy
 import torch
 from torch import nn
 
@@ -49,6 +50,7 @@ class Comparison:
 
     def step(self, run: peers.Loss) -> float:
         torch.manual_seed(1)
+        numpy.random.seed(1)
         start = time.perf_counter()
         run(**self.workload.batch).backward()
         if self.device != "cpu":

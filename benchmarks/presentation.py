@@ -40,8 +40,9 @@ def table(name: str, rows: Rows) -> str:
 def picture(results: dict[str, Rows], path: pathlib.Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(12, 5.6), layout="constrained")
-    panels = list(figure.subplots(2, 4).flat)
+    lines = max(len(results) // 4 + 1, 2)
+    figure = Figure(figsize=(12, 2.8 * lines), layout="constrained")
+    panels = list(figure.subplots(lines, 4).flat)
     legend = {}
     for (name, rows), axes in zip(results.items(), panels, strict=False):
         for row in rows:

@@ -30,6 +30,18 @@ def exact(comparison: Comparison, budgets: list[float]) -> None:
             comparison.add_tracesplit(f"{row.name}'s peak", row.peak)
 
 
+def live(comparison: Comparison, budgets: list[float]) -> None:
+    eager = comparison.rows[0]
+    checkpoint = _checkpoint(comparison, "checkpoint", comparison.workload.loss)
+    limits = {
+        "nothing dropped": 2 * eager.peak,
+        "half": eager.peak // 2,
+        "checkpoint's peak": checkpoint.peak,
+    }
+    for name, budget in limits.items():
+        comparison.add_tracesplit(name, budget, mode="live")
+
+
 def chunking(comparison: Comparison, budgets: list[float]) -> None:
     workload = comparison.workload
     checkpoint = _checkpoint(comparison, "checkpoint", workload.loss)
@@ -70,4 +82,4 @@ def _empty_cache():
     return mock.patch.dict("os.environ", TORCHINDUCTOR_CACHE_DIR=tempfile.mkdtemp())
 
 
-SUITES = {suite.__name__: suite for suite in (exact, chunking, inductor)}
+SUITES = {suite.__name__: suite for suite in (exact, live, chunking, inductor)}

@@ -203,5 +203,5 @@ def test_an_error_in_a_custom_backward_keeps_its_type_and_its_context():
                 raise ValueError("mine")  # noqa: B904
 
     with pytest.raises(ValueError, match="mine") as raised:
-        tracesplit.compile(Failing.apply)(rand(8))
+        tracesplit.compile(Failing.apply, mode="traced")(rand(8))
     assert isinstance(raised.value.__context__, KeyError)

@@ -112,7 +112,7 @@ RESIZES = frozenset({"resize_", "resize_as_", "_resize_output_"})
 
 ADDED_IN_PLACE = frozenset(
     {"add", "scatter", "scatter_add", "index_put", "index_add", "index_copy", "put"}
-    | {"masked_scatter", "mul", "masked_fill"}
+    | {"masked_scatter", "masked_fill"}
 )
 """Eager's backward may run these in place, but does not while a dispatch mode is on."""
 

@@ -90,7 +90,7 @@ class Backward:
         for _, device, nbytes in self.expected:
             self.store.pools[device].live += nbytes
         self.awaited = list(self.expected)
-        limits.doubt = max(limits.doubt, sum(nbytes for *_, nbytes in self.expected[1:]))
+        limits.surplus = max(limits.surplus, sum(nbytes for *_, nbytes in self.expected[1:]))
         self.running.add(number)
         self.store.is_idle = False
         self.room.move_to(self.store.log.boundary)

@@ -36,9 +36,11 @@ class Limits:
         self.share = float(budget) if isinstance(budget, Fraction) else history.least_share
         self.gradients = 0
         """The bytes of the leaves' gradients, below which no step ends."""
-        self.doubt = 0
-        """The most that an op has taken because we watched it."""
-        self.copies = self.forward_peak = 0
+        self.surplus = 0
+        """The most that an op has taken beyond eager's, since it was watched."""
+        self.unseen = self.copies = 0
+        """Small additions to eager's memory: Python numbers, and copies of buffers."""
+        self.forward_peak = 0
 
     @property
     def is_bytes(self) -> bool:
@@ -63,7 +65,7 @@ class Limits:
         return max(self.ceiling, self._share_at_most(max(pool.eager_peak, pool.eager + coming)))
 
     def _share_at_most(self, eager: int) -> int:
-        return int(self.share * (eager + self.doubt + self.copies))
+        return int(self.share * (eager + self.surplus)) + self.unseen + self.copies
 
     def end_forward(self, pool: Pool) -> None:
         """A call that is no larger than an earlier one can be refused before its end."""
@@ -84,6 +86,12 @@ class Limits:
             if not is_first:
                 raise error
             history.warn("share", f"{error} The first live step runs on, and later ones raise.")
+        elif (excess := pool.peak - history.granted - self.unseen - self.copies) > 0:
+            history.warn(
+                "surplus",
+                f"The live call passed its share of eager's peak by {format_bytes(excess)}, at "
+                f"{op}. Eager adds up gradients in place, and a live call cannot.",
+            )
 
 
 def refusal(needed: int, limit: float, op: str, origin: Origin, cause: str = "") -> BudgetError:

@@ -149,7 +149,7 @@ class Proxies:
         extra = sum(cells[old].size for old in copied)
         sets_state = op.generator is not None and not takes_generator(op.target)
         beyond = GENERATOR_STATE * (sets_state and entry.need.device.type == "cpu")
-        had_room = room.make(entry.need, entry.origin, extra + beyond)
+        had_room = room.make(entry.need, entry.origin, extra + beyond, is_eagers=False)
         made = {}
         with self._conditions(rerun):
             for old, new in op.writes:

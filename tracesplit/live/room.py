@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 
 import torch
 
@@ -53,8 +54,8 @@ class Room:
         self.overhead += nbytes
         self.make(Need(Op(torch.get_rng_state, ()), CPU), origin)
 
-    def make(self, need: Need, origin: Origin, extra: int = 0) -> bool:
-        """Returns whether there is room for all that the op may take."""
+    def make(self, need: Need, origin: Origin, extra: int = 0, is_eagers: bool = True) -> bool:
+        """Returns whether there is room for all that the op may take, and `extra` bytes."""
         device = need.device
         extra += self.unseen(device)
         self.counts_host &= not is_accelerator(device)
@@ -62,9 +63,10 @@ class Room:
         if device == CPU and not self.counts_host:
             return True
         pool, limits = self.store.pools[device], self.limits
-        if self.clear(device, limits.aim(pool, need.least) - need.most - extra):
+        coming = need.least * is_eagers
+        if self.clear(device, limits.aim(pool, coming) - need.most - extra):
             return True
-        needed, most = pool.live + need.least + extra, limits.most(pool, need.least)
+        needed, most = pool.live + need.least + extra, limits.most(pool, coming)
         if needed > most:
             raise refusal(needed, most, need.op.name, origin)
         return False
@@ -87,7 +89,7 @@ class Room:
             pool.eager + (0 if is_rerun else beyond - surplus),
         )
         pool.eager_peak = max(pool.eager_peak, eager)
-        limits.doubt = max(limits.doubt, surplus + unseen)
+        limits.surplus, limits.unseen = max(limits.surplus, surplus), unseen
         most = limits.most(pool)
         if not need.is_measured and not need.varies:  # An estimate is no cause for an error.
             live = int(max(min(live, most), pool.live))
@@ -139,17 +141,18 @@ class Room:
         return False
 
     def is_firm(self) -> bool:
-        """Whether to drop whatever it costs. A share cannot be met yet early in forward."""
-        if self.limits.is_bytes:
-            return True
-        has_time = self.rerun_time < _PATIENCE * self.forward_time or self.reruns < _FEW_RERUNS
-        return self.position is not None and self.limits.share > 0 and has_time
+        """Whether to drop whatever it costs. The first step at "min" has no level to aim at."""
+        return self.limits.is_bytes or (self.limits.share > 0 and self.has_patience())
+
+    def has_patience(self) -> bool:
+        return self.rerun_time < _PATIENCE * self.forward_time or self.reruns < _FEW_RERUNS
 
     def is_frugal(self, victim: Victim, pool: Pool) -> bool:
         """A chain takes the least where a stretch is as large as all that is held."""
-        if self.position is None:
+        if self.position is None and self.has_patience():
             return victim.stretch_size <= pool.held
-        return pool.held > 2 * self.held_at_turn
+        even = 0 if self.has_patience() else math.isqrt(pool.eager_peak * victim.cell.size)
+        return pool.held > 2 * max(self.held_at_turn, even)
 
     def queue(self, device: torch.device) -> Queue:
         store = self.store

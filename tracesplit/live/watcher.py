@@ -78,7 +78,8 @@ class Watcher(_torch.DispatchMode):
             pinned = self.why_pinned(habits, need, tensors)
             written = self.before_writing(func, habits, args, kwargs, tensors)
             draft = None if pinned else Draft(recorder, func, (args, kwargs), written, need.device)
-            had_room = room.make(need, origin)
+            is_surplus = habits.is_added_in_place and self.origins.in_backward
+            had_room = room.make(need, origin, is_eagers=not is_surplus)
         run = draft.run if draft else functools.partial(func, *args, **kwargs)
         returned, taken = needs.measured(need, run, args, kwargs)
         with store.lock:
@@ -100,9 +101,8 @@ class Watcher(_torch.DispatchMode):
                 number = recorder.record(entry, Rerun(draft.op, switches))
             if habits.is_collective and habits.writes_all:
                 recorder.exposed.update(storages_of(tensors))  # It may still be writing.
-            surplus = nbytes if habits.is_added_in_place and self.origins.in_backward else 0
             beyond = max((need.most if taken is None else taken) - nbytes, 0)
-            room.count(number, beyond, had_room, surplus)
+            room.count(number, beyond, had_room, surplus=nbytes * is_surplus)
             if habits.saves_scalars and not self.origins.in_backward:
                 room.overhead += op_table.scalar_bytes(func, args)
         return returned

@@ -225,17 +225,17 @@ def test_what_cannot_be_traced_raises(name):
     x = rand(4)
     state = torch.get_rng_state(), random.getstate()
     with pytest.raises(tracesplit.TraceError, match=None if name == "nonzero" else name):
-        tracesplit.compile(UNTRACEABLE[name])(x)
+        tracesplit.compile(UNTRACEABLE[name], mode="traced")(x)
     assert_identical((torch.get_rng_state(), random.getstate()), state)
 
 
 def test_a_trace_error_names_the_users_line():
     with pytest.raises(tracesplit.TraceError, match=r"test_python_state\.py:\d+"):
-        tracesplit.compile(hooks_inside)(rand(4))
+        tracesplit.compile(hooks_inside, mode="traced")(rand(4))
 
 
 def test_mutating_inputs_that_overlap_raises_and_changes_nothing():
-    fast, data = tracesplit.compile(lambda a, b: a.add_(1) * b), torch.zeros(8)
+    fast, data = tracesplit.compile(lambda a, b: a.add_(1) * b, mode="traced"), torch.zeros(8)
     fast(data[:4], data[4:])
     with pytest.raises(tracesplit.TraceError, match="share memory"):
         fast(data[:4], data[2:6])
@@ -270,7 +270,7 @@ def test_an_interrupt_while_tracing_leaves_nothing_behind():
 
 
 def test_limits(monkeypatch):
-    fast, cycle, deep = tracesplit.compile(lambda x, extra: x * 2), [], []
+    fast, cycle, deep = tracesplit.compile(lambda x, extra: x * 2, mode="traced"), [], []
     cycle.append(cycle)
     for _ in range(5000):
         deep = [deep]
@@ -284,7 +284,7 @@ def test_limits(monkeypatch):
             x = x + 1
 
     with pytest.raises(tracesplit.TraceError, match="more than 50 ops"):
-        tracesplit.compile(endless)(rand(2))
+        tracesplit.compile(endless, mode="traced")(rand(2))
 
 
 def test_state_behind_indirect_reads_is_guarded(monkeypatch):
@@ -310,7 +310,7 @@ def test_state_behind_indirect_reads_is_guarded(monkeypatch):
 def test_a_cached_random_tensor_is_refused():
     noise = functools.lru_cache(lambda n: torch.randn(n))
     with pytest.raises(tracesplit.TraceError, match="caches a tensor"):
-        tracesplit.compile(lambda x: x * noise(3))(rand(3))
+        tracesplit.compile(lambda x: x * noise(3), mode="traced")(rand(3))
 
 
 def test_python_can_format_a_value_and_catch_a_failed_factorisation():
