@@ -218,12 +218,12 @@ def check_live(seed):
         return peak
 
     least = tracesplit.compile(function, budget="min", mode="live")
-    for _ in range(2):
+    for _ in range(3):
         assert peak_with(least) <= tracesplit.last_split(least).peak_bytes
-    low = tracesplit.last_split(least).peak_bytes
+    low = int(tracesplit.last_split(least).peak_bytes * 1.04)  # The margin that the manual gives.
     budget = rng.choice((low, rng.randint(low, max(eager_peak, low))))
     fast = tracesplit.compile(function, budget=budget, mode="live")
-    assert max(peak_with(fast), peak_with(fast)) <= budget
+    assert max(peak_with(fast) for _ in range(3)) <= budget
     return True
 
 

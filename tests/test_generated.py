@@ -20,16 +20,23 @@ def test_random_programs_match_eager_with_chunking_forced_on(start):
     assert sum(map(random_programs.check_chunked, range(start, start + 100))) > 30
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("start", [0, *map(on_cpu_only, range(100, 300, 100))])
+def test_random_programs_match_eager_live(start):
+    assert sum(map(random_programs.check_live, range(start, start + 100))) > 50
+
+
 def test_a_transposed_output_with_gaps_keeps_its_chunked_peak():
     assert random_programs.check_chunked(5027)
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.only_on("cpu")
-def test_a_seeded_part_of_pytorchs_operator_samples():
+@pytest.mark.parametrize("mode", ["traced", "live"])
+def test_a_seeded_part_of_pytorchs_operator_samples(mode):
     from tests import operator_samples
 
     names = random.Random(0).sample(sorted(operator_samples.OPERATORS), 120)
-    outcomes = {name: operator_samples.outcome_of(name, most_samples=3) for name in names}
+    outcomes = {name: operator_samples.outcome_of(name, 3, mode) for name in names}
     assert {n: found for n, found in outcomes.items() if found[0] in ("wrong", "crashed")} == {}
     assert sum(outcome != "refused" for outcome, _ in outcomes.values()) >= 0.95 * len(names)

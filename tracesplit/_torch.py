@@ -96,7 +96,7 @@ dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
 
 
 @contextlib.contextmanager
-def dispatch_mode(mode: DispatchMode) -> Iterator[None]:
+def dispatch_mode(mode: Any) -> Iterator[None]:
     """As `with mode`, for a mode that several threads enter."""
     push_dispatch_mode(mode)
     try:
@@ -428,6 +428,14 @@ def running_node_number() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
+running_node = _C._current_autograd_node
+
+
+def hook_count(handle: Any) -> int:
+    """How many hooks are registered where this one is."""
+    return len(handle.hooks_dict_ref() or ())
+
+
 def is_leaf_node(node: Any) -> bool:
     return type(node) is _C._functions.AccumulateGrad
 
@@ -439,6 +447,11 @@ def node_number(node: Any) -> int:
 def in_custom_forward() -> bool:
     """A Function's forward is the one place where both kinds of differentiation are off."""
     return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def wraps_custom_op(function: type) -> bool:
+    """Whether torch.library made this Function, to give an op its derivative."""
+    return function.__name__.startswith("GeneratedBackwardFor_")
 
 
 def direct_apply(function: type) -> Callable[..., Any]:

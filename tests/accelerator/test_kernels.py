@@ -227,3 +227,29 @@ def test_a_kernel_that_ran_out_of_memory_is_measured_once_there_is_room():
         tracesplit.split(conv, (x,))
     fast = tracesplit.compile(conv)
     assert 8 * x.nbytes < step_peak(fast, x) <= tracesplit.last_split(fast).peak_bytes
+
+
+def test_cudnns_recurrent_op_runs_once_in_a_live_call():
+    """Its dropout has a state of its own, so a second run would give other numbers."""
+    weights, state, flat = [rand(24, 8), rand(24, 8)], torch.zeros(1, 2, 8), torch.zeros(384)
+    options, runs = (3, 8, 0, 1, False, 0.0, True, False, [], None), []
+
+    def forward(x, *rest):
+        runs.append(None)
+        reserve = torch.zeros(64, dtype=torch.uint8, device=x.device)
+        return x * len(runs), state.clone(), state.new_empty(0), reserve, flat.clone()
+
+    def backward(x, weights, stride, flat, hx, cx, output, grad, *rest):
+        return grad * output, None, None, [weight.clone() for weight in weights]
+
+    def function(x):
+        y = aten._cudnn_rnn(x.sin(), weights, 2, flat, state, None, *options)[0]
+        return y.cos().sin().sum()
+
+    x, grads = rand(64, 2, 8), []
+    with standin.kernels(_cudnn_rnn=forward, _cudnn_rnn_backward=backward):
+        for run in (function, tracesplit.compile(function, saved_budget="min", mode="live")):
+            runs.clear()
+            grads.append(torch.autograd.grad(run(x), x))
+            assert len(runs) == 1
+    assert_identical(*grads)

@@ -107,6 +107,26 @@ def test_work_on_another_stream_is_refused(device):
 
 
 @pytest.mark.only_on("standin", "cuda")
+def test_a_live_call_reruns_nothing_that_ran_on_another_stream(device):
+    side = torch.Stream(device)
+
+    def function(x):
+        own = torch.accelerator.current_stream()
+        y = x.exp()
+        side.wait_stream(own)
+        with side:
+            z = y.tanh()
+        own.wait_stream(side)
+        return z.sin().cos().sum()
+
+    same_steps(function, rand(64, 64), budget="min", modes=["live"])
+    fast = tracesplit.compile(function, saved_budget="min", mode="live")
+    fast(rand(64, 64)).backward()
+    reasons = {value.op: value.reason for value in tracesplit.last_split(fast).saved_values}
+    assert "another stream" in reasons["aten.tanh.default"] and "aten.sin.default" not in reasons
+
+
+@pytest.mark.only_on("standin", "cuda")
 def test_a_whole_call_runs_on_its_callers_stream(device):
     with torch.Stream(device):
         same_steps(lambda x: x.sin() * on_stream(x.detach()), rand(8), budget=None)

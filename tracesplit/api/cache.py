@@ -3,15 +3,15 @@
 import functools
 import logging
 import os
-import warnings
-import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
 
 from tracesplit import _torch, kernels, live, pipeline
 from tracesplit.api import fallback
+from tracesplit.api.cached_trace import CachedTrace, Path, warn_once, warn_unbounded
 from tracesplit.api.fallback import kind_of
 from tracesplit.errors import (
     BudgetError,
@@ -22,11 +22,10 @@ from tracesplit.errors import (
     as_original_error,
 )
 from tracesplit.ir.modes import Diverged
-from tracesplit.options import Options, format_bytes
+from tracesplit.options import Options
 from tracesplit.runtime import bridge
-from tracesplit.runtime.chain import Chain
 from tracesplit.runtime.step import Step
-from tracesplit.tracer import LOCK, Call, Cotangents, active, ambient
+from tracesplit.tracer import LOCK, Call, active, ambient
 from tracesplit.tracer.origins import Origins
 
 MAX_TRACES = 64
@@ -35,92 +34,14 @@ _MOST_ATTEMPTS = 8
 
 logger = logging.getLogger("tracesplit")
 
-Path = tuple[str, ...]
-"""The tensor values that a call was seen to have, in the order in which Python reads them."""
 
-
-class CachedTrace:
-    """One trace, with a plan for each kind of backward that it has met."""
-
-    def __init__(self, step: Step, cache: "Cache", call: Call) -> None:
-        self.uses, self.outlook = 0, fallback.LiveOutlook(step, call)
-        self.program = step.program
-        self.guard = step.convention.guard
-        self.branches = step.convention.branches
-        self.expected: Path = tuple(branch.expected for branch in self.branches)
-        self.options = cache.options
-        self.listener: Any = _Listener(weakref.ref(self), cache.options, cache.warned)
-        self.chains = {step.cotangents: Chain(step, self.listener)}
-        self.current = self.chains[step.cotangents]
-        self.wanted: Cotangents | None = None
-
-    def switch(self, bound: list[Any]) -> None:
-        """Takes up the plan for the cotangents that the last backward brought."""
-        with LOCK:
-            wanted, self.wanted = self.wanted, None
-            if wanted is None:
-                return
-            if wanted not in self.chains:
-                try:
-                    step = pipeline.replan(self.program, wanted, bound, self.options)
-                    self.chains[wanted] = Chain(step, self.listener)
-                except BudgetError:
-                    if _subset(wanted) != _subset(self.current.step.cotangents):
-                        raise
-                    self.chains[wanted] = self.current
-                except RecordingFailed:
-                    self.chains[wanted] = self.current  # Its backward cannot be traced again.
-            self.current = self.chains[wanted]
-
-    def contradicts(self, paths: list[Path]) -> bool:
-        expected = self.expected
-        return any(
-            expected[: len(seen) - 1] == seen[:-1] and expected[: len(seen)] != seen
-            for seen in paths
-        )
-
-
-class _Listener:
-    """Hears from backward. A graph holds it, so it must not hold the cache."""
-
-    def __init__(self, trace: weakref.ref[CachedTrace], options: Options, warned: set[Any]) -> None:
-        self.trace, self.options, self.warned = trace, options, warned
-
-    def unplanned(self, step: Step, cotangents: Cotangents, peak: int) -> None:
-        if (trace := self.trace()) is not None:
-            trace.wanted = cotangents
-        limit = step.choice.limit("peak")
-        is_other = _subset(cotangents) != _subset(step.cotangents)
-        if limit is not None and (is_other or peak > limit):
-            cause = "from other outputs" if is_other else "with other strides in its cotangents"
-            _warn_once(
-                self.warned,
-                _subset(cotangents),
-                f"Backward ran {cause} than planned, and may exceed the budget this once: about "
-                f"{format_bytes(peak)} for {format_bytes(limit)}. Later calls plan for it.",
-            )
-
-    def unbounded(self, cause: str) -> None:
-        _warn_unbounded(self.warned, cause)
-
-
-def _subset(cotangents: Cotangents) -> tuple[bool, ...]:
-    return tuple(cotangent is not None for cotangent in cotangents)
-
-
-def _warn_once(warned: set[Any], key: Any, message: str) -> None:
-    if key not in warned:
-        warned.add(key)
-        warnings.warn(f"tracesplit: {message}", stacklevel=5)
-
-
-def _warn_unbounded(warned: set[Any], cause: str) -> None:
-    message = f"The budget does not apply under {cause}. The results are still right."
-    _warn_once(warned, "unbounded", message)
-
-
+@dataclass
 class _GoLive(Exception):
-    """With the cause, whether a trace was possible, and whether the program is sure to be valid."""
+    cause: str
+    by_choice: bool = False
+    """A trace was possible."""
+    is_certain: bool = True
+    """Otherwise tracing raised an error that eager may raise too."""
 
 
 class Cache:
@@ -132,7 +53,7 @@ class Cache:
         self.splits: dict[Step | live.Summary, Any] = {}
         self.warned: set[Any] = set()
         self.fallback = fallback.Fallback(options)
-        self.runner = live.Runner(options, functools.partial(_warn_once, self.warned))
+        self.runner = live.Runner(options, functools.partial(warn_once, self.warned))
         self.times_traced = 0
         self.calls = 0
 
@@ -145,7 +66,7 @@ class Cache:
             return function(*args, **kwargs)
         state = ambient()
         if state[3] is None or _torch.forward_ad_active():
-            _warn_unbounded(self.warned, "torch.func transforms other than vmap, or forward AD")
+            warn_unbounded(self.warned, "torch.func transforms other than vmap, or forward AD")
             return function(*args, **kwargs)
         self.calls += 1
         call = args, kwargs, function
@@ -156,13 +77,13 @@ class Cache:
         try:
             return self.run_traced(call, state)
         except _GoLive as signal:
-            cause, by_choice, is_certain = signal.args
+            cause, by_choice, is_certain = signal.cause, signal.by_choice, signal.is_certain
         if is_certain:
-            _warn_once(self.warned, "live", fallback.warning(cause, self.options))
+            warn_once(self.warned, "live", fallback.warning(cause, self.options))
         result = self.run_live(call, cause, by_choice)
         if not by_choice:
             self.fallback.refused[kind_of(call)] = cause
-        _warn_once(self.warned, "live", fallback.warning(cause, self.options))
+        warn_once(self.warned, "live", fallback.warning(cause, self.options))
         return result
 
     def run_live(self, call: Call, cause: str, by_choice: bool = False) -> Any:
@@ -221,13 +142,13 @@ class Cache:
                 raise RecordingFailed(error)
         if not isinstance(error, TraceError):
             cause = f"Tracing it raised {error!r:.200}.{Origins.of_error(error)}"
-            raise _GoLive(cause, False, False)
+            raise _GoLive(cause, is_certain=False)
         self.fallback.refused[kind_of(call)] = str(error)
-        raise _GoLive(str(error), False, True)
+        raise _GoLive(str(error))
 
     def add(self, call: Call, paths: list[Path]) -> None:
         if refusal := self.fallback.refused.get(kind_of(call)):
-            raise _GoLive(refusal, False, True)
+            raise _GoLive(refusal)
         cause, is_auto = self.cause(call, paths), self.options.mode == "auto"
         if is_auto and self.fallback.prefers_live(
             call, self.traces, self.times_traced >= MAX_TRACES
@@ -235,14 +156,14 @@ class Cache:
             cause = f"Its traces keep going unused, most recently because {cause}."
             if paths:
                 self.fallback.erratic[kind_of(call)] = cause
-            raise _GoLive(cause, True, True)
+            raise _GoLive(cause, by_choice=True)
         logger.info("tracing %s: %s", getattr(call[2], "__qualname__", "a callable"), cause)
         try:
             step = pipeline.prepare(call, self.options)
         except (RecordingFailed, TraceError) as error:
             failure = error.error if isinstance(error, RecordingFailed) else error
         else:
-            return self.keep(CachedTrace(step, self, call), cause)
+            return self.keep(CachedTrace(step, call, self.options, self.warned), cause)
         self.refuse(call, failure)
 
     def keep(self, trace: CachedTrace, cause: str) -> None:
@@ -250,7 +171,7 @@ class Cache:
         self.times_traced += 1
         is_frequent = self.times_traced > MAX_TRACES or 2 * self.times_traced > self.calls
         if self.times_traced > _RETRACES_BEFORE_WARNING and is_frequent:
-            _warn_once(
+            warn_once(
                 self.warned,
                 "retracing",
                 f"Traced {self.times_traced} times in {self.calls} calls, most recently because "

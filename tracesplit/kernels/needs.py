@@ -5,6 +5,7 @@ That first run is measured. Nothing runs on made-up data, for which a budget may
 """
 
 import contextlib
+import dataclasses
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -29,7 +30,7 @@ _INDEX_BYTES = 8
 _MOST_CORRECTION = 4
 """A small op's fixed workspace can be any multiple of its estimate. A large op's is not."""
 _RNN_RESERVE = 16
-"""A fused RNN leaves its backward up to this many times its results, which no meta kernel shows."""
+"""A fused RNN keeps up to this many times its results or its input, unseen by a meta kernel."""
 
 
 @dataclass(eq=False, slots=True)
@@ -156,7 +157,7 @@ def predict(need: Need, args: Any) -> None:
     need.least = sum(rounded(value.nbytes, need.device) for value in results)
     workspace = estimate(op.replace(results=results)).workspace
     if family(op) in op_table.FAKES_UNSAFE | op_table.LIBRARY_RNNS:
-        workspace += _RNN_RESERVE * need.least
+        workspace += _RNN_RESERVE * max(need.least, op.operands[0].layout.span)
     masks = [view.layout for view in op.operands if view.layout.dtype == torch.bool]
     if masks and not is_pointwise(op) and family(op) not in op_table.TAKES_ANY_INTEGERS:
         need.varies = True
@@ -233,8 +234,11 @@ def _rehearse(op: Op, args: Any, kwargs: Any, grad_enabled: bool) -> int | None:
     return None
 
 
-def learn(need: Need, returned: Any, made: int, taken: int | None) -> None:
-    """Notes a run, which made `made` bytes of results and had `taken` bytes live at most."""
+def learn(need: Need, returned: Any, made: int, taken: int | None) -> Need:
+    """Notes a run, which made `made` bytes of results and had `taken` bytes live at most.
+
+    Gives what another run on the same data needs.
+    """
     if not need.has_run:
         need.has_run = True
         results = leaves(map_leaves(_stand_in, returned, Tensor), Value)
@@ -253,3 +257,6 @@ def learn(need: Need, returned: Any, made: int, taken: int | None) -> None:
     else:
         need.least = need.most = max(taken, made)
         need.is_measured = need.is_predicted = True
+    if not need.varies or taken is None:
+        return need
+    return dataclasses.replace(need, least=taken, most=taken, varies=False, is_measured=True)

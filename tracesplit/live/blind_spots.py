@@ -18,6 +18,7 @@ from tracesplit.live import regions
 from tracesplit.live.watcher import Watcher
 from tracesplit.tracer.patches import Patch
 
+_REGISTER_HOOK = Tensor.register_hook
 _RAW = "a raw pointer to its memory was taken"
 
 
@@ -59,6 +60,19 @@ def _counting_state(original: Callable[..., Any]) -> Callable[..., Any]:
     return get_rng_state
 
 
+def _watching_hooks(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Puts a hook of ours first, so that what the program's hooks allocate is seen."""
+
+    @functools.wraps(original)
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        watcher = _watcher()
+        if watcher is not None and self.grad_fn is not None and not _torch.watches_gradient(self):
+            _REGISTER_HOOK(self, watcher.before_hooks)
+        return original(self, *args, **kwargs)
+
+    return method
+
+
 def _as_one_op(original: Callable[..., Any]) -> Callable[..., Any]:
     def apply(function: type, *args: Any, **kwargs: Any) -> Any:
         if (watcher := _watcher()) is None:
@@ -87,6 +101,7 @@ _ON_TENSORS = ("data_ptr", "numpy", "__dlpack__", "apply_", "map_", "map2_")
 PATCHES: tuple[Patch, ...] = (
     *((Tensor, name, _exposing) for name in _ON_TENSORS),
     *((UntypedStorage, name, _exposing) for name in ("data_ptr", "resize_")),
+    *((Tensor, name, _watching_hooks) for name in ("register_hook", "retain_grad")),
     (torch, "get_rng_state", _counting_state),
     (*_torch.FUNCTION_APPLY, _as_one_op),
     (torch.autograd.graph, "disable_saved_tensors_hooks", _stepping_aside),

@@ -28,6 +28,8 @@ class Habits(NamedTuple):
     is_added_in_place: bool = False
     saves_scalars: bool = False
     """Autograd may keep a Python number among its operands as a tensor on the host."""
+    reads_value: bool = False
+    """Python may branch on its result."""
     pinned: str = ""
 
 
@@ -62,5 +64,6 @@ def habits_of(target: Any) -> Habits:
         uses_blas=any(word in name for word in BLAS_WORDS),
         is_added_in_place=name in op_table.ADDED_IN_PLACE,
         saves_scalars=op_table.has_tag(target, "pointwise") and name not in ("add", "add_", "sub"),
+        reads_value=name in op_table.VALUE_READERS,
         pinned=pinned,
     )

@@ -7,6 +7,7 @@ from fractions import Fraction
 
 from tracesplit.errors import BudgetError
 from tracesplit.ir import Origin
+from tracesplit.live.scripts import Script
 from tracesplit.live.store import Pool
 from tracesplit.options import Limit, format_bytes
 from tracesplit.planner.choice import remedy
@@ -24,6 +25,7 @@ class History:
     """The highest eager peak that a recorded forward has had."""
     least_share: float = 0.0
     """Of eager's peak, that of the smallest plan for a recorded step."""
+    scripts: dict[object, Script] = field(default_factory=dict)
     matched: set[object] = field(default_factory=set)
     """The patterns of `save` and `recompute` that have named an op."""
 
@@ -75,9 +77,10 @@ class Limits:
             self.ceiling = history.granted + self._share_at_most(0)
         self.forward_peak = pool.eager_peak
 
-    def end_backward(self, pool: Pool, op: str, origin: Origin) -> None:
+    def end_backward(self, pool: Pool, op: str, origin: Origin) -> bool:
+        """Returns whether the step has kept its limit."""
         if not isinstance(self.budget, Fraction):
-            return
+            return pool.peak <= self.ceiling
         history, is_first = self.history, self.history.granted is None
         history.granted = max(history.granted or 0, self.granted(pool) or 0)
         history.largest_forward = max(history.largest_forward, self.forward_peak)
@@ -92,6 +95,7 @@ class Limits:
                 f"The live call passed its share of eager's peak by {format_bytes(excess)}, at "
                 f"{op}. Eager adds up gradients in place, and a live call cannot.",
             )
+        return pool.peak <= history.granted + self.unseen + self.copies
 
 
 def refusal(needed: int, limit: float, op: str, origin: Origin, cause: str = "") -> BudgetError:

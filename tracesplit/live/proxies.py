@@ -83,22 +83,28 @@ class Proxies:
     def _value_of(self, packed: Proxy | Stamp) -> Tensor:
         if isinstance(packed, Stamp):
             return packed.alias
-        store, cell = self.store, latest(packed.cell)
+        store, room, cell = self.store, self.room, latest(packed.cell)
+        in_backward = self.watcher.origins.in_backward
         with store.lock:
-            if self.watcher.origins.in_backward:
-                self.room.move_to(packed.position)
+            was_idle, store.is_idle = store.is_idle, False
+            if in_backward:
+                room.move_to(packed.position)
                 self.watcher.unpacked.append(cell)
             if (storage := store.storage_of(cell)) is None:
                 storage = self._rebuild(cell).untyped_storage()
             with _torch.no_dispatch():
                 tensor = _torch.sharing_version(packed.stamp.alias)
                 tensor.data = on_storage(storage, packed.layout, packed.offset)
+            if in_backward:
+                room.tidy(thoroughly=True)
+                room.cue((packed.position, cell.maker))
+            store.is_idle = was_idle
             return tensor
 
     def _rebuild(self, wanted: Cell) -> Tensor:
         """Reruns, in forward's order, all that lies between the cell and what still exists."""
         entries = self.store.log.entries
-        self.room.tidy()
+        self.room.tidy(thoroughly=True)
         env: dict[Value, Tensor] = {}
         numbers, pending = {wanted.maker}, [wanted.maker]
         while pending:
@@ -149,6 +155,7 @@ class Proxies:
         extra = sum(cells[old].size for old in copied)
         sets_state = op.generator is not None and not takes_generator(op.target)
         beyond = GENERATOR_STATE * (sets_state and entry.need.device.type == "cpu")
+        room.cue(number)
         had_room = room.make(entry.need, entry.origin, extra + beyond, is_eagers=False)
         made = {}
         with self._conditions(rerun):

@@ -9,7 +9,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -22,7 +22,10 @@ from tracesplit.kernels.devices import CPU
 from tracesplit.kernels.needs import Need, storages_of
 from tracesplit.live.habits import Habits
 from tracesplit.live.log import Cell, Entry
-from tracesplit.live.recorder import Rerun, only_values
+from tracesplit.live.recorder import Recorder, Rerun, only_values
+from tracesplit.live.room import Room
+from tracesplit.live.store import Store
+from tracesplit.tracer.origins import Origins
 
 FUNCTION = "a custom Function may call raw kernels or have effects"
 
@@ -31,6 +34,25 @@ class Inside(NamedTuple):
     cause: str
     only_reads: bool
     """Pointers that are taken here are not written through, but for those to new tensors."""
+
+
+class Watcher(Protocol):
+    """What is used here of the dispatch mode."""
+
+    recorder: Recorder
+    store: Store
+    room: Room
+    origins: Origins
+    inside: Inside | None
+    results: list[weakref.ref[Tensor]]
+
+    def run(self, func: Any, habits: Habits, args: Any, kwargs: dict[str, Any]) -> Any: ...
+
+    def adopt_any(
+        self, results: list[Tensor], operands: list[Tensor], made: list[Cell]
+    ) -> None: ...
+
+    def has_hooks_on_top(self) -> bool: ...
 
 
 class Again:
@@ -65,7 +87,7 @@ class Again:
 
 
 @contextlib.contextmanager
-def inside(watcher: Any, state: Inside) -> Iterator[None]:
+def inside(watcher: Watcher, state: Inside) -> Iterator[None]:
     outer, watcher.inside = watcher.inside, state
     try:
         yield
@@ -73,7 +95,7 @@ def inside(watcher: Any, state: Inside) -> Iterator[None]:
         watcher.inside = outer
 
 
-def custom_op(watcher: Any, func: Any, habits: Habits, args: Any, kwargs: Any) -> Any:
+def custom_op(watcher: Watcher, func: Any, habits: Habits, args: Any, kwargs: Any) -> Any:
     tensors = leaves((args, tuple(kwargs.values())), Tensor)
     is_plain = tensors and all(map(_torch.is_ordinary, tensors))
     if not is_plain or habits.writes_all or _torch.schema(func).is_mutable:
@@ -86,26 +108,34 @@ def custom_op(watcher: Any, func: Any, habits: Habits, args: Any, kwargs: Any) -
     return _as_one_op(watcher, func, run, (args, kwargs), Inside(habits.pinned, True))
 
 
-def function(watcher: Any, apply: Callable[..., Any], kind: type, args: Any, kwargs: Any) -> Any:
+def function(
+    watcher: Watcher, apply: Callable[..., Any], kind: type, args: Any, kwargs: Any
+) -> Any:
     def run() -> Any:
         # Saved-tensor hooks give `ctx.saved_tensors` back without class and attributes.
         is_special = any(
             type(t) not in (Tensor, torch.nn.Parameter) or vars(t) for t in leaves(args, Tensor)
         )
-        if is_special and watcher.has_hooks_on_top() and not watcher.inside.only_reads:
+        only_reads = watcher.inside is not None and watcher.inside.only_reads
+        if is_special and watcher.has_hooks_on_top() and not only_reads:
             with _torch.without_top_saved_tensor_hooks():
                 return apply(kind, *args, **kwargs)
         return apply(kind, *args, **kwargs)
 
+    if _torch.wraps_custom_op(kind):
+        return run()
     return _as_one_op(watcher, kind, run, (args, kwargs), Inside(FUNCTION, False))
 
 
-def _as_one_op(watcher: Any, target: Any, run: Callable[[], Any], call: Any, state: Inside) -> Any:
+def _as_one_op(
+    watcher: Watcher, target: Any, run: Callable[[], Any], call: Any, state: Inside
+) -> Any:
     recorder, store, options = watcher.recorder, watcher.store, watcher.recorder.options
     tensors = leaves((call[0], tuple(call[1].values())), Tensor)
     with store.lock, _torch.no_torch_function():
         origin = recorder.origin = watcher.origins.current()
-        bare, op, reads = Op(target, (), origin=origin), None, {}
+        bare, op = Op(target, (), origin=origin), None
+        reads: dict[Value, Cell] = {}
         recorder.is_named(bare, options.save)
         is_outermost = watcher.inside is None and not watcher.origins.in_backward
         is_named = is_outermost and recorder.is_named(bare, options.recompute)
@@ -146,9 +176,12 @@ def _node_of(results: list[Tensor]) -> int:
     return next((_torch.node_number(t.grad_fn) for t in results if t.grad_fn is not None), -1)
 
 
-def _record(watcher: Any, rerun: Rerun, reads: tuple[Cell, ...], returned: Any, first: int) -> None:
+def _record(
+    watcher: Watcher, rerun: Rerun, reads: tuple[Cell, ...], returned: Any, first: int
+) -> None:
     """Makes the results that were allocated since entry `first` those of one op."""
-    store, entries, made = watcher.store, watcher.store.log.entries, []
+    store, entries = watcher.store, watcher.store.log.entries
+    made: list[Cell] = []
     is_there = functools.partial(_is_there, store)
     if not all(map(is_there, reads)):
         return
@@ -168,5 +201,5 @@ def _record(watcher: Any, rerun: Rerun, reads: tuple[Cell, ...], returned: Any, 
         watcher.recorder.record(Entry(need, rerun.op.origin, reads, tuple(made), ""), rerun)
 
 
-def _is_there(store: Any, cell: Cell) -> bool:
+def _is_there(store: Store, cell: Cell) -> bool:
     return cell.successor is None and (cell in store.inputs or store.storage_of(cell) is not None)

@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import math
+from typing import Any
 
 import torch
 
@@ -12,6 +13,7 @@ from tracesplit.kernels.needs import Need
 from tracesplit.live.eviction import Queue, Victim
 from tracesplit.live.limits import Limits, refusal
 from tracesplit.live.log import Cell, Moment
+from tracesplit.live.scripts import Cue, Follower, Script
 from tracesplit.live.store import Pool, Store
 from tracesplit.options import format_bytes
 
@@ -38,6 +40,9 @@ class Room:
         self.position: int | None = None
         self.held_at_turn = self.reruns = 0
         self.forward_time = self.rerun_time = 0.0
+        self.script: Script | None = None
+        """The one that this backward is writing."""
+        self.follower: Follower | None = None
         self.peak_at: tuple[str, Origin] = "", Origin()
 
     def counted(self) -> dict[torch.device, Pool]:
@@ -50,6 +55,26 @@ class Room:
     def unseen(self, device: torch.device) -> int:
         return self.overhead + _SCALARS if device == CPU else 0
 
+    def cue(self, event: Any) -> None:
+        """Backward has come to a place at which an unwatched one can drop cells too."""
+        if self.script is not None:
+            self.script.cues.append(Cue(event, [], self.fullest().live))
+        elif self.follower is not None and not self.follower.follow(event):
+            script, position, history = (
+                self.follower.script,
+                self.follower.position,
+                self.limits.history,
+            )
+            self.follower = None
+            self.fullest().live = max(self.fullest().live, script.cues[position - 1].live)
+            history.scripts = {k: each for k, each in history.scripts.items() if each is not script}
+            if self.limits.budget is not None:
+                history.warn(
+                    "script",
+                    "Backward ran from other outputs than after the same forward before, and may "
+                    "exceed the budget this once.",
+                )
+
     def set_aside(self, nbytes: int, origin: Origin) -> None:
         self.overhead += nbytes
         self.make(Need(Op(torch.get_rng_state, ()), CPU), origin)
@@ -57,6 +82,11 @@ class Room:
     def make(self, need: Need, origin: Origin, extra: int = 0, is_eagers: bool = True) -> bool:
         """Returns whether there is room for all that the op may take, and `extra` bytes."""
         device = need.device
+        if self.follower is not None:
+            return True
+        if self.script is not None:
+            self.script.has_guessed |= not need.is_measured
+            self.script.is_repeatable &= not need.varies
         extra += self.unseen(device)
         self.counts_host &= not is_accelerator(device)
         self.tidy()
@@ -80,7 +110,7 @@ class Room:
         """
         entry = self.store.log.entries[number]
         need, origin, device = entry.need, entry.origin, entry.need.device
-        if device == CPU and not self.counts_host:
+        if self.follower is not None or (device == CPU and not self.counts_host):
             return
         pool, limits = self.store.pools[device], self.limits
         unseen = self.unseen(device)
@@ -136,6 +166,8 @@ class Room:
                     break
                 queue.drop(victim)
                 self.store.sweep()
+                if self.script is not None:
+                    self.script.note_drop(victim.cell)
             if pool.live <= level:
                 return True
         return False
@@ -196,7 +228,8 @@ class Room:
         store = self.store
         for *_, cell in sorted(self.parked, key=lambda item: -item[2].size):
             if pool.live > level and cell in store.held and not cell.can_rebuild:
-                store.retire(cell, at_any_price=True)
+                if store.retire(cell, at_any_price=True):
+                    self.script = None
                 store.sweep()
 
     def move_to(self, position: int) -> None:

@@ -17,6 +17,7 @@ from tracesplit.kernels.needs import parts_of, size_of, storages_of
 from tracesplit.live.backward import Backward
 from tracesplit.live.blind_spots import PATCHES
 from tracesplit.live.limits import History, Limits, refusal
+from tracesplit.live.log import Cell
 from tracesplit.live.names import Names
 from tracesplit.live.proxies import Proxies
 from tracesplit.live.recorder import Recorder
@@ -63,10 +64,11 @@ class Runner:
         finally:
             origins.close()
         result = fields.selected(result, options.outputs)
+        summary = Summary(watcher.store.log, cause)
         with watcher.store.lock, _torch.no_torch_function():
             self.check_patterns(watcher, names)
-            _end_forward(watcher, result, range(first, _torch.sequence_number()))
-        self.last = Summary(watcher.store.log, cause)
+            _end_forward(Backward(watcher, summary, range(first, _torch.sequence_number())), result)
+        self.last = summary
         return result
 
     def check_patterns(self, watcher: Watcher, names: Names) -> None:
@@ -90,31 +92,27 @@ def _saving(watcher: Watcher) -> contextlib.AbstractContextManager[Any]:
     return torch.autograd.graph.saved_tensors_hooks(proxies.pack, proxies.unpack)
 
 
-def _end_forward(watcher: Watcher, result: Any, numbers: range) -> None:
+def _end_forward(backward: Backward, result: Any) -> None:
+    watcher = backward.watcher
     store, room, log = watcher.store, watcher.room, watcher.store.log
     outputs = [_torch.innermost(tensor) for _, tensor in fields.tensors_in(result)]
     survivors = [tensor for tensor in (ref() for ref in watcher.results) if tensor is not None]
     watcher.results.clear()
-    nodes = (tensor.grad_fn for tensor in (*outputs, *survivors))
     roots = [tensor for tensor in dict.fromkeys(outputs) if tensor.requires_grad]
     roots = [tensor for tensor in roots if not tensor.dim()] or roots
-    leaves = Backward(watcher, roots).attach(filter(None, nodes), numbers)
-    retained = [t for t in dict.fromkeys(survivors) if t.retains_grad]
+    backward.attach((*outputs, *survivors), roots)
     del survivors
     _part_from_caller(watcher)
     log.outputs = list(filter(None, map(store.cell_of, storages_of(outputs))))
     _keep_saved_budget(watcher)
 
     room.limits.end_forward(room.fullest())
-    if room.fullest().peak > room.limits.most(room.fullest()):
+    if not room.limits.is_bytes and room.fullest().peak > room.limits.most(room.fullest()):
         raise refusal(room.fullest().peak, room.limits.ceiling, *room.peak_at)
     for device, pool in list(room.counted().items()):
-        # Autograd copies a retained gradient before any hook of ours runs.
-        pool.live += _bytes_on(device, retained)
-        pool.eager += _bytes_on(device, retained)
         coming = _bytes_on(device, roots)
         room.clear(device, room.limits.aim(pool, coming) - coming - room.unseen(device))
-    new = [leaf for leaf in leaves if leaf.grad is None]
+    new = [leaf for leaf in backward.leaves if leaf.grad is None]
     room.limits.gradients = max((_bytes_on(device, new) for device in room.counted()), default=0)
     room.held_at_turn = room.fullest().held
     room.publish()
@@ -148,12 +146,12 @@ def _part_from_caller(watcher: Watcher) -> None:
     watcher.room.tidy(thoroughly=True)
 
 
-def _saved(watcher: Watcher) -> list[Any]:
+def _saved(watcher: Watcher) -> list[Cell]:
     """What we hold, and what autograd keeps past our hooks."""
     store, outputs = watcher.store, set(watcher.store.log.outputs)
     entries = store.log.entries
 
-    def is_kept(cell: Any) -> bool:
+    def is_kept(cell: Cell) -> bool:
         return cell not in outputs and entries[cell.maker].pinned not in ("", _RETURNED)
 
     return [cell for cell in store.blocks if cell in store.held or is_kept(cell)]

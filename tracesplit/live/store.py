@@ -92,10 +92,12 @@ class Store:
         while self.released:
             cell = latest(self.released.popleft())
             self._count_proxies(cell, cell.proxies - 1)
-            if not cell.proxies and cell in self.held:
-                self.let_go(cell) if cell.can_rebuild or not cell.readers else self.spare.append(
-                    cell
-                )
+            if cell.proxies or cell not in self.held:
+                continue
+            if cell.can_rebuild:
+                self.let_go(cell)
+            elif not self.retire(cell):
+                self.spare.append(cell)
         while self.freed:
             block = self.freed.popleft()
             self._set_eagers(block, False)

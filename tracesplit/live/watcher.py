@@ -18,7 +18,10 @@ from tracesplit.live.drafts import Draft
 from tracesplit.live.habits import Habits, habits_of
 from tracesplit.live.log import Cell, Entry
 from tracesplit.live.recorder import Recorder, Rerun
+from tracesplit.live.sums import Sums
 from tracesplit.tracer.origins import Origins
+
+_ADD, _ADD_IN_PLACE = torch.ops.aten.add.Tensor, torch.ops.aten.add_.Tensor
 
 _BACKWARD = "it is part of backward"
 _UNSTABLE = "it reads or makes a tensor that is not plain, or that may change unseen"
@@ -35,8 +38,11 @@ class Watcher(_torch.DispatchMode):
         self.store, self.room = recorder.store, recorder.room
         self.inside: regions.Inside | None = None
         self.proxies: weakref.ref[Any] | None = None
+        self.backward: weakref.ref[Any] | None = None
+        """Both refer to this object."""
         self.results: list[weakref.ref[Tensor]] = []
         """All that forward has made. Those that outlive it lead to its autograd nodes."""
+        self.sums = Sums(self.store)
         self.unpacked: list[Cell] = []
         """What the running node of backward has in hand."""
         self.streams = {
@@ -47,6 +53,10 @@ class Watcher(_torch.DispatchMode):
         hooks, proxies = _torch.saved_tensor_hooks(), self.proxies and self.proxies()
         return bool(hooks and proxies) and getattr(hooks[0], "__self__", None) is proxies
 
+    def before_hooks(self, grad: Tensor | None) -> None:
+        if self.backward is not None and (backward := self.backward()) is not None:
+            backward.before_hooks(grad)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and all(hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented  # The subclass goes first, and we see its ops on plain tensors.
@@ -54,6 +64,12 @@ class Watcher(_torch.DispatchMode):
         with _torch.no_torch_function():
             if habits.is_view and is_plain:
                 returned = func(*args, **kwargs)
+            elif (
+                func is _ADD
+                and self.sums.finished is not None
+                and (pair := self.sums.ordered(*args))
+            ):
+                returned = self.run(_ADD_IN_PLACE, habits_of(_ADD_IN_PLACE), pair, kwargs)
             elif habits.is_custom and is_plain:
                 returned = regions.custom_op(self, func, habits, args, kwargs)
             else:
@@ -90,7 +106,7 @@ class Watcher(_torch.DispatchMode):
                 entry, draft, returned, [] if habits.is_literal else tensors, written
             )
             if not need.is_measured:
-                needs.learn(need, returned, nbytes, taken)
+                entry.need = needs.learn(need, returned, nbytes, taken)
             for cell in entry.made if habits.is_blank and not entry.pinned else ():
                 cell.is_blank = True
             if draft is None or entry.pinned:
@@ -103,6 +119,8 @@ class Watcher(_torch.DispatchMode):
                 recorder.exposed.update(storages_of(tensors))  # It may still be writing.
             beyond = max((need.most if taken is None else taken) - nbytes, 0)
             room.count(number, beyond, had_room, surplus=nbytes * is_surplus)
+            if habits.reads_value and room.script is not None:
+                room.script.is_repeatable = False
             if habits.saves_scalars and not self.origins.in_backward:
                 room.overhead += op_table.scalar_bytes(func, args)
         return returned

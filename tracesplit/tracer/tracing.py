@@ -58,7 +58,7 @@ def trace(
             finally:
                 with _torch.no_torch_function():
                     effects.undo(tracing.snapshot)
-                    tracing.hidden.check(tracing.snapshot)
+                    tracing.observer.hidden.check(tracing.snapshot)
             with _torch.no_torch_function():
                 return tracing.program()
         finally:
@@ -73,7 +73,6 @@ class _Tracing:
         origins = Origins(snapshot.module_paths)
         self.recorder = Recorder(Inputs(snapshot, device), origins)
         self.observer = Observer(snapshot, self.recorder)
-        self.hidden = effects.HiddenState()
         self.exports = guards.Exports()
 
     def forward(self, call: Call, outputs: Collection[str] | None) -> None:

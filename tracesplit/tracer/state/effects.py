@@ -1,6 +1,8 @@
 """What a call did to Python state: found by comparison, undone, and replayed on each call."""
 
+import dis
 import sys
+import types
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -129,13 +131,23 @@ class HiddenState:
     def __init__(self) -> None:
         self.numpy: Any = sys.modules.get("numpy.random")
         self.numpy_state = self.numpy.get_state() if self.numpy else None
+        self.place = ""
+
+    def note_return(self, code: types.CodeType) -> None:
+        """From code that names `random`. No hook sees NumPy's own calls."""
+        if not self.place and self.has_drawn():
+            line = next(s.positions for s in dis.get_instructions(code) if s.argval == "random")
+            self.place = f" (at {code.co_filename}:{line and line.lineno})"
+
+    def has_drawn(self) -> bool:
+        return bool(self.numpy) and objects.differs(self.numpy.get_state(), self.numpy_state)
 
     def check(self, snapshot: Snapshot) -> None:
         edges = (step for step in snapshot.steps if isinstance(step, Edge))
-        errors = list(filter(None, map(_undone, edges)))
-        if self.numpy and objects.differs(self.numpy.get_state(), self.numpy_state):
+        errors = [error for edge in edges if (error := _undone(edge, self.place))]
+        if self.has_drawn():
             self.numpy.set_state(self.numpy_state)
-            errors.append(TraceError(_NUMPY))
+            errors.append(TraceError(_NUMPY + self.place))
         if not self.numpy and "numpy.random" in sys.modules and "random" in snapshot.names:
             errors.append(TraceError(_NUMPY))
         if errors:
@@ -148,7 +160,7 @@ _NUMPY = (
 )
 
 
-def _undone(edge: Edge) -> TraceError | None:
+def _undone(edge: Edge, place: str) -> TraceError | None:
     thing, node = edge.part.before[edge.key], edge.node
     if node is None:
         if objects.is_numpy(thing, "ndarray") and objects.differs(thing, edge.thing):
@@ -157,7 +169,7 @@ def _undone(edge: Edge) -> TraceError | None:
         return None
     if node.state is not None and objects.differs(objects.numpy_state(thing), node.state):
         objects.set_numpy_state(thing, node.state)
-        return TraceError(_NUMPY)
+        return TraceError(_NUMPY + (place or f" (through {edge.path})"))
     is_seen_into = node.parts or hasattr(type(thing), "cache_clear")
     if objects.has_hidden_state(thing) and not is_seen_into and objects.instances_in(thing, Hollow):
         return Irreversible(

@@ -17,6 +17,7 @@ import torch
 from tracesplit import _torch
 from tracesplit.tracer.state import objects
 from tracesplit.tracer.state.code import Owner, Reach, owner_of, reach_of
+from tracesplit.tracer.state.effects import HiddenState
 from tracesplit.tracer.state.profiling import ProfileHook
 from tracesplit.tracer.state.snapshot import Edge, Kind, Node, Snapshot, is_users
 
@@ -55,6 +56,7 @@ class Observer:
     def __init__(self, snapshot: Snapshot, recorder: RecorderLike) -> None:
         self.snapshot = snapshot
         self.recorder = recorder
+        self.hidden = HiddenState()
         self.counted: set[str] = set()
         self.read: set[str] = set()
         self.users_names: set[str] = {"__self__"}
@@ -107,7 +109,10 @@ class Observer:
                 with self._unobserved():
                     self._widen_arguments(frame, reach)
                     self._note_growth()
-        elif event != "return" and (name := getattr(arg, "__name__", None)) in self._watched:
+        elif event == "return":
+            if "random" in frame.f_code.co_names:
+                self.hidden.note_return(frame.f_code)
+        elif (name := getattr(arg, "__name__", None)) in self._watched:
             (self._builtin if name in _WATCHED else self.recorder.note_waits)(frame, event, arg)
 
     def _note_growth(self) -> None:
