@@ -102,8 +102,10 @@ def _read_then_changed_raw(a, b):
 
 
 def _inner_gradient(a, b):
+    """On a device's own thread, eager's order of sums would depend on what that ran before."""
     x = a if a.requires_grad else a.clone().requires_grad_()
-    return torch.autograd.grad((x.tanh() * b).sum(), x, create_graph=True)[0]
+    with torch.autograd.set_multithreading_enabled(False):
+        return torch.autograd.grad((x.tanh() * b).sum(), x, create_graph=True)[0]
 
 
 def _routed(a, b):

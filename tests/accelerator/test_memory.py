@@ -130,6 +130,14 @@ def test_the_workspace_that_matmuls_keep_counts_in_the_first_step_or_warns(works
         assert (first <= budget) == fits and step_peak(fast, x) <= budget
 
 
+@pytest.mark.only_on("standin")
+def test_a_live_call_makes_room_for_the_workspace_of_its_first_matmul():
+    model, x, budget = mlp(16), torch.randn(1024, 64), 6 * 2**20
+    with standin.blas_workspace(2**20):
+        peak = step_peak(tracesplit.compile(model, budget=budget, mode="live"), x)
+    assert budget - 2**19 < peak <= budget
+
+
 def test_verify_sees_the_peak_of_both_threads():
     model, x = mlp(8), torch.randn(1024, 64)
     fast = tracesplit.compile(model, budget="min")

@@ -138,7 +138,7 @@ def warm_up_matmuls(device: torch.device) -> int:
         _torch.no_torch_function(),
         _torch.no_dispatch_modes(),
         _torch.no_saved_tensor_hooks(),
-        torch.enable_grad(),
+        torch.inference_mode(False),  # Turns autograd and its threads on, even inside an op.
     ):
         _matmuls_in_both_passes(device)
     return max(torch.accelerator.memory_allocated(device) - before, 0)
