@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tracesplit import _torch
-from tracesplit.ir import Op, primitives
+from tracesplit.ir import Layout, Op, primitives
 from tracesplit.ir.operators import family, is_pointwise
 from tracesplit.kernels.devices import devices_of, is_accelerator, rounded
 from tracesplit.kernels.facts import Cost
@@ -26,6 +26,10 @@ _ACCELERATOR = _Speed(flops=1e14, bytes=1e12, draws=1e11)
 _CALL_TIME = 3e-6
 _SCALAR_BYTES = 64
 """Room for the tensors that a kernel makes of Python numbers."""
+_CHANNEL_BLOCK = 16
+_SMALL_SAMPLE = 20480
+_TILE = 256, 512
+"""Of attention's scores on the CPU. Each thread has up to two, in float32."""
 
 
 def _matmul(position: int) -> Callable[[Op], float]:
@@ -118,3 +122,43 @@ def estimate(op: Op) -> Cost:
     # Each temporary is a block of its own, and there may be one for each tensor.
     blocks = (rounded(1, device) - 1) * (len(op.operands) + len(op.defines)) if workspace else 0
     return Cost(time, workspace + blocks + _SCALAR_BYTES)
+
+
+def generous_workspace(op: Op) -> int:
+    """For an op that is about to run unmeasured inside a budget, where too little would pass it."""
+    name, workspace = family(op), estimate(op).workspace
+    layouts = [view.layout for view in op.operands]
+    on_host = not is_accelerator(devices_of([op])[0])
+    every = [*layouts, *(value.layout for value in op.defines)]
+    if on_host and name in ("convolution", "convolution_backward"):
+        return max(workspace, sum(map(_blocked_bytes, every)) * 3 // 2) + _unfolded_bytes(op)
+    if is_pointwise(op) and not name.startswith("gelu"):
+        return workspace
+    if on_host and name.endswith(("mm", "sum", "mean")):  # They add up 16 bits in float32.
+        workspace += sum(4 * each.numel for each in every if each.dtype.itemsize == 2)
+    if name in _FLOPS:
+        return workspace
+    if on_host and "scaled_dot_product" in name:
+        rows, columns = (layout.shape[-2] for layout in layouts["backward" in name :][:2])
+        workspace += 8 * torch.get_num_threads() * min(rows, _TILE[0]) * min(columns, _TILE[1])
+    for layout in layouts:  # Most kernels copy these, and some copy their result back.
+        is_contiguous = layout.addresses_like(Layout.contiguous(layout.shape, *layout[2:4]))
+        workspace += 0 if is_contiguous or not layout.is_dense else 2 * layout.span
+    return workspace
+
+
+def _blocked_bytes(layout: Layout) -> int:
+    """oneDNN pads the channels."""
+    channels = layout.shape[1] if len(layout.shape) > 1 else 0
+    padding = -channels % _CHANNEL_BLOCK / channels if channels else 0
+    return int(layout.numel * layout.dtype.itemsize * (1 + padding))
+
+
+def _unfolded_bytes(op: Op) -> int:
+    """Without oneDNN, which torch skips for one small sample, the input is unfolded into columns."""
+    is_backward = "backward" in op.name
+    x, weight = (view.layout for view in op.operands[is_backward : is_backward + 2])
+    is_small = x.shape[0] == 1 and math.prod(x.shape[:4]) <= _SMALL_SAMPLE
+    if is_small or x.dtype == torch.float64 or not torch.backends.mkldnn.enabled:
+        return x.numel * math.prod(weight.shape[2:]) * x.dtype.itemsize
+    return 0

@@ -22,7 +22,7 @@ from tracesplit.ir.randomness import default_generator, preserved
 from tracesplit.ir.trees import SEQUENCES, leaves, map_arguments, map_leaves
 from tracesplit.kernels import devices, op_table
 from tracesplit.kernels.devices import CPU, rounded
-from tracesplit.kernels.estimates import estimate
+from tracesplit.kernels.estimates import estimate, generous_workspace
 
 _MOST_KNOWN = 20_000
 _META = torch.device("meta")
@@ -155,12 +155,14 @@ def predict(need: Need, args: Any) -> None:
         need.varies, need.most = True, _guess(op, args)
         return
     need.least = sum(rounded(value.nbytes, need.device) for value in results)
-    workspace = estimate(op.replace(results=results)).workspace
+    workspace = generous_workspace(op.replace(results=results))
     if family(op) in op_table.FAKES_UNSAFE | op_table.LIBRARY_RNNS:
         workspace += _RNN_RESERVE * max(need.least, op.operands[0].layout.span)
     masks = [view.layout for view in op.operands if view.layout.dtype == torch.bool]
     if masks and not is_pointwise(op) and family(op) not in op_table.TAKES_ANY_INTEGERS:
         need.varies = True
+        is_broadcast = family(op).startswith("masked_")
+        masks = [op.operands[0].layout] if is_broadcast else masks
         workspace += sum(_INDEX_BYTES * len(mask.shape) * mask.numel for mask in masks)
     need.most = int((need.least + workspace) * _underestimates.get(op.target, 1))
 
