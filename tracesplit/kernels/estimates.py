@@ -155,7 +155,7 @@ def _blocked_bytes(layout: Layout) -> int:
 
 
 def _unfolded_bytes(op: Op) -> int:
-    """Without oneDNN, which torch skips for one small sample, the input is unfolded into columns."""
+    """Without oneDNN, which torch skips for one small sample, the input becomes columns."""
     is_backward = "backward" in op.name
     x, weight = (view.layout for view in op.operands[is_backward : is_backward + 2])
     is_small = x.shape[0] == 1 and math.prod(x.shape[:4]) <= _SMALL_SAMPLE

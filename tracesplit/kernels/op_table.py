@@ -82,6 +82,7 @@ _RACES = frozenset({"max_unpool2d", "max_unpool3d", "median", "nanmedian", "kthv
 _SUMS_IN_ANY_ORDER = frozenset(
     {"index_add", "scatter_add", "cumsum", "cumprod", "logcumsumexp", "histc", "bincount"}
 )
+_COPIES = ("copy", "_to_copy")
 _MAY_VARY = frozenset(
     {*PUTS, *_OVERWRITES, *_RACES, *_SUMS_IN_ANY_ORDER}
     | {"convolution", "nll_loss2d_forward", "scatter_reduce", "index_reduce"}
@@ -134,6 +135,10 @@ def _written_names(op: _torch.OpOverload) -> tuple[str, ...]:
     arguments = _torch.schema(op).arguments
     declared = (a.name for a in arguments if a.alias_info is not None and a.alias_info.is_write)
     return (*declared, *UNDECLARED_WRITES.get(short_name(op), ()))
+
+
+def may_write(op: _torch.OpOverload) -> bool:
+    return bool(_written_names(op))
 
 
 def written(op: _torch.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -189,6 +194,11 @@ def _tensor_positions(op: _torch.OpOverload) -> tuple[int, ...]:
     return tuple(i for i, a in enumerate(_torch.schema(op).arguments) if str(a.type) == "Tensor")
 
 
+def may_be_pinned(op: _torch.OpOverload) -> bool:
+    """Whether `why_pinned` has a reason for some call of this ATen op."""
+    return family(Op(op, ())) in {*_COPIES, *_MAY_VARY}
+
+
 def why_pinned(op: Op, is_forward: bool) -> str:
     target: Any = op.target
     if not isinstance(target, _torch.OpOverload):
@@ -197,7 +207,7 @@ def why_pinned(op: Op, is_forward: bool) -> str:
         return "a collective runs once, in the same order on every rank"
     if target.namespace not in ("aten", "prims"):
         return "a custom op may draw random numbers or have effects"
-    if family(op) in ("copy", "_to_copy") and argument(op, "non_blocking"):
+    if family(op) in _COPIES and argument(op, "non_blocking"):
         source, device = op.operands[-1].layout.device, op.defines[0].layout.device
         if device.type == "cpu" and source != device:
             return "a copy to the host is complete only after the synchronisation that follows it"

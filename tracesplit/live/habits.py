@@ -30,6 +30,11 @@ class Habits(NamedTuple):
     """Autograd may keep a Python number among its operands as a tensor on the host."""
     reads_value: bool = False
     """Python may branch on its result."""
+    writes: bool = False
+    may_draw: bool = False
+    may_be_pinned: bool = False
+    """Whether it can be rerun depends on its operands."""
+    needs_grad_mode: bool = False
     pinned: str = ""
 
 
@@ -41,11 +46,13 @@ def habits_of(target: Any) -> Habits:
     if space in ("profiler", "prim") or name in op_table.METADATA_ONLY:
         return Habits(is_view=True)
     if "c10d" in space or space in op_table.COLLECTIVE_NAMESPACES:
-        return Habits(is_collective=True, writes_all=space == "c10d", pinned=COLLECTIVE)
+        return Habits(
+            is_collective=True, writes=True, writes_all=space == "c10d", pinned=COLLECTIVE
+        )
     if space not in ("aten", "prims"):
         is_vague = name.endswith("_") or not _torch.schema(target).returns
         writes_all = is_vague and not _torch.schema(target).is_mutable
-        return Habits(is_custom=True, writes_all=writes_all, pinned=CUSTOM)
+        return Habits(is_custom=True, writes=True, writes_all=writes_all, pinned=CUSTOM)
     if name == "lift_fresh":
         return Habits(is_literal=True, pinned="it was made from Python data")
     is_view = target.is_view or op_table.has_tag(target, "inplace_view")
@@ -65,5 +72,9 @@ def habits_of(target: Any) -> Habits:
         is_added_in_place=name in op_table.ADDED_IN_PLACE,
         saves_scalars=op_table.has_tag(target, "pointwise") and name not in ("add", "add_", "sub"),
         reads_value=name in op_table.VALUE_READERS,
+        writes=op_table.may_write(target),
+        may_draw=op_table.has_tag(target, "nondeterministic_seeded"),
+        may_be_pinned=op_table.may_be_pinned(target),
+        needs_grad_mode=name in op_table.NEEDS_GRAD_MODE,
         pinned=pinned,
     )

@@ -20,6 +20,7 @@ class Cell:
     """One version of one storage: a `Value`, and how the step stands with it."""
 
     value: Value
+    device: torch.device
     size: int
     maker: int
     offset: int = 0
@@ -38,10 +39,6 @@ class Cell:
     """The length of the chain of unsaved values that leads to it."""
     successor: "Cell | None" = None
     """The next version of its storage."""
-
-    @property
-    def device(self) -> torch.device:
-        return self.value.layout.device
 
 
 @dataclass(eq=False, slots=True)

@@ -59,19 +59,28 @@ class Recorder:
         return not self.exposed or not any(t.untyped_storage() in self.exposed for t in tensors)
 
     def draft(
-        self, target: Any, args: Any, kwargs: Any, overwritten: Cell | None = None
+        self,
+        target: Any,
+        args: Any,
+        kwargs: Any,
+        like: Sequence[View],
+        overwritten: Cell | None = None,
     ) -> tuple[Op, dict[Value, Cell]]:
-        """The call in the IR, without its results, and the cells that it reads."""
+        """The call in the IR, without its results, and the cells that it reads.
+
+        `like` has the layout of each tensor in the call.
+        """
         reads: dict[Value, Cell] = {}
         self.store.in_hand = in_hand = {}
+        operands = iter(like)
 
         def view_of(tensor: Tensor) -> View:
-            storage, layout = tensor.untyped_storage(), Layout.of(tensor)
+            storage, layout = tensor.untyped_storage(), next(operands).layout
             offset = int(tensor.storage_offset()) * layout.dtype.itemsize
             if (cell := self.store.cell_of(storage)) is None:
                 cell, offset = self._input(tensor, storage, (offset, layout)), 0
             else:
-                cell = cell if cell is overwritten else self.filled(cell)
+                cell = self.filled(cell) if cell.is_blank and cell is not overwritten else cell
                 offset -= cell.offset * cell.value.layout.dtype.itemsize
             reads[cell.value] = in_hand[cell.value] = cell
             return View(cell.value, layout, offset)
@@ -84,7 +93,7 @@ class Recorder:
         cell = places.get(place)
         if cell in store.held or (cell in store.inputs and not store.stamps[cell].is_stale):
             return cell
-        cell = store.add_input(tensor)
+        cell = store.add_input(tensor, place[1])
         # Buffers and arrays can change with no new version, as BatchNorm's do in a later call.
         is_array = not storage.resizable()
         is_weight = tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
@@ -171,16 +180,19 @@ class Recorder:
     def adopt(self, returned: Any, operands: Sequence[Tensor], made: list[Cell]) -> Any:
         """Adds a cell for each new storage. Gives the `results` of an op that returned these."""
         store, number = self.store, len(self.store.log.entries)
+        given = [tensor.untyped_storage() for tensor in operands]
 
         def result(tensor: Tensor) -> Value | None:
             storage = tensor.untyped_storage()
-            if store.cell_of(storage) or any(t.untyped_storage() is storage for t in operands):
+            if store.cell_of(storage) or storage in given:
                 return None
             made.append(cell := store.new_cell(Layout.of(tensor), storage.nbytes(), number))
             cell.offset = int(tensor.storage_offset())
             store.adopt(storage, cell)
             return cell.value
 
+        if isinstance(returned, Tensor):
+            return result(returned)
         return only_values(map_leaves(result, returned, Tensor))
 
     def record(self, entry: Entry, rerun: Rerun) -> int:
@@ -190,7 +202,9 @@ class Recorder:
         if options.save and self.is_named(rerun.op, options.save):
             entry.pinned = NAMED_BY_SAVE
         is_shunned = bool(options.recompute) and self.is_named(rerun.op, options.recompute)
-        is_lost = any(not c.can_rebuild and c.successor in entry.made for c in entry.reads)
+        is_lost = bool(rerun.op.writes) and any(
+            not c.can_rebuild and c.successor in entry.made for c in entry.reads
+        )
         if entry.pinned or is_lost or not self.may_drop:
             return number
         entry.can_rerun, self.reruns[number], depth = True, rerun, 0

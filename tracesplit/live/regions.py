@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from tracesplit import _torch
-from tracesplit.ir import Op, Value
+from tracesplit.ir import Layout, Op, Value
 from tracesplit.ir.randomness import default_generator, preserved
 from tracesplit.ir.trees import leaves, map_arguments, map_leaves
 from tracesplit.kernels.devices import CPU
@@ -140,7 +140,8 @@ def _as_one_op(
         is_outermost = watcher.inside is None and not watcher.origins.in_backward
         is_named = is_outermost and recorder.is_named(bare, options.recompute)
         if is_named and recorder.is_stable(tensors):
-            op, reads = recorder.draft(Again(target, tensors), *call)
+            like = [Value("", Layout.of(tensor), 0).whole for tensor in tensors]
+            op, reads = recorder.draft(Again(target, tensors), call[0], call[1], like)
             for cell in reads.values():
                 store.hold(cell) if not cell.can_rebuild else None
         versions = [0 if t.is_inference() else _torch.version(t) for t in tensors]

@@ -129,17 +129,18 @@ class Store:
 
     def new_cell(self, layout: Layout, nbytes: int, maker: int) -> Cell:
         value = Value(f"t{len(self.log.lives)}", layout, nbytes)
-        return Cell(value, rounded(nbytes, layout.device), maker)
+        return Cell(value, layout.device, rounded(nbytes, layout.device), maker)
 
     def adopt(self, storage: UntypedStorage, cell: Cell, is_rerun: bool = False) -> None:
         """Starts to count a storage that has just been allocated."""
         block = Block(storage, self.freed.append)
-        block.cell, block.key, block.is_eagers = cell, id(storage), False
+        block.cell, block.key, block.is_eagers = cell, id(storage), not is_rerun
         block.life = Life(cell, len(self.log.moments), None, is_rerun)
         self.log.lives.append(block.life)
         self.by_storage[block.key] = self.blocks[cell] = block
-        self.pools[cell.device].live += cell.size
-        self._set_eagers(block, not is_rerun)
+        pool = self.pools[cell.device]
+        pool.live += cell.size
+        pool.eager += 0 if is_rerun or cell.proxies else cell.size
 
     def reassign(self, old: Cell, new: Cell) -> None:
         """The storage of `old` now has the contents of `new`."""
@@ -167,9 +168,8 @@ class Store:
             self.hold(new)
         return new
 
-    def add_input(self, tensor: Tensor) -> Cell:
-        layout = Layout.of(tensor)
-        cell = Cell(Value("input", layout, layout.span), 0, INPUT, depth=0)
+    def add_input(self, tensor: Tensor, layout: Layout) -> Cell:
+        cell = Cell(Value("input", layout, layout.span), layout.device, 0, INPUT, depth=0)
         self.stamps[cell] = stamp = Stamp.of(tensor)
         self.inputs[cell] = stamp.alias
         return cell

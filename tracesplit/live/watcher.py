@@ -92,8 +92,10 @@ class Watcher(_torch.DispatchMode):
                 room.allow_for_blas(need.device)
             origin = recorder.origin = self.origin()
             pinned = self.why_pinned(habits, need, tensors)
-            written = self.before_writing(func, habits, args, kwargs, tensors)
-            draft = None if pinned else Draft(recorder, func, (args, kwargs), written, need.device)
+            written = (
+                self.before_writing(func, habits, args, kwargs, tensors) if habits.writes else []
+            )
+            draft = None if pinned else Draft(recorder, habits, need, (func, args, kwargs), written)
             is_surplus = habits.is_added_in_place and self.origins.in_backward
             had_room = room.make(need, origin, is_eagers=not is_surplus)
         run = draft.run if draft else functools.partial(func, *args, **kwargs)
@@ -174,8 +176,6 @@ class Watcher(_torch.DispatchMode):
     def before_writing(
         self, func: Any, habits: Habits, args: Any, kwargs: Any, tensors: list[Tensor]
     ) -> list[Tensor]:
-        if not isinstance(func, _torch.OpOverload):
-            return []
         written = tensors if habits.writes_all else op_table.written(func, args, kwargs)
         if written:
             written = leaves(written, Tensor)
