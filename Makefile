@@ -56,7 +56,7 @@ ifeq ($(WORKLOAD)$(ARGS),)
 	$(STEADY) $(BIN)/python -m benchmarks --suite chunking
 	$(STEADY) $(BIN)/python -m benchmarks --suite inductor
 	$(BIN)/python -m benchmarks.overhead
-	$(BIN)/python -m benchmarks.planning length steadiness host-memory
+	$(BIN)/python -m benchmarks.planning length steadiness host-memory live-length
 	$(STEADY) $(BIN)/python -m benchmarks.planning first-call
 endif
 

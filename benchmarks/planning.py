@@ -1,6 +1,6 @@
 """What tracing and planning cost. Each figure comes from a process of its own.
 
-python -m benchmarks.planning [length | first-call | steadiness | host-memory]
+python -m benchmarks.planning [length | first-call | steadiness | host-memory | live-length]
 """
 
 import gc
@@ -211,11 +211,38 @@ def host_memory() -> None:
         )
 
 
+def _live_loop(steps: int, budget: str) -> tuple[int, float, float, int]:
+    """The ops of forward, the seconds of a later step and of eager's, and Python's most bytes."""
+    run, batch = simulation(steps)
+    fast = tracesplit.compile(run, budget=budget, mode="live")
+
+    def seconds(function: Callable[..., torch.Tensor]) -> float:
+        start = time.perf_counter()
+        function(**batch).backward()
+        return time.perf_counter() - start
+
+    times = [min([seconds(function) for _ in range(4)]) for function in (fast, run)]
+    ops = tracesplit.last_split(fast).report().to_dict()["memory"]["plan"]["forward_ops"]
+    tracemalloc.start()
+    seconds(tracesplit.compile(run, budget=budget, mode="live"))
+    return ops, times[0], times[1], tracemalloc.get_traced_memory()[1]
+
+
+def live_length() -> None:
+    for budget, steps in itertools.product(("1GiB", "25%"), (222, 2222)):
+        ops, live, eager, host = apart(_live_loop, steps, budget)
+        print(
+            f"live at {budget}: {ops} ops in forward, each {1e6 * live / ops:.0f} µs for the step "
+            f"(eager {1e6 * eager / ops:.0f}) and {host / ops / 1024:.1f} KiB of Python objects"
+        )
+
+
 PARTS = {
     "length": length,
     "first-call": first_call,
     "steadiness": steadiness,
     "host-memory": host_memory,
+    "live-length": live_length,
 }
 
 if __name__ == "__main__":

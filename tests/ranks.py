@@ -126,6 +126,18 @@ def tensor():
     sharded_loss()
 
 
+def live():
+    """Each of the three with live calls. The ranks drop different values."""
+
+    def compile(model, **limits):
+        limits = limits if dist.get_rank() else dict.fromkeys(limits, "min")
+        return tracesplit.compile(model, mode="live", **limits)
+
+    for build in (distributed.ddp, distributed.fsdp, distributed.tensor):
+        model, plain = same_losses(build, compile), build(eager)
+        assert step_peak(model) <= 0.8 * step_peak(plain)
+
+
 def sharded_loss():
     mesh, seen = init_device_mesh("cpu", (2,)), []
     for compile in (eager, tracesplit.compile):

@@ -143,6 +143,17 @@ def test_a_loop_needs_about_the_square_root_of_its_memory(length):
         assert_identical(tuple(grads), expected)
 
 
+def test_a_backward_that_repeats_an_earlier_one_is_not_watched():
+    watched = []
+
+    def step(x):
+        x.register_hook(lambda grad: watched.append(torch._C._len_torch_dispatch_stack() > 0))
+        return x * x.max().item()
+
+    assert_trains_inside(0.5, lambda: Chain(step, depth=6), steps=4)
+    assert watched[4 * 6] and not any(watched[-6:])
+
+
 def test_a_backward_that_departs_from_the_recorded_one_is_right():
     model = nn.ModuleList([Chain(), Chain()])
 

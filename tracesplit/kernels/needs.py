@@ -174,6 +174,8 @@ def _meta_results(op: Op) -> list[Value] | None:
 
     if not op.name.startswith(("aten.", "prims.")):
         return None
+    if family(op) in op_table.VALUE_READERS:
+        return []
     try:
         with _torch.no_dispatch():
             args, kwargs = map_arguments(on_meta, op.args, op.kwargs, View)
