@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch._higher_order_ops.utils
 import torch.utils._pytree as pytree
 import torch.utils.checkpoint
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
@@ -217,6 +218,14 @@ def dynamo_disabled() -> contextlib.AbstractContextManager[Any]:
     return torch.compiler.set_stance("force_eager")
 
 
+def hidden_from_dynamo(function: Any) -> Any:
+    """Dynamo leaves it and all that it calls alone. This imports nothing, and adds no frame."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 is_tracing_with_dynamo = torch.compiler.is_dynamo_compiling
 
 # Tensors
@@ -423,6 +432,13 @@ def will_run(node: Any) -> bool:
     return node is not None and _C._will_engine_execute_node(node)
 
 
+def gets_gradient(node: Any) -> bool:
+    try:
+        return will_run(node)
+    except RuntimeError:  # For a leaf that `autograd.grad` was asked about.
+        return True
+
+
 def running_node_number() -> int | None:
     node = _C._current_autograd_node()
     return None if node is None else node._sequence_nr()
@@ -513,6 +529,7 @@ CHECKPOINT_STEPS = (
     torch.utils.checkpoint,
     f"{_STEPS}_impl" if hasattr(torch.utils.checkpoint, f"{_STEPS}_impl") else _STEPS,
 )
+CONTROL_FLOW_CAPTURE = (sys.modules["torch._higher_order_ops.utils"], "setup_compilation_env")
 TRANSFORM_ENTRIES = (
     (sys.modules["torch._functorch.vmap"], "_add_batch_dim"),
     (sys.modules["torch._functorch.eager_transforms"], "_wrap_for_grad"),

@@ -56,3 +56,10 @@ def test_the_backend_runs_what_needs_a_graph_break(traces):
 def test_the_backend_refuses_bad_options(options):
     with pytest.raises(RuntimeError, match=next(iter(options))):
         torch.compile(lambda x: x.sin(), backend="tracesplit", options=options)(rand(3))
+
+
+@pytest.mark.parametrize("mode", ["traced", "live"])
+def test_a_compiled_module_keeps_its_budget_under_torch_compile(mode):
+    fast = tracesplit.compile(torch.nn.Linear(64, 64), budget=1000, mode=mode)
+    with pytest.raises(tracesplit.BudgetError):
+        torch.compile(fast, backend="eager")(torch.randn(64, 64))

@@ -9,6 +9,7 @@ import numpy
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import tracesplit
 from tests.live.steps import ROWS, WIDTH, Chain, assert_trains_inside, rows
@@ -100,6 +101,21 @@ def test_a_budget_that_only_a_trace_can_meet_stays_traced():
         for number in range(8):
             assert step_peak(fast, rand(ROWS, WIDTH), 1 + number / 8) <= budget
             assert mode_of(fast) == "traced"
+
+
+@pytest.mark.parametrize("keeper", ["a list", "checkpoint"])
+def test_a_call_stays_traced_if_a_live_one_could_not_drop_enough(keeper):
+    def function(x, scale):
+        kept = []
+        for _ in range(24):
+            x = checkpoint(torch.sin, x, use_reentrant=False) if keeper == "checkpoint" else x.sin()
+            kept.append(x if keeper == "a list" else None)
+        return x.sum() * scale
+
+    budget = 14 * 4 * ROWS * WIDTH
+    fast = tracesplit.compile(function, budget=budget)
+    for number in range(7):
+        assert step_peak(fast, rand(ROWS, WIDTH), 1 + number / 8) <= budget
 
 
 def test_the_split_of_a_live_call_describes_the_step():

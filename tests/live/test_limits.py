@@ -154,6 +154,17 @@ def test_a_backward_that_repeats_an_earlier_one_is_not_watched():
     assert watched[4 * 6] and not any(watched[-6:])
 
 
+def test_a_backward_for_fewer_gradients_is_no_model_for_a_full_one():
+    model, x, budget = Chain(depth=24), rand(WIDTH, WIDTH), 40 * 4 * WIDTH * WIDTH
+    fast = live(model, budget=budget)
+    for _ in range(3):
+        model.zero_grad()
+        for _ in range(3):
+            torch.autograd.grad(fast(x), x)
+        assert step_peak(fast, x) <= budget
+        x.grad = None
+
+
 def test_a_backward_that_departs_from_the_recorded_one_is_right():
     model = nn.ModuleList([Chain(), Chain()])
 

@@ -185,6 +185,7 @@ CPU_STEPS = {
     "a nested tensor": lambda x: nested(x, torch.strided),
     "a jagged tensor": lambda x: nested(x, torch.jagged),
     "a write through NumPy": changed_through_numpy,
+    "torch.compile": lambda x: torch.compile(torch.sin, backend="aot_eager", fullgraph=True)(x),
     "a complex tensor": lambda x: (torch.fft.fft(x).conj() * x).imag.tanh(),
 }
 
@@ -270,6 +271,34 @@ def test_a_recurrent_layer(kind):
     assert_trains_inside(0.6, Recurrent)
 
 
+@pytest.mark.slow
+@pytest.mark.only_on("cpu")
+def test_what_a_branch_of_cond_allocates_counts():
+    def wide(x):
+        return x.repeat(4, 1).sin().cos()[:ROWS].clone()
+
+    def step(x):
+        return torch.cond(x.sum() > 0, wide, wide, (x,))
+
+    with pytest.warns(match="torch.cond copies its operands"):
+        assert_trains_inside(0.8, lambda: Chain(step, depth=6), steps=1)
+
+
+def test_a_small_buffer_may_change_unseen_before_backward():
+    def story(wrap):
+        book, x = torch.randn(16, WIDTH), rand(ROWS, WIDTH)
+        loss = wrap(lambda x: (x + book[torch.arange(ROWS) % 16]).sin().sum())(x)
+        book.data.mul_(2)
+        return torch.autograd.grad(loss, x)
+
+    assert_identical(
+        *(
+            (torch.manual_seed(0), story(wrap))[1]
+            for wrap in (tracesplit.compile(saved_budget="min", mode="live"), lambda f: f)
+        )
+    )
+
+
 def test_tied_weights_add_their_gradients_in_place():
     class Tied(nn.Module):
         def __init__(self):
@@ -309,7 +338,7 @@ def test_changing_a_saved_tensor_raises_as_in_eager(budget):
 
 
 def test_changing_an_input_that_a_rerun_reads_raises():
-    x, shift = rand(64, 64), torch.randn(64, 64)
+    x, shift = rand(128, 64), torch.randn(128, 64)
     loss = tracesplit.compile(lambda: (x + shift).sin().sum(), saved_budget=0, mode="live")()
     shift += 1
     with pytest.raises(RuntimeError, match=r"modified by an inplace.*rerun aten.add.*test_prog"):

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +15,6 @@ from tracesplit.api import fallback
 from tracesplit.api.cached_trace import CachedTrace, Path, warn_once, warn_unbounded
 from tracesplit.api.fallback import kind_of
 from tracesplit.errors import (
-    BudgetError,
     Irreversible,
     Overlapping,
     RecordingFailed,
@@ -72,6 +72,7 @@ class Cache:
         call = args, kwargs, function
         if self.options.mode == "live":
             return self.run_live(call, 'It was compiled with mode="live".')
+        self.fallback.note_refusals(self.runner.history.refusals)
         if self.fallback.erratic and (cause := self.fallback.erratic.get(kind_of(call))):
             return self.run_live(call, cause, by_choice=True)
         try:
@@ -88,13 +89,8 @@ class Cache:
 
     def run_live(self, call: Call, cause: str, by_choice: bool = False) -> Any:
         args, kwargs, function = call
-        try:
-            result = self.runner.call(function, args, kwargs, cause)
-        except BudgetError:
-            if by_choice:
-                self.fallback.too_large = fallback.size_of(call)
-                self.fallback.erratic.clear()
-            raise
+        self.fallback.latest_choice = fallback.size_of(call) if by_choice else math.inf
+        result = self.runner.call(function, args, kwargs, cause)
         self.last = self.runner.last
         return result
 

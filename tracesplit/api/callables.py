@@ -10,8 +10,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
+from tracesplit import _torch
 from tracesplit.api.cache import Cache
 from tracesplit.options import Options
 
@@ -62,6 +64,8 @@ class _Forward:
     def __init__(self, base: type[nn.Module]) -> None:
         @functools.wraps(base.forward)
         def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if _torch.is_tracing_with_dynamo():  # It would misjudge the test below.
+                return torch.compiler.disable(forward)(self, *args, **kwargs)
             twin = _twin_of(self)
             if twin is None or vars(self._original) is not vars(self):  # A copy, or a new instance.
                 return base.forward(self, *args, **kwargs)

@@ -41,8 +41,8 @@ class LiveOutlook:
 
     @cached_property
     def floor(self) -> int:
-        """The smallest peak with none of a trace's rewrites, and no reruns inside Functions."""
-        choice, inside = self.step.choice, self.step.program.in_functions
+        """The smallest peak without a trace's rewrites, and with all that it would keep."""
+        choice, inside = self.step.choice, self.step.program.kept_by_live
         priced = costs.with_overrides(choice.eager.priced, choice.options.save, ())
         opaque = {priced.number[value] for value in inside if value in priced.number}
         problem = priced.problem.pinning(lambda task: not opaque.isdisjoint(task.writes))
@@ -50,7 +50,7 @@ class LiveOutlook:
 
     def fits(self, options: Options, size: int) -> bool:
         choice, budget = self.step.choice, options.budget
-        if options.saved_budget is not None and self.step.program.in_functions:
+        if options.saved_budget is not None and self.step.program.kept_by_live:
             return False
         if budget is None or budget == "min":
             return budget is None or choice.chosen.priced is choice.versions[0]
@@ -75,6 +75,14 @@ class Fallback:
         """Kinds whose branches keep changing. Trying their traces would waste part of a forward."""
         self.too_large: float = math.inf
         """The size of a call that ran live by choice, and did not fit."""
+        self.latest_choice: float = math.inf
+        self.refusals = 0
+
+    def note_refusals(self, count: int) -> None:
+        """Of live calls so far. The latest may have been refused in its backward."""
+        if count > self.refusals:
+            self.refusals, self.too_large = count, min(self.too_large, self.latest_choice)
+            self.erratic.clear()
 
     def prefers_live(self, call: Call, traces: Sequence[Traced], is_full: bool) -> bool:
         """For a call that no trace fits."""

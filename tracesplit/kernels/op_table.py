@@ -117,6 +117,7 @@ ADDED_IN_PLACE = frozenset(
 )
 """Eager's backward may run these in place, but does not while a dispatch mode is on."""
 
+CONTROL_FLOW = frozenset({"cond", "while_loop", "map_impl", "scan"})
 VALUE_READERS = frozenset({"_local_scalar_dense", "equal", "allclose", "is_nonzero"})
 
 

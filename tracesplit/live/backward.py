@@ -44,6 +44,8 @@ class Backward:
         self.running: set[int] = set()
         self.hooked: set[int] = set()
         self.leaves: list[Tensor] = []
+        self.exits: list[Any] = []
+        """The nodes outside the call to which gradients go."""
         self.sharers: set[int] = set()
         """The nodes that add to the gradient of a leaf which other nodes add to."""
         self.key: tuple[Any, ...] = ()
@@ -58,11 +60,14 @@ class Backward:
         doors: list[Any] = [*filter(self.owns, dict.fromkeys(t.grad_fn for t in survivors))]
         pending, seen, uses = list(doors), set(doors), Counter[Any]()
         shape: list[Any] = []
+        exits: dict[Any, None] = {}
         while pending:
             node = pending.pop()
             shape += (type(node), _torch.node_number(node) - self.numbers.start)
             for parent, _ in node.next_functions:
                 shape.append(parent is None)
+                if parent is not None and not self.owns(parent):
+                    exits[parent] = None
                 if _torch.is_leaf_node(parent):
                     uses[parent, _torch.node_number(node)] += 1
                 elif parent not in seen and self.owns(parent):
@@ -71,7 +76,7 @@ class Backward:
         users = Counter(leaf for leaf, _ in uses)
         self.leaves = [leaf.variable for leaf in users]
         self.sharers = {number for leaf, number in uses if users[leaf] > 1}
-        self.key = tuple(shape)
+        self.key, self.exits = tuple(shape), list(exits)
         for node in doors:
             node.register_prehook(self.come_in)
         for root in roots:
@@ -152,10 +157,10 @@ class Backward:
         _torch.after_backward(lambda: self.end(number))
         room.move_to(store.log.boundary)
         room.script = room.follower = None
-        if is_usual:
+        if is_usual and any(wanted := tuple(map(_torch.gets_gradient, self.exits))):
             are_new = tuple([leaf.grad is None for leaf in self.leaves])
             state = scripts.state_of(store), _torch.numeric_switches(False), limits.share
-            self.key = self.key, are_new, state, event, room.fullest().live
+            self.key = self.key, wanted, are_new, state, event, room.fullest().live
             if (script := history.scripts.get(self.key)) is not None:
                 room.follower, self.summary.log = scripts.Follower(script, store), script.log
                 return

@@ -74,6 +74,7 @@ def _watching_hooks(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _as_one_op(original: Callable[..., Any]) -> Callable[..., Any]:
+    @_torch.hidden_from_dynamo
     def apply(function: type, *args: Any, **kwargs: Any) -> Any:
         if (watcher := _watcher()) is None:
             return original(function, *args, **kwargs)
@@ -96,6 +97,17 @@ def _stepping_aside(original: Callable[..., Any]) -> Callable[..., Any]:
     return without_hooks
 
 
+def _with_dynamo(original: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.cond` needs Dynamo, which is otherwise off in a live call."""
+
+    @contextlib.contextmanager
+    def environment() -> Iterator[Any]:
+        with torch.compiler.set_stance("default"), original() as backend:
+            yield backend
+
+    return environment
+
+
 _ON_TENSORS = ("data_ptr", "numpy", "__dlpack__", "apply_", "map_", "map2_")
 
 PATCHES: tuple[Patch, ...] = (
@@ -103,6 +115,7 @@ PATCHES: tuple[Patch, ...] = (
     *((UntypedStorage, name, _exposing) for name in ("data_ptr", "resize_")),
     *((Tensor, name, _watching_hooks) for name in ("register_hook", "retain_grad")),
     (torch, "get_rng_state", _counting_state),
+    (*_torch.CONTROL_FLOW_CAPTURE, _with_dynamo),
     (*_torch.FUNCTION_APPLY, _as_one_op),
     (torch.autograd.graph, "disable_saved_tensors_hooks", _stepping_aside),
 )

@@ -17,6 +17,7 @@ class Habits(NamedTuple):
     is_literal: bool = False
     """It announces a tensor that was made from Python data."""
     is_custom: bool = False
+    is_control_flow: bool = False
     is_collective: bool = False
     writes_all: bool = False
     """It may write to any operand, whatever its schema says."""
@@ -41,7 +42,8 @@ class Habits(NamedTuple):
 @functools.cache
 def habits_of(target: Any) -> Habits:
     if not isinstance(target, _torch.OpOverload):
-        return Habits(pinned="a higher-order op may have effects")
+        is_control_flow = target.__name__ in op_table.CONTROL_FLOW
+        return Habits(is_control_flow=is_control_flow, pinned="a higher-order op may have effects")
     name, space = op_table.short_name(target), target.namespace
     if space in ("profiler", "prim") or name in op_table.METADATA_ONLY:
         return Habits(is_view=True)

@@ -25,6 +25,7 @@ class History:
     """The highest eager peak that a recorded forward has had."""
     least_share: float = 0.0
     """Of eager's peak, that of the smallest plan for a recorded step."""
+    refusals: int = 0
     scripts: dict[object, Script] = field(default_factory=dict)
     matched: set[object] = field(default_factory=set)
     """The patterns of `save` and `recompute` that have named an op."""
@@ -87,6 +88,7 @@ class Limits:
         if pool.peak > max(history.granted, self._share_at_most(pool.eager_peak)):
             error = refusal(pool.peak, history.granted, op, origin)
             if not is_first:
+                history.refusals += 1
                 raise error
             history.warn("share", f"{error} The first live step runs on, and later ones raise.")
         elif (excess := pool.peak - history.granted - self.unseen - self.copies) > 0:

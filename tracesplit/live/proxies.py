@@ -47,6 +47,7 @@ class Proxies:
         self.watcher, self.recorder = watcher, watcher.recorder
         self.store, self.room = watcher.store, watcher.room
 
+    @_torch.hidden_from_dynamo
     def pack(self, tensor: Tensor) -> Any:
         with _torch.no_torch_function():
             if not _torch.is_ordinary(tensor):

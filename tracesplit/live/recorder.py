@@ -1,7 +1,7 @@
 """Writes ops into the log, with what is needed to run them again where that is safe."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -38,7 +38,9 @@ class Rerun(NamedTuple):
 
 
 class Recorder:
-    def __init__(self, room: Room, options: Options) -> None:
+    def __init__(self, room: Room, options: Options, arguments: Collection[int]) -> None:
+        """`arguments` are the ids of the storages that the call was given."""
+        self.arguments = arguments
         self.room, self.store, self.options = room, room.store, options
         self.may_drop = options.has_limit or bool(options.recompute)
         self.reruns: dict[int, Rerun] = {}
@@ -97,7 +99,9 @@ class Recorder:
         # Buffers and arrays can change with no new version, as BatchNorm's do in a later call.
         is_array = not storage.resizable()
         is_weight = tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
-        is_buffer = (tensor.dim() <= 1 or is_array) and not is_weight
+        is_buffer = (
+            id(storage) not in self.arguments or tensor.dim() <= 1 or is_array
+        ) and not is_weight
         if self.may_drop and is_buffer and 0 < cell.value.nbytes <= _SMALL:
             self._keep_copy(cell)
             if is_array:

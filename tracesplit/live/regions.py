@@ -108,6 +108,26 @@ def custom_op(watcher: Watcher, func: Any, habits: Habits, args: Any, kwargs: An
     return _as_one_op(watcher, func, run, (args, kwargs), Inside(habits.pinned, True))
 
 
+def control_flow(watcher: Watcher, func: Any, habits: Habits, args: Any, kwargs: Any) -> Any:
+    """Torch runs a branch or a loop's body with no mode on, so the watcher goes in with it."""
+
+    def watched(body: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*operands: Any) -> Any:
+            with _torch.dispatch_mode(watcher):
+                return body(*operands)
+
+        return run
+
+    if watcher.room.limits.budget is not None:
+        watcher.room.limits.history.warn(
+            func,
+            f"torch.{func.__name__} copies its operands out of sight, so the step may exceed the "
+            "budget by their size. In a live call, plain Python control flow does the same job.",
+        )
+    run = functools.partial(func, *(watched(a) if callable(a) else a for a in args), **kwargs)
+    return _as_one_op(watcher, func, run, (args, kwargs), Inside(habits.pinned, False))
+
+
 def function(
     watcher: Watcher, apply: Callable[..., Any], kind: type, args: Any, kwargs: Any
 ) -> Any:

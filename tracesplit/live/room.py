@@ -98,7 +98,7 @@ class Room:
             return True
         needed, most = pool.live + need.least + extra, limits.most(pool, coming)
         if needed > most:
-            raise refusal(needed, most, need.op.name, origin)
+            raise self.refusal(needed, most, need.op.name, origin)
         return False
 
     def count(
@@ -127,13 +127,17 @@ class Room:
         if live > pool.peak:
             pool.peak, self.peak_at = live, (need.op.name, origin)
         if live > most and not had_room:
-            raise refusal(live, most, need.op.name, origin)
+            raise self.refusal(live, most, need.op.name, origin)
         if live > most:
             limits.history.warn(
                 need.op.target,
                 f"{need.op.name} took more memory than estimated, and passed the budget by "
                 f"{format_bytes(live - most)}. Later calls allow for it.",
             )
+
+    def refusal(self, *details: Any) -> Exception:
+        self.limits.history.refusals += 1
+        return refusal(*details)
 
     def publish(self) -> None:
         """Brings the log's figures up to date."""
@@ -245,7 +249,7 @@ class Room:
         if is_endless and self.reruns > _FEW_RERUNS and self.limits.is_bytes:
             limit = self.limits.ceiling
             cause = f"or more, to finish with fewer than {_GIVING_UP} reruns of forward"
-            raise refusal(int(limit) + 1, limit, need.op.name, origin, cause)
+            raise self.refusal(int(limit) + 1, limit, need.op.name, origin, cause)
 
     def drop_down_to(self, device: torch.device, level: int) -> None:
         """Between the passes: drops until at most `level` bytes are held, in use or not."""

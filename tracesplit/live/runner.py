@@ -13,10 +13,11 @@ from torch import Tensor
 from tracesplit import _torch, costs
 from tracesplit.errors import BudgetError
 from tracesplit.ir import Op, Origin
+from tracesplit.ir.trees import leaves
 from tracesplit.kernels.needs import parts_of, size_of, storages_of
 from tracesplit.live.backward import Backward
 from tracesplit.live.blind_spots import PATCHES
-from tracesplit.live.limits import History, Limits, refusal
+from tracesplit.live.limits import History, Limits
 from tracesplit.live.log import Cell
 from tracesplit.live.names import Names
 from tracesplit.live.proxies import Proxies
@@ -48,13 +49,14 @@ class Runner:
             history.least_share = self.last.least_share()
         names = Names(function, args, kwargs)
         origins = Origins(names.path_of)
-        watcher = Watcher(
-            Recorder(Room(Store(), Limits(options.budget, history)), options), origins
-        )
+        room = Room(Store(), Limits(options.budget, history))
+        arguments = {id(s) for s in storages_of(leaves((args, tuple(kwargs.values())), Tensor))}
+        watcher = Watcher(Recorder(room, options, arguments), origins)
         origins.top, first = sys._getframe(), _torch.sequence_number()
         try:
             with (
                 patched(PATCHES),
+                _torch.dynamo_disabled(),
                 _saving(watcher),
                 # A backward inside the call then numbers its nodes as this thread does.
                 torch.autograd.set_multithreading_enabled(False),
@@ -108,7 +110,7 @@ def _end_forward(backward: Backward, result: Any) -> None:
 
     room.limits.end_forward(room.fullest())
     if not room.limits.is_bytes and room.fullest().peak > room.limits.most(room.fullest()):
-        raise refusal(room.fullest().peak, room.limits.ceiling, *room.peak_at)
+        raise room.refusal(room.fullest().peak, room.limits.ceiling, *room.peak_at)
     for device, pool in list(room.counted().items()):
         coming = _bytes_on(device, roots)
         room.clear(device, room.limits.aim(pool, coming) - coming - room.unseen(device))
@@ -174,4 +176,5 @@ def _keep_saved_budget(watcher: Watcher) -> None:
         if least > limit and budget != "min":
             op, origin = room.peak_at
             message = shortfall("saved_budget", limit, least) + remedy("saved_budget")
+            room.limits.history.refusals += 1
             raise BudgetError(message, room.fullest().peak, op, origin.source)

@@ -57,6 +57,7 @@ class Watcher(_torch.DispatchMode):
         if self.backward is not None and (backward := self.backward()) is not None:
             backward.before_hooks(grad)
 
+    @_torch.hidden_from_dynamo
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and all(hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented  # The subclass goes first, and we see its ops on plain tensors.
@@ -72,6 +73,8 @@ class Watcher(_torch.DispatchMode):
                 returned = self.run(_ADD_IN_PLACE, habits_of(_ADD_IN_PLACE), pair, kwargs)
             elif habits.is_custom and is_plain:
                 returned = regions.custom_op(self, func, habits, args, kwargs)
+            elif habits.is_control_flow:
+                returned = regions.control_flow(self, func, habits, args, kwargs)
             else:
                 returned = self.run(func, habits, args, kwargs)
         if not self.origins.in_backward:

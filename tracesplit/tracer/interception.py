@@ -124,13 +124,10 @@ def _traced_apply(original: Callable[..., Any]) -> Callable[..., Any]:
         if recorder is None:
             return original(function, *args, **kwargs)
         args, kwargs = map_arguments(_swap, args, kwargs, Tensor)
-        if function is CheckpointFunction:
-            return _inlined(*args)
-        first = len(recorder.ops)
-        try:
+        with recorder.kept_whole():
+            if function is CheckpointFunction:
+                return _inlined(*args)
             return original(function, *args, **kwargs)
-        finally:
-            recorder.in_functions.update(v for op in recorder.ops[first:] for v in op.defines)
 
     return apply
 
@@ -147,7 +144,12 @@ def _inlined(*args: Any) -> Any:
 
 def _inline_checkpoint(original: Callable[..., Any]) -> Callable[..., Any]:
     def steps(*args: Any, **kwargs: Any) -> Any:
-        return original(*args, **kwargs) if active.recorder is None else (None for _ in range(1))
+        recorder = cast(Recorder | None, active.recorder)
+        return original(*args, **kwargs) if recorder is None else around(recorder)
+
+    def around(recorder: Recorder) -> Iterator[None]:
+        with recorder.kept_whole():
+            yield
 
     return steps
 

@@ -13,5 +13,6 @@ class Program:
     """It has no backward yet."""
     convention: Convention
     autograd: Differentiator
-    in_functions: frozenset[Value]
-    """What the forwards of custom Functions make, which a live call could not rebuild."""
+    kept_by_live: frozenset[Value]
+    """What a live call could not drop: it is made in a custom Function or under a checkpoint, or
+    Python holds it in a list."""

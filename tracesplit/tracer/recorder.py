@@ -4,7 +4,8 @@ View ops are not recorded: they run as they are, and an operand is the value tha
 now, in whatever layout the tensor has by then.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -49,7 +50,7 @@ class Recorder:
         self.streams = Streams()
         self.storages = inputs.storages
         self.ops: list[Op] = []
-        self.in_functions: set[Value] = set()
+        self.kept_by_live: set[Value] = set()
         self.default_dtype = torch.get_default_dtype()
         self.settings: dict[str, Any] = {}
         """The kernel switches as they were when this recording began."""
@@ -82,6 +83,17 @@ class Recorder:
         op = op.replace(origin=self.origins.current())
         self.streams.check(op)
         self.ops.append(op)
+
+    @contextlib.contextmanager
+    def kept_whole(self) -> Iterator[None]:
+        first = len(self.ops)
+        yield
+        self.kept_by_live.update(value for op in self.ops[first:] for value in op.defines)
+
+    def note_lists(self, things: Iterable[Any]) -> None:
+        with self.working():
+            items = (item for thing in things if type(thing) is list for item in thing)
+            self.kept_by_live.update(self.slot(t).value for t in items if type(t) is Hollow)
 
     def note_state(self) -> None:
         """A trace needs no copy of the tensors that it reaches, since it changes none."""

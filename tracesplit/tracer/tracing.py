@@ -135,7 +135,7 @@ class _Tracing:
         forward = self.forward_trace(arguments, [each for each in inputs if each.is_literal])
         recorder.inputs.close()
         recorder.guards = ValueGuards()  # The old one holds real tensors.
-        return Program(forward, convention, self.autograd, frozenset(recorder.in_functions))
+        return Program(forward, convention, self.autograd, frozenset(recorder.kept_by_live))
 
     def arguments(self, inputs: list[Input]) -> Arguments:
         exports = self.exports

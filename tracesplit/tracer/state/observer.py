@@ -47,6 +47,8 @@ class RecorderLike(Protocol):
 
     def note_state(self) -> None: ...
 
+    def note_lists(self, things: list[Any]) -> None: ...
+
     def reseed(self, generator: torch.Generator) -> None: ...
 
     def note_waits(self, frame: types.FrameType, event: str, arg: Any) -> None: ...
@@ -112,8 +114,14 @@ class Observer:
         elif event == "return":
             if "random" in frame.f_code.co_names:
                 self.hidden.note_return(frame.f_code)
+            if "append" in frame.f_code.co_names or type(arg) is list:
+                self._note_lists(frame, arg)
         elif (name := getattr(arg, "__name__", None)) in self._watched:
             (self._builtin if name in _WATCHED else self.recorder.note_waits)(frame, event, arg)
+
+    def _note_lists(self, frame: types.FrameType, returned: Any) -> None:
+        if owner_of(frame.f_code.co_filename) is Owner.USER:
+            self.recorder.note_lists([returned, *frame.f_locals.values()])
 
     def _note_growth(self) -> None:
         """An iterator is refused before an item is taken, which could not be put back."""
