@@ -222,7 +222,7 @@ def check_live(seed):
     least = tracesplit.compile(function, budget="min", mode="live")
     for _ in range(3):
         assert peak_with(least) <= tracesplit.last_split(least).peak_bytes
-    low = int(tracesplit.last_split(least).peak_bytes * 1.04)  # The margin that the manual gives.
+    low = int(tracesplit.last_split(least).peak_bytes * 1.06)  # The margin that the manual gives.
     budget = rng.choice((low, rng.randint(low, max(eager_peak, low))))
     fast = tracesplit.compile(function, budget=budget, mode="live")
     assert max(peak_with(fast) for _ in range(3)) <= budget

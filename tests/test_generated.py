@@ -26,6 +26,17 @@ def test_random_programs_match_eager_live(start):
     assert sum(map(random_programs.check_live, range(start, start + 100))) > 50
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.only_on("cpu")
+@pytest.mark.parametrize(
+    "seed",
+    [890, 1798, 3485],
+    ids=["a hook comes first", "masked_select on a transpose", "a sum that eager copies"],
+)
+def test_rare_live_programs(seed):
+    assert random_programs.check_live(seed)
+
+
 def test_a_transposed_output_with_gaps_keeps_its_chunked_peak():
     assert random_programs.check_chunked(5027)
 

@@ -101,8 +101,10 @@ class Backward:
     def before_hooks(self, grad: Tensor | None) -> None:
         """A tensor's own hooks run before those of its node."""
         with self.store.lock, _torch.no_torch_function():
+            event = None if grad is None else layout_of(grad)
             if _torch.backward_id() not in self.running:
-                self.begin(None if grad is None else layout_of(grad))
+                self.begin(event)
+            self.room.cue(event)
             if self.room.follower is None:
                 self.enter([grad])
 

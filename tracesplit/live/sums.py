@@ -1,7 +1,7 @@
-"""Adds up the gradients of a shared weight in place, as eager does.
+"""Runs in place what autograd would, if no dispatch mode were on.
 
-Under a dispatch mode autograd makes a third tensor for such a sum, which for tied embeddings can
-set the step's peak. A gradient may be overwritten if nothing but the engine has ever seen it.
+Under a mode it makes a third tensor for the sum of a shared weight's gradients, which for tied
+embeddings can set the step's peak. A gradient may be overwritten if only the engine has seen it.
 """
 
 import weakref
@@ -14,12 +14,15 @@ from torch import Tensor, UntypedStorage
 
 from tracesplit import _torch
 from tracesplit.ir import Layout
-from tracesplit.live.store import Store
+from tracesplit.kernels.needs import size_of
+from tracesplit.live.room import Room
+
+aten = torch.ops.aten
 
 
 class Sums:
-    def __init__(self, store: Store) -> None:
-        self.store = store
+    def __init__(self, room: Room) -> None:
+        self.room, self.store = room, room.store
         self.private: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         self.finished: int | None = None
         """The node whose gradients the engine is adding to others."""
@@ -45,13 +48,36 @@ class Sums:
 
         handle = node.register_hook(after)
 
-    def ordered(self, first: Any, second: Any) -> tuple[Tensor, Tensor] | None:
+    def in_place(self, func: Any, args: Any) -> tuple[Any, Any]:
+        """For an op of backward: the op to run, and its arguments."""
+        if func is aten.add.Tensor and self.finished is not None and (pair := self._ordered(*args)):
+            return aten.add_.Tensor, pair
+        # Out of place it would have other strides, and later sums would round differently.
+        if func is aten.masked_scatter.default and _is_running("MaskedSelectBackward0"):
+            return aten.masked_scatter_.default, args
+        return func, args
+
+    def _ordered(self, first: Any, second: Any) -> tuple[Tensor, Tensor] | None:
         """The operands of an `add`, with one in front that may take the sum, if there is one."""
-        if self.finished != _torch.running_node_number():
+        is_plain = _torch.is_ordinary(first) and _torch.is_ordinary(second)
+        if self.finished != _torch.running_node_number() or not is_plain:
             return None
         for target, other in ((first, second), (second, first)):
-            is_plain = _torch.is_ordinary(target) and _torch.is_ordinary(other)
-            is_ours = is_plain and target.untyped_storage() in self.private
-            if is_ours and Layout.of(target).is_dense:
-                return target, other
+            if target.untyped_storage() in self.private and Layout.of(target).is_dense:
+                if target is first and _torch.is_only_user(first):
+                    return target, other
+                return (target, other) if self._must_outdo_eager(target) else None
         return None
+
+    def _must_outdo_eager(self, target: Tensor) -> bool:
+        """Only where there is no room, since an unwatched backward could not repeat it."""
+        room, pool = self.room, self.store.pools[target.device]
+        if pool.live + size_of(target) + room.unseen(target.device) <= room.limits.aim(pool, 0):
+            return False
+        if room.script is not None:
+            room.script.is_repeatable = False
+        return True
+
+
+def _is_running(name: str) -> bool:
+    return type(_torch.running_node()).__name__ == name and not torch.is_grad_enabled()

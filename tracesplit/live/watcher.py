@@ -21,8 +21,6 @@ from tracesplit.live.recorder import Recorder, Rerun
 from tracesplit.live.sums import Sums
 from tracesplit.tracer.origins import Origins
 
-_ADD, _ADD_IN_PLACE = torch.ops.aten.add.Tensor, torch.ops.aten.add_.Tensor
-
 _BACKWARD = "it is part of backward"
 _UNSTABLE = "it reads or makes a tensor that is not plain, or that may change unseen"
 _SIDE_STREAM = "it ran on another stream"
@@ -42,7 +40,7 @@ class Watcher(_torch.DispatchMode):
         """Both refer to this object."""
         self.results: list[weakref.ref[Tensor]] = []
         """All that forward has made. Those that outlive it lead to its autograd nodes."""
-        self.sums = Sums(self.store)
+        self.sums = Sums(self.room)
         self.unpacked: list[Cell] = []
         """What the running node of backward has in hand."""
         self.streams = {
@@ -65,12 +63,9 @@ class Watcher(_torch.DispatchMode):
         with _torch.no_torch_function():
             if habits.is_view and is_plain:
                 returned = func(*args, **kwargs)
-            elif (
-                func is _ADD
-                and self.sums.finished is not None
-                and (pair := self.sums.ordered(*args))
-            ):
-                returned = self.run(_ADD_IN_PLACE, habits_of(_ADD_IN_PLACE), pair, kwargs)
+            elif habits.is_added_in_place and self.origins.in_backward:
+                func, args = self.sums.in_place(func, args)
+                returned = self.run(func, habits_of(func), args, kwargs)
             elif habits.is_custom and is_plain:
                 returned = regions.custom_op(self, func, habits, args, kwargs)
             elif habits.is_control_flow:
