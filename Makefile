@@ -33,7 +33,7 @@ test-device:
 	$(PYTHON) -m tests.device_check $(DEVICE)
 
 # The core tests against another torch: `make test-torch TORCH=2.14.1`.
-CORE := api fusion ir kernels planner reconstructor rewrites runtime tracer test_generated.py \
+CORE := api fusion ir kernels planner reconstructor rewrites runtime sizes tracer test_generated.py \
 	stacks/test_distributed.py
 OTHER ?= build/torch-$(TORCH)
 
@@ -52,17 +52,20 @@ notebooks: $(READY)
 bench: $(READY)
 	$(STEADY) $(BIN)/python -m benchmarks $(WORKLOAD) $(ARGS)
 ifeq ($(WORKLOAD)$(ARGS),)
+	$(STEADY) $(BIN)/python -m benchmarks.ragged
 	$(STEADY) $(BIN)/python -m benchmarks --suite live
 	$(STEADY) $(BIN)/python -m benchmarks --suite chunking
 	$(STEADY) $(BIN)/python -m benchmarks --suite inductor
 	$(BIN)/python -m benchmarks.overhead
-	$(BIN)/python -m benchmarks.planning length steadiness host-memory live-length
+	$(BIN)/python -m benchmarks.planning length steadiness host-memory live-length new-sizes
 	$(STEADY) $(BIN)/python -m benchmarks.planning first-call
 endif
 
 sweep: $(READY)
 	$(BIN)/python -m tests.operator_samples
 	$(BIN)/python -m tests.random_programs 10000
+	$(BIN)/python -m tests.random_sizes 2000
+	$(BIN)/pytest --sweep -m sweep
 	$(BIN)/python -m tests.operator_samples live
 	$(BIN)/python -m tests.random_programs 10000 0 live
 

@@ -36,7 +36,7 @@ def checkpointed(loss: Loss, model: nn.Module, block_names: tuple[str, ...]) -> 
     return run
 
 
-def compiled(loss: Loss, backend: str, memory_budget: float) -> Loss:
+def compiled(loss: Loss, backend: str, memory_budget: float, dynamic: bool | None = None) -> Loss:
     """`torch.compile` with its activation memory budget."""
     from torch._functorch import config
 
@@ -45,7 +45,7 @@ def compiled(loss: Loss, backend: str, memory_budget: float) -> Loss:
 
     # Dynamo caches by code object, and would hand one budget's graph to another.
     own.__code__ = own.__code__.replace(co_name=f"budget_{memory_budget}")
-    fast = torch.compile(own, backend=backend)
+    fast = torch.compile(own, backend=backend, dynamic=dynamic)
 
     def run(**batch: Any) -> torch.Tensor:
         with config.patch(activation_memory_budget=memory_budget):

@@ -1,13 +1,16 @@
 """What tracing and planning cost. Each figure comes from a process of its own.
 
-python -m benchmarks.planning [length | first-call | steadiness | host-memory | live-length]
+python -m benchmarks.planning [length | first-call | steadiness | host-memory | live-length
+    | new-sizes]
 """
 
 import gc
 import itertools
 import multiprocessing
 import os
+import random
 import resource
+import statistics
 import sys
 import time
 import tracemalloc
@@ -237,12 +240,49 @@ def live_length() -> None:
         )
 
 
+def _llama_on(small: bool) -> Callable[[int, int], float]:
+    """Gives the seconds of the forward of a step with these rows and this length."""
+    from benchmarks import workloads
+
+    fast = tracesplit.compile(workloads.build("llama", small).loss, budget="1GiB", mode="traced")
+
+    def step(rows: int, length: int) -> float:
+        ids = torch.randint(512, (rows, length))
+        start = time.perf_counter()
+        loss = fast(input_ids=ids, labels=ids)
+        seconds = time.perf_counter() - start
+        loss.backward()
+        return seconds
+
+    step(2, 40), step(3, 50), step(4, 30)
+    return step
+
+
+def _first_time_at_a_size() -> float:
+    step = _llama_on(small=False)
+    sizes = itertools.product((2, 3), range(4, 28))
+    return statistics.median(step(*size) - step(*size) for size in sizes)
+
+
+def _over_many_sizes() -> list[int]:
+    step, sizes = _llama_on(small=True), list(itertools.product(range(2, 22), range(3, 103)))
+    random.Random(0).shuffle(sizes)
+    return [(step(*size), resident())[1] for size in sizes][199::200]
+
+
+def new_sizes() -> None:
+    print(f"a new size adds {1e3 * apart(_first_time_at_a_size):.2f} ms to forward")
+    with mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="65536"):
+        print("MiB resident after each 200 sizes:", *(n // MIB for n in apart(_over_many_sizes)))
+
+
 PARTS = {
     "length": length,
     "first-call": first_call,
     "steadiness": steadiness,
     "host-memory": host_memory,
     "live-length": live_length,
+    "new-sizes": new_sizes,
 }
 
 if __name__ == "__main__":

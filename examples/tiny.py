@@ -27,9 +27,7 @@ def texts(count: int, seed: int = 0) -> list[torch.Tensor]:
 
 
 def collate(rows: list[torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Pads to a multiple of 16, so that batches come in few shapes and need few traces."""
     ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
-    ids = torch.nn.functional.pad(ids, (0, -ids.shape[1] % 16))
     return {
         "input_ids": ids,
         "attention_mask": (ids != 0).long(),

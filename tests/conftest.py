@@ -18,6 +18,7 @@ NOT_FOR_DEVICES = {"fusion", "partitioner", "report", "stacks", "test_project.py
 
 def pytest_addoption(parser):
     parser.addoption("--times", type=int, default=0, help="seed of the op times that plans see")
+    parser.addoption("--sweep", action="store_true", help="also run the tests marked `sweep`")
     parser.addoption("--device", default="cpu", help="cpu, standin, cuda or mps")
 
 
@@ -51,12 +52,14 @@ def pytest_runtest_call(item):
 
 
 def pytest_collection_modifyitems(config, items):
-    """A test that is marked for other devices is left out."""
+    """A test that is marked for other devices, or for sweeps, is left out."""
     device = config.getoption("device")
 
     def applies(item):
         only = item.get_closest_marker("only_on")
         kinds = {device, "cpu" if device == "cpu" else "accelerator"}
+        if item.get_closest_marker("sweep") and not config.getoption("sweep"):
+            return False
         return only is None or not kinds.isdisjoint(only.args)
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
@@ -114,4 +117,4 @@ def checked_rewrites(monkeypatch):
 def traces(caplog):
     """A function that lists the reasons for each trace so far."""
     caplog.set_level(logging.INFO, logger="tracesplit")
-    return lambda: [r.getMessage() for r in caplog.records if r.name == "tracesplit"]
+    return lambda: [line for line in caplog.messages if line.startswith("tracing ")]

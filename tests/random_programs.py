@@ -132,10 +132,10 @@ LIVE_STEPS = (
 )
 
 
-def program(seed, dtype=torch.float32, kinds_of_step=STEPS):
+def program(seed, dtype=torch.float32, kinds_of_step=STEPS, most_steps=24):
     """A function of three tensors, and a maker of its inputs."""
     rng = random.Random(seed)
-    count = rng.randint(3, 24)
+    count = rng.randint(3, most_steps)
     steps = [
         (rng.choice(kinds_of_step), -rng.randint(1, 3), rng.randrange(i + 3)) for i in range(count)
     ]
@@ -151,10 +151,12 @@ def program(seed, dtype=torch.float32, kinds_of_step=STEPS):
         outputs = zip(returned, reduced, strict=True)
         return [values[i].square().sum() if reduce else values[i] for i, reduce in outputs]
 
-    def inputs():
+    def inputs(shape=(SIDE, SIDE)):
         torch.manual_seed(seed)
         leaves = [
-            torch.randn(SIDE, SIDE, dtype=dtype).requires_grad_(kind != "constant")
+            torch.randn(shape[:: -1 if kind == "transposed" else 1], dtype=dtype).requires_grad_(
+                kind != "constant"
+            )
             for kind in kinds
         ]
         forms = {"history": lambda x: x * 2, "transposed": lambda x: x.t()}

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from tests import random_programs
+from tests import random_programs, random_sizes
 from tests.oracles import on_cpu_only
 
 pytestmark = pytest.mark.slow
@@ -24,6 +24,12 @@ def test_random_programs_match_eager_with_chunking_forced_on(start):
 @pytest.mark.parametrize("start", [0, *map(on_cpu_only, range(100, 300, 100))])
 def test_random_programs_match_eager_live(start):
     assert sum(map(random_programs.check_live, range(start, start + 100))) > 50
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("is_chunked", [False, on_cpu_only(True)])
+def test_random_programs_match_eager_at_ten_sizes_each(is_chunked):
+    assert sum(random_sizes.count_general(seed, is_chunked) for seed in range(25)) > 40
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -68,6 +68,11 @@ def test_the_benchmark_runs(tmp_path):
     assert done.stdout.count("identical") == 5 and (tmp_path / "exact" / "frontiers.png").exists()
 
 
+def test_the_ragged_benchmark_runs():
+    done = run("-m", "benchmarks.ragged", "distilgpt2", "--small", "--steps", 8, "--no-peers")
+    assert "2 traces, 0 live calls" in done.stdout and "off by 0e+00" in done.stdout
+
+
 def test_the_check_for_a_device_prints_its_table_with_torch_and_pytest_alone():
     hidden = ("transformers", "diffusers", "peft", "scipy", "matplotlib", "expecttest")
     code = (

@@ -190,14 +190,39 @@ def _the_fake_mode() -> Any:
 
 
 @contextlib.contextmanager
-def fake_mode() -> Iterator[None]:
+def fake_mode(mode: Any = None) -> Iterator[None]:
     logger = logging.getLogger("torch._subclasses.fake_tensor")
     was_disabled, logger.disabled = logger.disabled, True  # It logs each error that it raises.
     try:
-        with _the_fake_mode():
+        with mode or _the_fake_mode():
             yield
     finally:
         logger.disabled = was_disabled
+
+
+@functools.cache
+def _the_symbolic_mode() -> Any:
+    mode = type(_the_fake_mode())(allow_fallback_kernels=False)
+    mode.cache_enabled = False
+    return mode
+
+
+@contextlib.contextmanager
+def symbolic_kernels() -> Iterator[None]:
+    """Fake kernels that are written in Python, and so take `SymInt`s."""
+    with (
+        no_transforms(),
+        no_dispatch_modes(),
+        no_autocast(),
+        torch.no_grad(),
+        fake_mode(_the_symbolic_mode()),
+        _C._EnablePythonDispatcher(),
+    ):
+        yield
+
+
+UPSAMPLERS = [(_C._nn, name) for name in dir(_C._nn) if "upsample_" in name]
+"""What `F.interpolate` calls."""
 
 
 def in_fake_mode() -> bool:
@@ -236,6 +261,8 @@ set_conj = _C._set_conj
 set_neg = _C._set_neg
 make_subclass: Any = torch.Tensor._make_subclass
 make_wrapper: Any = torch.Tensor._make_wrapper_subclass
+share_storage = torch._functionalize_unsafe_set
+has_symbols = operator.attrgetter("_has_symbolic_sizes_strides")
 get_view_kind = _autograd._get_creation_meta
 set_view_kind = _autograd._set_creation_meta
 is_wrapper_subclass: Callable[[Any], bool] = _python_dispatch.is_traceable_wrapper_subclass
@@ -247,6 +274,13 @@ def watches_gradient(tensor: torch.Tensor | None) -> bool:
 
 def has_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def take_layout(tensor: torch.Tensor, view: torch.Tensor) -> None:
+    """For two hollow tensors on one storage. Only the meta kernel of `set_` takes symbols."""
+    with no_dispatch(), below_autograd(), _C._IncludeDispatchKeyGuard(_C.DispatchKey.Meta):
+        place = view.untyped_storage(), view.storage_offset(), view.shape, view.stride()
+        torch.ops.aten.set_.source_Storage_storage_offset(tensor, *place)
 
 
 def set_version(tensor: torch.Tensor, number: int) -> None:
@@ -452,6 +486,14 @@ def hook_count(handle: Any) -> int:
     return len(handle.hooks_dict_ref() or ())
 
 
+def saved_by(node: Any) -> Iterator[tuple[Any, Any]]:
+    """Each tensor that the node has saved, with the handle that takes hooks for it."""
+    for name in (name for name in dir(node) if name.startswith("_raw_saved_")):
+        handles = getattr(node, name)
+        for handle in handles if isinstance(handles, tuple) else [handles]:
+            yield handle.data, handle
+
+
 def is_leaf_node(node: Any) -> bool:
     return type(node) is _C._functions.AccumulateGrad
 
@@ -583,20 +625,39 @@ def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | No
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
-def inductor(function: Callable[..., Any], layouts: Sequence[Any]) -> Callable[..., Any]:
-    """Compiles for tensors of these shapes, strides, dtypes and devices, and allocates none."""
+def inductor(
+    function: Callable[..., Any], layouts: Callable[..., Sequence[Any]], sizes: Sequence[int]
+) -> tuple[Any, Callable[[Sequence[int]], bool]]:
+    """Compiles `function(sizes, tensors)` for any sizes, and allocates no tensor.
+
+    `layouts(sizes)` gives the shapes, strides, dtypes and devices. It returns a function of the
+    sizes and tensors in a row, and a test of the sizes for which that is valid.
+    """
+    from torch._dynamo.source import ConstantSource
     from torch._inductor import compile_fx, config
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental import proxy_tensor, symbolic_shapes
 
+    env, count = symbolic_shapes.ShapeEnv(), len(sizes)
+
+    def symbol(number: int, value: int) -> Any:
+        source, kind = ConstantSource(f"s{number}"), symbolic_shapes.DimDynamic.DYNAMIC
+        make = env.create_symbol if value > 1 else env.create_unspecified_symbol
+        return env.create_symintnode(make(value, source, kind), hint=value, source=source)
+
     # By default Inductor drops a cast to 16 bits and back, which a program may depend on.
     settings = config.patch(pattern_matcher=False, emulate_precision_casts=True)
     with settings, no_transforms(), no_autocast(), no_dispatch_modes(), torch.no_grad():
-        with FakeTensorMode(shape_env=symbolic_shapes.ShapeEnv(), static_shapes=True):
-            fakes = [torch.empty_strided(a, b, dtype=c, device=d) for a, b, c, d in layouts]
-            graph = proxy_tensor.make_fx(lambda *tensors: function(*tensors))(*fakes)
-        compiled: Any = compile_fx.compile_fx(graph, fakes)
-    return compiled
+        with FakeTensorMode(shape_env=env, static_shapes=True):
+            symbols = [symbol(*pair) for pair in enumerate(sizes)]
+            fakes = [
+                torch.empty_strided(a, b, dtype=c, device=d) for a, b, c, d in layouts(symbols)
+            ]
+            record = proxy_tensor.make_fx(lambda *row: function(row[:count], row[count:]))
+            graph = record(*symbols, *fakes)
+        compiled = compile_fx.compile_fx(graph, [*symbols, *fakes])
+    guards = compile(env.produce_guards_expression(symbols) or "True", "<tracesplit>", "eval")
+    return compiled, lambda values: env.evaluate_guards_expression(guards, values[:count])  # type: ignore[arg-type]
 
 
 # The allocator

@@ -63,3 +63,15 @@ def test_a_compiled_module_keeps_its_budget_under_torch_compile(mode):
     fast = tracesplit.compile(torch.nn.Linear(64, 64), budget=1000, mode=mode)
     with pytest.raises(tracesplit.BudgetError):
         torch.compile(fast, backend="eager")(torch.randn(64, 64))
+
+
+def test_a_dynamic_graph_is_not_traced_again_for_each_size(traces):
+    model = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True)
+    fast = torch.compile(model, backend="tracesplit", dynamic=True, options={"budget": "min"})
+    for number, length in enumerate((40, 23, 64, 96, 31, 50)):
+        x, seen = rand(3 + number % 3, length, 32), []
+        for run in (fast, model):
+            torch.manual_seed(0)
+            seen.append(torch.autograd.grad(run(x).square().mean(), [x, *model.parameters()]))
+        assert_identical(*seen)
+    assert len(traces()) == 2

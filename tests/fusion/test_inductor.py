@@ -12,7 +12,7 @@ from torch.nn import functional as F
 import tracesplit
 from benchmarks import workloads
 from benchmarks.memory import peak_of
-from tests import random_programs
+from tests import random_programs, random_sizes
 from tests.oracles import mlp, rand, step_peak
 
 pytestmark = pytest.mark.slow
@@ -29,11 +29,21 @@ def always_fusing(monkeypatch):
     monkeypatch.setattr("tracesplit.rewrites.chunking._SMALLEST", 2**60)
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.usefixtures("always_fusing")
-def test_segments_of_random_programs_compute_what_their_ops_do(monkeypatch):
-    monkeypatch.setattr("tracesplit._torch.inductor", lambda function, layouts: function)
+@pytest.fixture
+def uncompiled(monkeypatch, always_fusing):
+    """Segments run as the functions that Inductor would get."""
+
+    def inductor(function, layouts, sizes):
+        count = len(sizes)
+        return lambda *row: function(row[:count], row[count:]), lambda values: True
+
+    monkeypatch.setattr("tracesplit._torch.inductor", inductor)
     monkeypatch.setattr("tracesplit.fusion.segments._kernels", {})
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.usefixtures("uncompiled")
+def test_segments_of_random_programs_compute_what_their_ops_do():
     codes = [random_programs.check_inexact(seed, executor="inductor") for seed in range(150)]
     assert sum("fused_" in code for code in codes) > 30
 
@@ -72,6 +82,30 @@ def test_fused_models_keep_their_budgets(name, monkeypatch):
     assert "fused_" in str(tracesplit.last_split(fast).backward_trace) + str(
         tracesplit.last_split(fast).forward_trace
     )
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.usefixtures("uncompiled")
+def test_segments_compute_what_their_ops_do_at_any_size():
+    codes = [code for seed in range(16) for code in random_sizes.check(seed, executor="inductor")]
+    assert sum("fused_" in code and "(sizes" in code for code in codes) > 10
+
+
+@pytest.mark.usefixtures("always_fusing")
+def test_kernels_are_not_compiled_again_for_each_size(monkeypatch, traces):
+    monkeypatch.setattr("tracesplit.fusion._MOST_KERNELS", 3)
+    monkeypatch.setattr("tracesplit.fusion.segments._kernels", kernels := {})
+    loss, counts = workloads.build("llama", small=True).loss, []
+    fast = fused(loss, budget="90%")
+    for shape in [(4, 40), (6, 64), (5, 50), (3, 61), (7, 33)]:
+        ids = torch.randint(512, shape)
+        peak = step_peak(fast, input_ids=ids, labels=ids)
+        split = tracesplit.last_split(fast)
+        assert peak <= split.peak_bytes
+        assert "fused_" in f"{split.forward_trace}{split.backward_trace}"
+        assert tracesplit.verify(fast, input_ids=ids, labels=ids)
+        counts.append(len(kernels))
+    assert len(traces()) == 2 and counts[1] == counts[-1]
 
 
 @pytest.mark.usefixtures("always_fusing")

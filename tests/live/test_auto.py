@@ -81,10 +81,10 @@ def test_a_value_that_keeps_changing_goes_live_within_ten_calls(traces):
     assert mode_of(fast) == "live" and len(traces()) <= 5
 
 
-def test_a_few_shapes_stay_traced(traces):
-    fast = tracesplit.compile(Chain(depth=2))
-    for count in [8, 16, 24] * 3 + [32, 8]:
-        fast(torch.randn(count, WIDTH))
+def test_a_few_values_stay_traced(traces):
+    fast = tracesplit.compile(lambda x, scale: x.sin() * scale)
+    for scale in [0.8, 1.6, 2.4] * 3 + [3.2, 0.8]:
+        fast(rand(8, WIDTH), scale)
         assert mode_of(fast) == "traced"
     assert len(traces()) == 4
 

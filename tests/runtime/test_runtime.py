@@ -271,7 +271,7 @@ def test_the_cache_evicts_and_warns_once(monkeypatch, traces):
     fast = tracesplit.compile(lambda x, step: x * step, mode="traced")
     with pytest.warns(UserWarning, match="step changed") as caught:
         for step in [*range(20), 19, 0]:
-            fast(rand(2), step)
+            fast(rand(2), step / 2)
     assert len(caught) == 1 and len(traces()) == 21
 
 

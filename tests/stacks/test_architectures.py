@@ -1,16 +1,20 @@
 """Thirty-odd transformers architectures: bit-identical, inside 60% of eager's measured peak."""
 
+import random
+
 import pytest
 import torch
 import transformers as hf
 
 import tracesplit
 from benchmarks.memory import peak_of
-from tests.oracles import assert_identical
+from tests.oracles import assert_identical, brief_search
 
 pytestmark = pytest.mark.slow
 
+WINDOW = 24
 SIZES = {
+    "sliding_window": WINDOW,
     **dict.fromkeys(("hidden_size", "d_model", "embedding_size"), 32),
     **dict.fromkeys(("intermediate_size", "ffn_dim", "d_ff", "moe_intermediate_size"), 64),
     **dict.fromkeys(("encoder_ffn_dim", "decoder_ffn_dim", "shared_expert_intermediate_size"), 64),
@@ -75,21 +79,65 @@ def small_config(name):
     return hf.AutoConfig.for_model(name, **{"decoder_start_token_id": 0} | wanted)
 
 
+def _step(model, run, batch):
+    torch.manual_seed(1)
+    model.zero_grad()
+    held = []
+    peak = peak_of(lambda: (held.append(run(**batch)), held[0].loss.backward()))
+    grads = [p.grad for p in model.parameters()]
+    return peak, (held[0].loss, held[0].logits, grads, torch.get_rng_state())
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_architecture(name):
     auto, make_batch = CASES[name]
     model, batch = auto.from_config(small_config(name)).train(), make_batch()
-
-    def step(run):
-        torch.manual_seed(1)
-        model.zero_grad()
-        held = []
-        peak = peak_of(lambda: (held.append(run(**batch)), held[0].loss.backward()))
-        grads = [p.grad for p in model.parameters()]
-        return peak, (held[0].loss, held[0].logits, grads, torch.get_rng_state())
-
-    eager_peak, expected = step(model)
+    eager_peak, expected = _step(model, model, batch)
     budget = int(0.6 * eager_peak)
-    peak, actual = step(tracesplit.compile(model, budget=budget))
+    peak, actual = _step(model, tracesplit.compile(model, budget=budget), batch)
     assert_identical(actual, expected)
     assert peak <= budget
+
+
+PINNING = {"swin"}
+IN_EVERY_RUN = {"mistral", "mixtral", "t5", "dinov2"}
+
+
+def _resized(name, batch, rng):
+    """A part of the batch. Text gets padding, and lengths on both sides of the sliding window."""
+    rows = rng.choice((1, 2, 3, 4, 4))
+    batch = {key: tensor[:rows] for key, tensor in batch.items()}
+    if "input_ids" in batch:
+        length = rng.choice((rows + 1, WINDOW, 32, *(rng.randint(2, 64) for _ in range(6))))
+        ids, mask = batch["input_ids"][:, :length].clone(), torch.ones(rows, length).long()
+        mask[1:, length // 2 :] = 0
+        is_pair = CASES[name][0] is hf.AutoModelForSeq2SeqLM
+        labels = batch["labels"][:, : rng.randint(2, 64) if is_pair else length].clone()
+        return {"input_ids": ids, "attention_mask": mask, "labels": labels}
+    if "input_values" in batch:
+        batch["input_values"] = batch["input_values"][:, : rng.randint(400, 800)].clone()
+    if "input_features" in batch:
+        batch["labels"] = batch["labels"][:, : rng.randint(2, 16)].clone()
+    if name in ("convnext", "swin", "dinov2"):
+        height, width = rng.randint(40, 64), rng.randint(40, 64)
+        batch["pixel_values"] = batch["pixel_values"][..., :height, :width].clone()
+    return batch
+
+
+@pytest.mark.parametrize(
+    "name", [n if n in IN_EVERY_RUN else pytest.param(n, marks=pytest.mark.sweep) for n in CASES]
+)
+def test_architecture_at_ten_sizes(name, traces, caplog):
+    auto, make_batch = CASES[name]
+    model, rng = auto.from_config(small_config(name)).train(), random.Random(0)
+    batches = [_resized(name, make_batch(), rng) for _ in range(10)]
+    peaks, expected = zip(*(_step(model, model, batch) for batch in batches), strict=True)
+    budget = int(0.8 * max(peaks))
+    fast = tracesplit.compile(model, budget=budget, mode="traced")
+    for batch, wanted in zip(batches, expected, strict=True):
+        with brief_search():
+            peak, actual = _step(model, fast, batch)
+        assert_identical(actual, wanted)
+        assert peak <= budget
+    assert ("pinned" in caplog.text or "symbolic" in caplog.text) == (name in PINNING)
+    assert len(traces()) < 8 or name in PINNING

@@ -12,8 +12,9 @@ import torch
 
 from tracesplit import _torch, kernels, live, pipeline
 from tracesplit.api import fallback
-from tracesplit.api.cached_trace import CachedTrace, Path, warn_once, warn_unbounded
+from tracesplit.api.cached_trace import CachedTrace, Path, PlainTrace, warn_once, warn_unbounded
 from tracesplit.api.fallback import kind_of
+from tracesplit.api.sized_trace import SizedTrace, Unfit
 from tracesplit.errors import (
     Irreversible,
     Overlapping,
@@ -23,9 +24,10 @@ from tracesplit.errors import (
 )
 from tracesplit.ir.modes import Diverged
 from tracesplit.options import Options
+from tracesplit.planner import Ladder
 from tracesplit.runtime import bridge
 from tracesplit.runtime.step import Step
-from tracesplit.tracer import LOCK, Call, active, ambient
+from tracesplit.tracer import LOCK, Call, History, active, ambient
 from tracesplit.tracer.origins import Origins
 
 MAX_TRACES = 64
@@ -54,6 +56,9 @@ class Cache:
         self.warned: set[Any] = set()
         self.fallback = fallback.Fallback(options)
         self.runner = live.Runner(options, functools.partial(warn_once, self.warned))
+        self.history = History()
+        self.granted = 0
+        """The largest limit that a share has come to."""
         self.times_traced = 0
         self.calls = 0
 
@@ -92,6 +97,7 @@ class Cache:
         self.fallback.latest_choice = fallback.size_of(call) if by_choice else math.inf
         result = self.runner.call(function, args, kwargs, cause)
         self.last = self.runner.last
+        self.granted = max(self.granted, self.runner.history.granted or 0)
         return result
 
     def run_traced(self, call: Call, state: Any) -> Any:
@@ -104,20 +110,23 @@ class Cache:
                 bound = trace.guard.check(call)
                 if isinstance(bound, int):
                     continue
-                if trace.wanted is not None:
-                    trace.switch(bound)
-                chain = trace.current
                 try:
+                    chain = trace.chain_for(bound, self.granted)
                     result = bridge.call(chain, bound)
+                except Unfit as cause:
+                    logger.info("sizes are no longer symbolic: %s", cause)
+                    self.history.takes_sizes = False
+                    self.traces = tuple(each for each in self.traces if each is not trace)
+                    continue
                 except Diverged as fork:
                     paths.append((*trace.expected[: fork.index], fork.actual))
                     continue
                 except Overlapping as error:
                     self.refuse(call, error)
                 if trace is not self.traces[0]:
-                    self.traces = (trace, *(e for e in self.traces if e is not trace))
+                    self.put_first(trace)
                 trace.uses += 1
-                self.last = chain.step
+                self.last, self.granted = chain.step, max(self.granted, chain.share)
                 return result
             if kernels.is_measuring():  # Called by a custom op, for a thread that holds the lock.
                 return call[2](*call[0], **call[1])
@@ -155,15 +164,21 @@ class Cache:
             raise _GoLive(cause, by_choice=True)
         logger.info("tracing %s: %s", getattr(call[2], "__qualname__", "a callable"), cause)
         try:
-            step = pipeline.prepare(call, self.options)
+            planned = pipeline.prepare(call, self.options, None, self.history, self.granted)
         except (RecordingFailed, TraceError) as error:
             failure = error.error if isinstance(error, RecordingFailed) else error
         else:
-            return self.keep(CachedTrace(step, call, self.options, self.warned), cause)
+            kind: Any = SizedTrace if isinstance(planned, Ladder) else PlainTrace
+            return self.keep(kind(planned, call, self.options, self.warned), cause)
         self.refuse(call, failure)
 
+    def put_first(self, trace: CachedTrace) -> None:
+        self.traces = (trace, *(each for each in self.traces if each is not trace))
+
     def keep(self, trace: CachedTrace, cause: str) -> None:
-        self.traces = (trace, *self.traces[: MAX_TRACES - 1])
+        self.traces = self.traces[: MAX_TRACES - 1]
+        self.put_first(trace)
+        self.history.add(trace.program)
         self.times_traced += 1
         is_frequent = self.times_traced > MAX_TRACES or 2 * self.times_traced > self.calls
         if self.times_traced > _RETRACES_BEFORE_WARNING and is_frequent:
@@ -171,8 +186,8 @@ class Cache:
                 self.warned,
                 "retracing",
                 f"Traced {self.times_traced} times in {self.calls} calls, most recently because "
-                f"{cause}. Pad inputs to a few shapes, pass changing numbers as tensors, and keep "
-                ".item() and changing state outside the compiled function.",
+                f"{cause}. Pass changing numbers as tensors, and keep .item() and changing state "
+                "outside the compiled function. The log names any line that pins a size.",
             )
 
     def cause(self, call: Call, paths: list[Path]) -> str:

@@ -1,11 +1,13 @@
 """One trace of a compiled callable, with a plan for each kind of backward that it has met."""
 
+import abc
 import warnings
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 from tracesplit import pipeline
-from tracesplit.api import fallback
+from tracesplit.api.fallback import LiveOutlook
 from tracesplit.errors import (
     BudgetError,
     RecordingFailed,
@@ -13,42 +15,31 @@ from tracesplit.errors import (
 from tracesplit.options import Options, format_bytes
 from tracesplit.runtime.chain import Chain
 from tracesplit.runtime.step import Step
-from tracesplit.tracer import LOCK, Call, Cotangents
+from tracesplit.tracer import LOCK, Call, Cotangents, Program
 
 Path = tuple[str, ...]
 """The tensor values that a call was seen to have, in the order in which Python reads them."""
 
 
-class CachedTrace:
-    def __init__(self, step: Step, call: Call, options: Options, warned: set[Any]) -> None:
-        self.uses, self.outlook = 0, fallback.LiveOutlook(step, call)
-        self.program = step.program
-        self.guard = step.convention.guard
-        self.branches = step.convention.branches
+class CachedTrace(abc.ABC):
+    def __init__(
+        self, program: Program, outlook: LiveOutlook, options: Options, warned: set[Any]
+    ) -> None:
+        self.uses, self.outlook, self.program, self.options = 0, outlook, program, options
+        self.guard = program.convention.guard
+        self.branches = program.convention.branches
         self.expected: Path = tuple(branch.expected for branch in self.branches)
-        self.options = options
         self.listener: Any = _Listener(weakref.ref(self), options, warned)
-        self.chains = {step.cotangents: Chain(step, self.listener)}
-        self.current = self.chains[step.cotangents]
         self.wanted: Cotangents | None = None
+        """The cotangents that the last backward brought, if they were not planned for."""
+        self.has_unbounded_backward = False
 
-    def switch(self, bound: list[Any]) -> None:
-        """Takes up the plan for the cotangents that the last backward brought."""
-        with LOCK:
-            wanted, self.wanted = self.wanted, None
-            if wanted is None:
-                return
-            if wanted not in self.chains:
-                try:
-                    step = pipeline.replan(self.program, wanted, bound, self.options)
-                    self.chains[wanted] = Chain(step, self.listener)
-                except BudgetError:
-                    if _subset(wanted) != _subset(self.current.step.cotangents):
-                        raise
-                    self.chains[wanted] = self.current
-                except RecordingFailed:
-                    self.chains[wanted] = self.current  # Its backward cannot be traced again.
-            self.current = self.chains[wanted]
+    @abc.abstractmethod
+    def chain_for(self, bound: list[Any], granted: int) -> Chain:
+        """`granted` is the largest limit that a share has come to."""
+
+    @abc.abstractmethod
+    def known_chains(self) -> Iterable[Chain]: ...
 
     def contradicts(self, paths: list[Path]) -> bool:
         expected = self.expected
@@ -56,6 +47,42 @@ class CachedTrace:
             expected[: len(seen) - 1] == seen[:-1] and expected[: len(seen)] != seen
             for seen in paths
         )
+
+
+class PlainTrace(CachedTrace):
+    """For one size."""
+
+    def __init__(self, step: Step, call: Call, options: Options, warned: set[Any]) -> None:
+        super().__init__(
+            step.program, LiveOutlook(step.program, step.choice, call), options, warned
+        )
+        self.current = Chain(step, self.listener)
+        self.chains = {step.cotangents: self.current}
+
+    def known_chains(self) -> Iterable[Chain]:
+        return self.chains.values()
+
+    def chain_for(self, bound: list[Any], granted: int) -> Chain:
+        if self.wanted is not None:
+            with LOCK:
+                self.switch(bound, granted)
+        return self.current
+
+    def switch(self, bound: list[Any], granted: int) -> None:
+        wanted, self.wanted = self.wanted, None
+        if wanted is None:
+            return
+        if wanted not in self.chains:
+            try:
+                step = pipeline.replan(self.program, wanted, bound, self.options, granted)
+                self.chains[wanted] = Chain(step, self.listener)
+            except BudgetError:
+                if subset(wanted) != subset(self.current.step.cotangents):
+                    raise
+                self.chains[wanted] = self.current
+            except RecordingFailed:
+                self.chains[wanted] = self.current  # Its backward cannot be traced again.
+        self.current = self.chains[wanted]
 
 
 class _Listener:
@@ -68,21 +95,23 @@ class _Listener:
         if (trace := self.trace()) is not None:
             trace.wanted = cotangents
         limit = step.choice.limit("peak")
-        is_other = _subset(cotangents) != _subset(step.cotangents)
+        is_other = subset(cotangents) != subset(step.cotangents)
         if limit is not None and (is_other or peak > limit):
             cause = "from other outputs" if is_other else "with other strides in its cotangents"
             warn_once(
                 self.warned,
-                _subset(cotangents),
+                subset(cotangents),
                 f"Backward ran {cause} than planned, and may exceed the budget this once: about "
                 f"{format_bytes(peak)} for {format_bytes(limit)}. Later calls plan for it.",
             )
 
     def unbounded(self, cause: str) -> None:
+        if (trace := self.trace()) is not None:
+            trace.has_unbounded_backward = True
         warn_unbounded(self.warned, cause)
 
 
-def _subset(cotangents: Cotangents) -> tuple[bool, ...]:
+def subset(cotangents: Cotangents) -> tuple[bool, ...]:
     return tuple(cotangent is not None for cotangent in cotangents)
 
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from tracesplit import _torch, costs, partitioner
 from tracesplit._torch import pytree
 from tracesplit.options import Options
-from tracesplit.runtime.step import Step
-from tracesplit.tracer import Call
+from tracesplit.planner import Choice
+from tracesplit.tracer import Call, Program
 
 _MOST_UNUSED = 4
 """With this many traces that no later call has used, the next miss runs live."""
@@ -36,21 +36,21 @@ def size_of(call: Call) -> int:
 class LiveOutlook:
     """What a trace says about running such a call live."""
 
-    def __init__(self, step: Step, call: Call) -> None:
-        self.step, self.size = step, size_of(call)
+    def __init__(self, program: Program, choice: Choice, call: Call) -> None:
+        self.kept, self.choice, self.size = program.kept_by_live, choice, size_of(call)
 
     @cached_property
     def floor(self) -> int:
         """The smallest peak without a trace's rewrites, and with all that it would keep."""
-        choice, inside = self.step.choice, self.step.program.kept_by_live
+        choice, inside = self.choice, self.kept
         priced = costs.with_overrides(choice.eager.priced, choice.options.save, ())
         opaque = {priced.number[value] for value in inside if value in priced.number}
         problem = priced.problem.pinning(lambda task: not opaque.isdisjoint(task.writes))
         return (partitioner.best_plan(problem, 0) or choice.eager.plan).peak
 
     def fits(self, options: Options, size: int) -> bool:
-        choice, budget = self.step.choice, options.budget
-        if options.saved_budget is not None and self.step.program.kept_by_live:
+        choice, budget = self.choice, options.budget
+        if options.saved_budget is not None and self.kept:
             return False
         if budget is None or budget == "min":
             return budget is None or choice.chosen.priced is choice.versions[0]

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar, cast, overload
 
 import torch
 from torch import nn
@@ -13,6 +13,7 @@ from tracesplit.api.results import LiveSplit, Split
 from tracesplit.errors import TraceError, as_original_error, is_out_of_memory
 from tracesplit.live import Summary
 from tracesplit.options import Options
+from tracesplit.runtime.step import Step
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 
@@ -84,7 +85,7 @@ def split(
     function = plain.forward if is_bare else plain
     call = tuple(args), dict(kwargs or {}), function
     with torch.inference_mode(False), as_original_error():
-        return Split(pipeline.prepare(call, parsed, _resolved(device)), function)
+        return Split(cast(Step, pipeline.prepare(call, parsed, _resolved(device))), function)
 
 
 def last_split(compiled: Callable[..., Any]) -> Split | None:
@@ -94,7 +95,7 @@ def last_split(compiled: Callable[..., Any]) -> Split | None:
         return None
     if cache.last not in cache.splits:
         last = cache.last
-        steps = {chain.step for trace in cache.traces for chain in trace.chains.values()}
+        steps = {chain.step for trace in cache.traces for chain in trace.known_chains()}
         cache.splits = {step: each for step, each in cache.splits.items() if step in steps}
         cache.splits[last] = LiveSplit(last) if isinstance(last, Summary) else Split(last, function)
     return cache.splits[cache.last]

@@ -9,6 +9,7 @@ from tracesplit.errors import TraceError
 from tracesplit.ir import Trace
 from tracesplit.live import Summary
 from tracesplit.options import format_bytes
+from tracesplit.planner import Choice
 from tracesplit.reconstructor import Saved
 from tracesplit.report import Report, progress
 from tracesplit.report.facts import facts_of
@@ -31,9 +32,16 @@ class Split:
     mode = "traced"
 
     def __init__(self, step: Step, function: Callable[..., Any]) -> None:
-        self._step = step
+        self._planned = step
         self._function = function
-        self._choice = step.choice
+
+    @property
+    def _step(self) -> Step:
+        return self._planned.settled
+
+    @property
+    def _choice(self) -> Choice:
+        return self._step.choice
 
     def forward(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Saved]:
         """The outputs, without gradient history, and the pytree of what backward reads."""
@@ -53,11 +61,11 @@ class Split:
 
     @property
     def peak_bytes(self) -> int:
-        return self._choice.chosen.plan.peak
+        return self._planned.peak
 
     @property
     def eager_peak_bytes(self) -> int:
-        return self._choice.eager.plan.peak
+        return self._planned.eager_peak
 
     @property
     def min_peak_bytes(self) -> int:
@@ -110,7 +118,7 @@ class LiveSplit(Split):
         self._summary = summary
 
     @property
-    def _step(self) -> Step:  # type: ignore[override]
+    def _step(self) -> Step:
         raise TraceError(f"This call ran live, so it has no trace. {self._summary.cause}")
 
     @property

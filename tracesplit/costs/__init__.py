@@ -4,16 +4,20 @@ Sizes are the allocator's. Times and workspace are what `kernels` knows at that 
 runs an op.
 """
 
+from tracesplit.costs.formulas import UNMEASURED, Formulas
 from tracesplit.costs.overrides import check_patterns, overridden, with_overrides
-from tracesplit.costs.pricing import PricedTrace, all_ops, price, priced_as_eager, resumed
+from tracesplit.costs.pricing import PricedTrace, all_ops, price, priced_as_eager, resized, resumed
 
 __all__ = [
+    "UNMEASURED",
+    "Formulas",
     "PricedTrace",
     "all_ops",
     "check_patterns",
     "overridden",
     "price",
     "priced_as_eager",
+    "resized",
     "resumed",
     "with_overrides",
 ]

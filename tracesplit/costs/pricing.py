@@ -2,15 +2,17 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
+from tracesplit.costs.formulas import Costs
 from tracesplit.costs.loops import loop_cost
 from tracesplit.ir import Joint, Op, Value, dataflow, primitives
 from tracesplit.ir.loops import Loop, unrolled
 from tracesplit.ir.randomness import GENERATOR_STATE, takes_generator
+from tracesplit.ir.resizing import Resizer
 from tracesplit.kernels import Cost, devices_of, size_on
 from tracesplit.kernels.devices import CPU
 from tracesplit.kernels.estimates import copy_time, estimate
@@ -45,7 +47,7 @@ def all_ops(joint: Joint) -> tuple[Op, ...]:
 def _costs(
     ops: Sequence[Op],
     devices: Collection[torch.device],
-    of_kernels: Callable[[Sequence[Op]], list[Cost]],
+    of_kernels: Costs,
 ) -> list[Cost]:
     inner = list(unrolled(ops))
     costs = dict(zip(inner, of_kernels(inner), strict=True))
@@ -66,12 +68,14 @@ def _estimates(ops: Sequence[Op]) -> list[Cost]:
     return [by_work[op.work] for op in ops]
 
 
-def price(joint: Joint, lasting: Mapping[torch.device, int] | None = None) -> PricedTrace:
+def price(
+    joint: Joint, lasting: Mapping[torch.device, int] | None = None, of_kernels: Costs = costs_of
+) -> PricedTrace:
     """`lasting` are the bytes that planning has taken from each device for good."""
     devices, ops = devices_of(joint.ops), all_ops(joint)
     values = tuple(dict.fromkeys(value for op in ops for value in op.defines))
     number = {value: i for i, value in enumerate(values)}
-    costs = tuple(_costs(ops, devices, costs_of))
+    costs = tuple(_costs(ops, devices, of_kernels))
     unsaved = set(joint.inputs) - joint.protected
 
     def numbers(items: Collection[Value]) -> tuple[int, ...]:
@@ -141,9 +145,11 @@ def price(joint: Joint, lasting: Mapping[torch.device, int] | None = None) -> Pr
     return PricedTrace(joint, problem, ops, costs, values, number)
 
 
-def priced_as_eager(joint: Joint, lasting: Mapping[torch.device, int]) -> PricedTrace:
+def priced_as_eager(
+    joint: Joint, lasting: Mapping[torch.device, int], of_kernels: Costs = costs_of
+) -> PricedTrace:
     """Eager changes inputs where they are, so the trace's copies of them take no room."""
-    priced, inputs = price(joint, lasting), set(joint.inputs)
+    priced, inputs = price(joint, lasting, of_kernels), set(joint.inputs)
     sizes, copies = list(priced.problem.sizes), set()
     for op in joint.forward:
         if op.target is primitives.copy_storage and op.reads[0] in inputs:
@@ -152,6 +158,17 @@ def priced_as_eager(joint: Joint, lasting: Mapping[torch.device, int]) -> Priced
     for value in copies:
         sizes[priced.number[value]] = 0
     return priced.with_problem(dataclasses.replace(priced.problem, sizes=tuple(sizes)))
+
+
+def resized(priced: PricedTrace, resizer: Resizer) -> PricedTrace:
+    """At plain sizes. Each time changes as its estimate does."""
+    priced = resizer(priced)
+    nominal = _costs(priced.ops, devices_of(priced.joint.ops), _estimates)
+    tasks = (
+        task._replace(time=task.time * cost.time / (task.nominal_time or 1), nominal_time=cost.time)
+        for task, cost in zip(priced.problem.tasks, nominal, strict=True)
+    )
+    return priced.with_problem(dataclasses.replace(priced.problem, tasks=tuple(tasks)))
 
 
 def resumed(priced: PricedTrace, available: Collection[Value]) -> PricedTrace:

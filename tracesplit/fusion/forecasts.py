@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from tracesplit.ir import Op
+from tracesplit.ir.sizes import largest
 from tracesplit.partitioner import Problem, Schedule, simulate
 from tracesplit.reconstructor import Passes
 
@@ -13,8 +14,10 @@ class Forecast(NamedTuple):
     seconds: float
 
 
-def forecasts_of(passes: Passes, problem: Problem, schedule: Schedule) -> dict[Op, Forecast]:
-    """For the first op of each task."""
+def forecasts_of(
+    passes: Passes, problem: Problem, schedule: Schedule, timed: Problem
+) -> dict[Op, Forecast]:
+    """For the first op of each task. `timed` is the problem at the sizes of this call."""
     simulations = [simulate(part, schedule) for part in problem.by_pool or [problem]]
 
     def live_bytes(position: int) -> int:
@@ -25,9 +28,9 @@ def forecasts_of(passes: Passes, problem: Problem, schedule: Schedule) -> dict[O
             moved = {new for old, new in task.reuses if (position, old) in simulation.reused}
             made = sum(part.sizes[storage] for storage in task.writes if storage not in moved)
             live.append(simulation.memory[position] - task.workspace - made)
-        return max(live)
+        return largest(*live)
 
     return {
-        op: Forecast(live_bytes(position), problem.tasks[schedule.order[position]].time)
+        op: Forecast(live_bytes(position), timed.tasks[schedule.order[position]].time)
         for position, op in enumerate(passes.starts)
     }

@@ -16,8 +16,8 @@ def onednn_matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Te
     return _torch.onednn_linear(left, right.t(), bias)
 
 
-def alternative(op: Op, room: int) -> Op | None:
-    """The op as a call of oneDNN, if it can be one and is likely to fit in `room` more bytes."""
+def alternative(op: Op) -> Op | None:
+    """The op as a call of oneDNN, if it can be one."""
     if op.target not in (aten.mm.default, aten.addmm.default) or op.kwargs or op.has_modes:
         return None
     *bias, left, right = op.operands
@@ -27,10 +27,14 @@ def alternative(op: Op, room: int) -> Op | None:
         and all(view.layout.shape == result.shape[1:] for view in bias)
         and _is_contiguous(result)
     )
-    copied = 0 if _is_contiguous(left.layout) else left.layout.span
-    if not is_plain or copied + _BUFFERS * torch.get_num_threads() > room or not _is_available():
+    if not is_plain or not _is_available():
         return None
     return op.replace(target=onednn_matmul, args=(left, right, *bias))
+
+
+def most_workspace(op: Op) -> int:
+    left = op.operands[0].layout
+    return (0 if _is_contiguous(left) else left.span) + _BUFFERS * torch.get_num_threads()
 
 
 def _is_plain(layout: Layout) -> bool:

@@ -17,6 +17,8 @@ from tracesplit.ir.dataflow import producers
 from tracesplit.ir.interpreter import pairs
 from tracesplit.ir.nodes import signature
 from tracesplit.ir.operators import family
+from tracesplit.ir.resizing import Resizer
+from tracesplit.ir.sizes import Size, symbol
 from tracesplit.ir.trees import map_arguments
 
 aten = torch.ops.aten
@@ -115,16 +117,17 @@ class Segment:
         layouts = tuple((value.layout, value in self.results) for value in made)
         return tuple(map(signature, self.pure)), wiring, layouts
 
-    def compute(self, *tensors: Tensor) -> list[Tensor]:
-        """Each result as its storage's elements in order."""
-        given = dict(zip(self.operands, tensors, strict=True))
+    def compute(self, sizes: Sequence[int], tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Each result as its storage's elements in order. `sizes` are for the trace's symbols."""
+        given, sized = dict(zip(self.operands, tensors, strict=True)), Resizer(sizes)
         flat: dict[Value, Tensor] = {}
 
         def read(view: View) -> Tensor:
-            return given[view] if view in given else viewed(flat[view.value], view)
+            return given[view] if view in given else viewed(flat[view.value], view, sized)
 
         for whole, op in zip(map(_bare, self.ops), self.pure, strict=True):
-            returned, updated = _call(op, *map_arguments(read, op.args, op.kwargs, View))
+            args, kwargs = map_arguments(sized, op.args, op.kwargs, Size)
+            returned, updated = _call(op, *map_arguments(read, args, kwargs, View))
             for value, tensor in pairs(op.results, returned):
                 flat[value] = flattened(tensor, value.layout)
             for (_, new), view, tensor in zip(op.writes, _written(whole), updated, strict=False):
@@ -144,29 +147,37 @@ def _call(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Seq
     return None, [getattr(aten, family(op))(*args, **kwargs)]
 
 
-def kernel_op(segment: Segment) -> Op | None:
-    """One op for the segment, or None if Inductor cannot compile it."""
-    if segment.key not in _kernels:
-        _kernels[segment.key] = _compiled(segment)
-    if (kernel := _kernels[segment.key]) is None:
+def kernel_op(segment: Segment, traced: Sequence[int]) -> Op | None:
+    """One op for the segment, or None if Inductor cannot compile it.
+
+    `traced` are the first values of the trace's symbols. The kernel takes others as an argument.
+    """
+    key = Resizer(traced, keeps_formulas=True)(segment.key), tuple(traced)
+    if key not in _kernels:
+        _kernels[key] = _compiled(segment, traced)
+    if (kernel := _kernels[key]) is None:
         return None
-    return Op(kernel, segment.operands, results=segment.results, origin=segment.ops[0].origin)
+    sizes = [symbol(number, value) for number, value in enumerate(traced)]
+    args = (sizes, [value.layout[:2] for value in segment.results], *segment.operands)
+    return Op(kernel, args, results=segment.results, origin=segment.ops[0].origin)
 
 
-def _compiled(segment: Segment) -> Callable[..., Any] | None:
+def _compiled(segment: Segment, traced: Sequence[int]) -> Callable[..., Any] | None:
     names = list(dict.fromkeys(family(op).strip("_") for op in segment.pure))
+
+    def operands(sizes: Sequence[int]) -> list[Any]:
+        return Resizer(sizes)([view.layout[:4] for view in segment.operands])
+
     try:
-        run = _torch.inductor(segment.compute, [view.layout[:4] for view in segment.operands])
+        run, accepts = _torch.inductor(segment.compute, operands, traced)
     except Exception:
         logger.warning("Inductor failed on %s, which will run unfused.", names, exc_info=True)
         return None
-    layouts = [value.layout[:2] for value in segment.results]
 
-    def kernel(*tensors: Tensor) -> list[Tensor]:
-        return [
-            flat.as_strided(*layout) for flat, layout in zip(run(*tensors), layouts, strict=True)
-        ]
+    def kernel(sizes: Sequence[int], layouts: Sequence[Any], *tensors: Tensor) -> list[Tensor]:
+        pairs = zip(run(*sizes, *tensors), layouts, strict=True)
+        return [flat.as_strided(*layout) for flat, layout in pairs]
 
     kernel.__name__ = f"fused_{len(_kernels)}_{'_'.join(names[:4])}"
-    kernel.is_compiled = True  # type: ignore[attr-defined]
+    vars(kernel).update(is_compiled=True, accepts=accepts)
     return kernel

@@ -76,8 +76,9 @@ def run(
             is_spent = old in dead and old not in known
             env[new] = env[old] if is_spent else primitives.copy_storage(env[old])
         returned = call(op.reading(dict(op.writes)) if op.writes else op, env, rng)
-        env.update((v, primitives.conformed(t, v.layout)) for v, t in pairs(op.results, returned))
-        del returned
+        made = pairs(op.results, returned)
+        env.update((value, primitives.conformed(t, value.layout.plain)) for value, t in made)
+        del returned, made
         for value in dead:
             env.pop(value, None)
     return {value: env[value] for value in keep}

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +25,11 @@ class Layout(NamedTuple):
     def contiguous(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> "Layout":
         stride = tuple(math.prod(max(n, 1) for n in shape[i + 1 :]) for i in range(len(shape)))
         return Layout(shape, stride, dtype, device)
+
+    @property
+    def plain(self) -> "Layout":
+        """With each formula's value in its place."""
+        return self._replace(shape=tuple(map(int, self.shape)), stride=tuple(map(int, self.stride)))
 
     @property
     def numel(self) -> int:
@@ -59,7 +65,7 @@ class Layout(NamedTuple):
 def _is_dense(shape: tuple[int, ...], stride: tuple[int, ...]) -> bool:
     expected = 1
     for step, n in sorted(zip(stride, shape, strict=True)):
-        if n > 1 and step != expected:
+        if n not in (0, 1) and step != expected:
             return False
         expected *= n
     return True
@@ -74,6 +80,21 @@ def _span(shape: tuple[int, ...], stride: tuple[int, ...]) -> int:
 def _shared_layout(shape: torch.Size, *rest: Any) -> Layout:
     """A long trace has few distinct layouts, and holds each once."""
     return Layout(tuple(shape), *rest)
+
+
+def strides_like(
+    real: Layout, shape: tuple[int, ...], unexplained: Callable[[int], int]
+) -> tuple[int, ...]:
+    """The formulas for a tensor's strides, given those for its shape.
+
+    A stride is that of the next inner dimension times its size, or else what `unexplained` gives.
+    """
+    stride, known = list(real.stride), {0: 0, 1: 1}
+    for dim in sorted(range(len(shape)), key=lambda d: (real.stride[d], real.shape[d] > 1, -d)):
+        step = real.stride[dim]
+        stride[dim] = known[step] = known[step] if step in known else unexplained(dim)
+        known.setdefault(step * real.shape[dim], stride[dim] * shape[dim])
+    return tuple(stride)
 
 
 def dense_like(layout: Layout, shape: tuple[int, ...]) -> Layout:

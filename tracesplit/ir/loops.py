@@ -18,7 +18,7 @@ class Sweep(NamedTuple):
 class Loop:
     """The target of such an op. The printer writes it out as a function.
 
-    Chunks of another length, such as the last, have a sweep of their own, so all shapes are static.
+    Chunks of another length, such as the last, have a sweep of their own.
     """
 
     parameters: tuple[Value, ...]

@@ -8,7 +8,7 @@ import re
 _RESERVED = frozenset(
     {*keyword.kwlist, *dir(builtins)}
     | {"aten", "torch", "ts", "ops", "const", "rng", "inputs", "saved", "cotangents", "grads"}
-    | {"chunk"}
+    | {"chunk", "sizes"}
 )
 
 
@@ -31,7 +31,8 @@ class Names:
 @functools.lru_cache(maxsize=1024)
 def _stem(hint: str) -> str:
     stem = re.sub(r"[^A-Za-z0-9]+", "_", hint).strip("_")
-    return stem if stem[:1].isalpha() else f"t{stem}"
+    is_formula = re.fullmatch("[sn][0-9]+", stem)
+    return stem if stem[:1].isalpha() and not is_formula else f"t{stem}"
 
 
 def one_line(text: str) -> str:

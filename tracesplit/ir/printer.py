@@ -20,6 +20,7 @@ from tracesplit.ir.loops import Loop
 from tracesplit.ir.modes import expanded
 from tracesplit.ir.names import one_line
 from tracesplit.ir.nodes import Op, Origin, Value, Variable, View, rebased
+from tracesplit.ir.sizes import Size
 from tracesplit.ir.trees import leaves
 
 _LITERALS = (int, bool, str, type(None), torch.dtype, torch.layout, torch.memory_format)
@@ -38,17 +39,22 @@ def print_function(
     variables: Sequence[Variable],
     ops: Sequence[Op],
     returns: Sequence[Sequence[Value]],
+    symbols: Sequence[str] = (),
 ) -> Listing:
-    printer = _Printer()
+    printer = _Printer(symbols)
     printer.header(name, parameters, variables)
     printer.body(ops, returns)
+    printer.formulas_after(0)
     for loop, loop_name in printer.loops.items():
         printer.loop(loop, loop_name)
     return Listing("\n".join(printer.lines) + "\n", printer.namespace)
 
 
 class _Printer:
-    def __init__(self) -> None:
+    def __init__(self, symbols: Sequence[str]) -> None:
+        self.symbols, self.leading = symbols, ["sizes"] * bool(symbols)
+        self.formulas: dict[Size, str] = {}
+        """Those that the function which is being printed uses, with their names."""
         self.lines: list[str] = []
         self.namespace: dict[str, Any] = {"torch": torch}
         self.constants: dict[Any, str] = {}
@@ -68,7 +74,7 @@ class _Printer:
         parameters: Mapping[str, Sequence[Value]],
         variables: Sequence[Variable],
     ) -> None:
-        arguments = [*parameters, *(variable.name for variable in variables)]
+        arguments = [*self.leading, *parameters, *(variable.name for variable in variables)]
         self.lines.append(f"def {function}({', '.join(arguments)}):")
         for name, values in parameters.items():
             if values:
@@ -84,17 +90,25 @@ class _Printer:
             self.emit(f"return {', '.join(self.expression(list(v)) for v in returns)}")
 
     def loop(self, loop: Loop, name: str) -> None:
-        self.lines += ["", "", f"def {name}({', '.join(value.name for value in loop.parameters)}):"]
-        self.origin = Origin()
+        arguments = [*self.leading, *(value.name for value in loop.parameters)]
+        self.lines += ["", "", f"def {name}({', '.join(arguments)}):"]
+        self.origin, header = Origin(), len(self.lines) - 1
         outer = {*loop.parameters, *(value for op in loop.setup for value in op.defines)}
         self.block(loop.setup, outer)
         for sweep in loop.sweeps:
-            self.emit(f"for chunk in range({sweep.count}):")
+            self.emit(f"for chunk in range({self.expression(sweep.count)}):")
             self.depth += 1
             self.block(sweep.ops, outer)
             self.depth -= 1
         self.block(loop.finish, loop.results)
         self.emit(f"return {self.expression(list(loop.results))}")
+        self.formulas_after(header)
+
+    def formulas_after(self, header: int) -> None:
+        lines = [f"s{i} = sizes[{i}]  # {one_line(name)}" for i, name in enumerate(self.symbols)]
+        lines += [f"{name} = {size}" for size, name in self.formulas.items() if name != size.text]
+        self.lines[header + 1 : header + 1] = [f"    {line}" for line in lines]
+        self.formulas = {}
 
     def block(self, ops: Sequence[Op], kept: Collection[Value]) -> None:
         for op, following, dead in itertools.zip_longest(ops, ops[1:], dead_after(ops, kept)):
@@ -115,6 +129,9 @@ class _Printer:
             self.emit(f"{new.name} = {self.view(View(old, new.layout))}")
         self.written = dict(op.writes)
         target, args = expanded(op)
+        if isinstance(op.target, Loop):
+            at = args.index(op.target) + 1 if target is not op.target else 0
+            args = (*args[:at], *map(Variable, self.leading), *args[at:])
         call = f"{self.callable(target)}({self.arguments(args, op.kwargs)})"
         if leaves(op.results, Value):
             call = f"{_pattern(op.results)} = {call}"
@@ -135,6 +152,11 @@ class _Printer:
             return self.view(rebased(item, self.written))
         if isinstance(item, Value | Variable):
             return item.name
+        if type(item) is Size:
+            name = item.text if item.text.isidentifier() else f"n{len(self.formulas)}"
+            return self.formulas.setdefault(item, name)
+        if type(item) is Layout and item != item.plain:
+            return f"{self.callable(Layout)}({self.arguments(item, {})})"
         if type(item) in _LITERALS or (type(item) is float and math.isfinite(item)):
             return repr(item)
         if type(item) is float:
@@ -176,7 +198,8 @@ class _Printer:
             return name
         same_elements = layout[2:] == base[2:]
         if not same_elements or view.offset or view.step:
-            moving = Variable(f"{view.offset} + {view.step} * chunk".removeprefix("0 + "))
+            offset, step = map(self.expression, (view.offset, view.step))
+            moving = Variable(f"{offset} + {step} * chunk".removeprefix("0 + "))
             args: tuple[Any, ...] = (*layout[:2], moving if view.step else view.offset)
             if not same_elements or layout.conj or layout.neg:
                 args += (layout.dtype, layout.conj, layout.neg)
@@ -187,8 +210,8 @@ class _Printer:
         if len(base.shape) == 2 and layout[:2] == (base.shape[::-1], base.stride[::-1]):
             return f"{name}.t()"
         if layout.numel == base.numel and _is_plain(layout) and _is_plain(base):
-            return f"{name}.view({', '.join(map(str, layout.shape))})"
-        return f"{name}.as_strided({layout.shape}, {layout.stride})"
+            return f"{name}.view({self.arguments(layout.shape, {})})"
+        return f"{name}.as_strided({self.arguments(layout[:2], {})})"
 
 
 def _hands_over(op: Op | None) -> bool:

@@ -19,9 +19,13 @@ class Trace:
     variables: tuple[Variable, ...]
     ops: tuple[Op, ...]
     returns: tuple[tuple[Value, ...], ...] = ()
+    symbols: tuple[str, ...] = ()
+    """What each stands for. If there are any, their values are the first argument."""
 
     def listing(self) -> Listing:
-        return print_function(self.name, self.parameters, self.variables, self.ops, self.returns)
+        return print_function(
+            self.name, self.parameters, self.variables, self.ops, self.returns, self.symbols
+        )
 
     @cached_property
     def function(self) -> Callable[..., Any]:

@@ -9,6 +9,7 @@ import torch
 from tracesplit import _torch
 from tracesplit.ir import Layout, Op, primitives
 from tracesplit.ir.operators import family, is_pointwise
+from tracesplit.ir.sizes import largest, surely_at_most
 from tracesplit.kernels.devices import devices_of, is_accelerator, rounded
 from tracesplit.kernels.facts import Cost
 
@@ -61,6 +62,7 @@ _FLOPS: dict[str, Callable[[Op], float]] = {
     "convolution_backward": _convolution_backward,
 }
 BLAS_WORDS = ("mm", "mv", "dot", "linalg", "convolution", "attention")
+_STEADY_WORDS = ("_norm", "softmax", "scaled_dot_product", "pool", "dropout", "masked_fill")
 _WIDENING = frozenset({"sum", "mean", "prod", "cumsum"})
 _NO_WORKSPACE = frozenset(
     {"sum", "mean", "cat", "clone", "copy_", "_to_copy", "embedding", "embedding_dense_backward"}
@@ -131,34 +133,50 @@ def generous_workspace(op: Op) -> int:
     on_host = not is_accelerator(devices_of([op])[0])
     every = [*layouts, *(value.layout for value in op.defines)]
     if on_host and name in ("convolution", "convolution_backward"):
-        return max(workspace, sum(map(_blocked_bytes, every)) * 3 // 2) + _unfolded_bytes(op)
+        return largest(workspace, sum(map(_blocked_bytes, every)) * 3 // 2) + _unfolded_bytes(op)
     if is_pointwise(op) and not name.startswith("gelu"):
         return workspace
     if on_host and name.endswith(("mm", "sum", "mean")):  # They add up 16 bits in float32.
         workspace += sum(4 * each.numel for each in every if each.dtype.itemsize == 2)
     if name in _FLOPS:
         return workspace
-    if on_host and "scaled_dot_product" in name:
-        rows, columns = (layout.shape[-2] for layout in layouts["backward" in name :][:2])
-        workspace += 8 * torch.get_num_threads() * min(rows, _TILE[0]) * min(columns, _TILE[1])
+    workspace += attention_tiles(op)
     for layout in layouts:  # Most kernels copy these, and some copy their result back.
         is_contiguous = layout.addresses_like(Layout.contiguous(layout.shape, *layout[2:4]))
         workspace += 0 if is_contiguous or not layout.is_dense else 2 * layout.span
     return workspace
 
 
+def attention_tiles(op: Op) -> int:
+    if "scaled_dot_product" not in op.name or is_accelerator(devices_of([op])[0]):
+        return 0
+    rows, columns = (view.layout.shape[-2] for view in op.operands["backward" in op.name :][:2])
+    rows, columns = (-largest(-n, -most) for n, most in zip((rows, columns), _TILE, strict=True))
+    return 8 * torch.get_num_threads() * rows * columns
+
+
+def is_steady(op: Op) -> bool:
+    """Whether its workspace grows no faster than its operands, and so can be scaled."""
+    name, is_wide = family(op), all(view.layout.dtype.itemsize != 2 for view in op.operands)
+    if name.endswith(("mm", "sum", "mean")):
+        return is_wide and (name.endswith("mm") or not is_accelerator(devices_of([op])[0]))
+    is_plain = is_pointwise(op) or name in _NO_WORKSPACE or f"{name}_" in _NO_WORKSPACE
+    is_own = not isinstance(op.target, _torch.OpOverload)
+    return is_plain or is_own or any(word in name for word in _STEADY_WORDS)
+
+
 def _blocked_bytes(layout: Layout) -> int:
     """oneDNN pads the channels."""
     channels = layout.shape[1] if len(layout.shape) > 1 else 0
-    padding = -channels % _CHANNEL_BLOCK / channels if channels else 0
-    return int(layout.numel * layout.dtype.itemsize * (1 + padding))
+    padding = layout.numel // channels * (-channels % _CHANNEL_BLOCK) if channels else 0
+    return (layout.numel + padding) * layout.dtype.itemsize
 
 
 def _unfolded_bytes(op: Op) -> int:
     """Without oneDNN, which torch skips for one small sample, the input becomes columns."""
     is_backward = "backward" in op.name
     x, weight = (view.layout for view in op.operands[is_backward : is_backward + 2])
-    is_small = x.shape[0] == 1 and math.prod(x.shape[:4]) <= _SMALL_SAMPLE
+    is_small = x.shape[0] == 1 and not surely_at_most(_SMALL_SAMPLE + 1, math.prod(x.shape[:4]))
     if is_small or x.dtype == torch.float64 or not torch.backends.mkldnn.enabled:
         return x.numel * math.prod(weight.shape[2:]) * x.dtype.itemsize
     return 0

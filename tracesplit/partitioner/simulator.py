@@ -32,6 +32,8 @@ class Simulation:
     time: float
     peak: int
     saved: int
+    kept: list[int]
+    """The storages that make up `saved`."""
 
 
 def simulate(problem: Problem, schedule: Schedule, by_saved: bool = False) -> Simulation:
@@ -44,10 +46,10 @@ def simulate(problem: Problem, schedule: Schedule, by_saved: bool = False) -> Si
     order, boundary = schedule
     sizes, end = problem.sizes, len(order)
     instances, kept, chances = _instances(problem, order)
-    saved = sum([sizes[i.storage] for i in instances if i.birth < boundary <= i.death])
+    between = [i.storage for i in instances if i.birth < boundary <= i.death]
     for instance in kept:
         if instance.storage in problem.reserved and instance.death < boundary:
-            saved += sizes[instance.storage]
+            between.append(instance.storage)
         instance.death = end
 
     change = [0] * (end + 2)  # A birth at -1 lands in the last entry, which is never read.
@@ -70,7 +72,8 @@ def simulate(problem: Problem, schedule: Schedule, by_saved: bool = False) -> Si
         else:
             time += problem.tasks[order[position]].copy_time
     peak = max(totals[end], max(memory, default=0))
-    return Simulation(problem, memory, instances, reused, time, peak, saved)
+    saved = sum(map(sizes.__getitem__, between))
+    return Simulation(problem, memory, instances, reused, time, peak, saved, between)
 
 
 def _instances(

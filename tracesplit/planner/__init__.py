@@ -5,7 +5,9 @@ larger limit never selects one that is predicted to be slower.
 """
 
 from tracesplit.planner.choice import Candidate, Choice
+from tracesplit.planner.climbing import Ladders
 from tracesplit.planner.confirming import Planner, confirmed
+from tracesplit.planner.ladder import Ladder, Pick, Rung
 from tracesplit.planner.resuming import BackwardPlanner, FinishedForward
 from tracesplit.planner.steps import StepPlanner
 
@@ -14,7 +16,11 @@ __all__ = [
     "Candidate",
     "Choice",
     "FinishedForward",
+    "Ladder",
+    "Ladders",
+    "Pick",
     "Planner",
+    "Rung",
     "StepPlanner",
     "confirmed",
 ]

@@ -1,15 +1,16 @@
 """The plans for one trace, and the one among them that the limits select."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 from typing import NamedTuple
 
-from tracesplit import partitioner
+from tracesplit import costs, partitioner
 from tracesplit.costs import PricedTrace
 from tracesplit.errors import BudgetError
 from tracesplit.ir import Op
+from tracesplit.ir.resizing import Resizer
 from tracesplit.options import Limit, Options, format_bytes
 from tracesplit.partitioner import Caps, Plan, Simulation
 from tracesplit.partitioner.frontier import SLOWEST
@@ -39,6 +40,10 @@ class Choice:
     """The trace as it was recorded, and then its chunked versions."""
     eager: Candidate
     options: Options
+    granted: int = 0
+    """The largest limit that a share has come to in earlier calls."""
+    given: Candidate | None = None
+    """A plan that was chosen from formulas, with no search at these sizes."""
 
     @property
     def base_time(self) -> float:
@@ -78,8 +83,19 @@ class Choice:
 
     @cached_property
     def chosen(self) -> Candidate:
-        if not self.options.has_limit:
-            return self.nearly_free()
+        if self.given is not None or not self.options.has_limit:
+            return self.given or self.nearly_free()
+        try:
+            return self.within_limits()
+        except BudgetError:
+            if not self.granted or not isinstance(self.options.budget, Fraction):
+                raise
+            least = replace(self, options=replace(self.options, budget="min")).chosen
+            if least.plan.peak > self.granted:
+                raise
+            return least
+
+    def within_limits(self) -> Candidate:
         if self.options.saved_budget is not None:
             return self.within_both()
         limit = self.limits["peak"]
@@ -108,13 +124,18 @@ class Choice:
             raise self.refusal("peak", limit, [self.smallest])
         return min(fitting, key=lambda each: (each.plan.time, each.plan.peak))
 
-    def within_both(self) -> Candidate:
+    @cached_property
+    def for_both_limits(self) -> list[Candidate]:
         fitting = list(self.frontier)
         for priced in self.versions:
             plans, caps = partitioner.saved_plans(priced.problem), self.caps(priced)
             fitting += [
                 Candidate(plan, priced) for plan in plans if caps.allow(priced.problem, plan)
             ]
+        return fitting
+
+    def within_both(self) -> Candidate:
+        fitting = self.for_both_limits
         for name, limit in sorted(self.limits.items(), key=lambda item: item[1] == "min"):
             if isinstance(limit, str):
                 limit = min(getattr(each.plan, name) for each in fitting)
@@ -136,7 +157,24 @@ class Choice:
     def limit(self, name: str) -> int | None:
         """A limit in bytes. `"min"` is what the chosen plan needs."""
         limit = self.limits[name]
-        return getattr(self.chosen.plan, name) if isinstance(limit, str) else limit
+        needed = getattr(self.chosen.plan, name)
+        if limit is None or isinstance(limit, str):
+            return None if limit is None else needed
+        return limit if needed <= limit else max(self.granted, needed)
+
+    def at(self, resizer: Resizer, granted: int) -> "Choice":
+        """A choice with a given plan, at plain sizes."""
+        versions = {
+            each: costs.resized(each, resizer) for each in (*self.versions, self.eager.priced)
+        }
+
+        def resized(candidate: Candidate) -> Candidate:
+            priced, schedule = versions[candidate.priced], candidate.plan.schedule
+            result = partitioner.simulate(priced.problem, schedule)
+            return Candidate(Plan(result.peak, result.time, result.saved, schedule), priced)
+
+        own = tuple(map(versions.__getitem__, self.versions))
+        return Choice(own, resized(self.eager), self.options, granted, resized(self.chosen))
 
     def least_time(self) -> float:
         """No plan within the limits is faster, for any version of the trace."""

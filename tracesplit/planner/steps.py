@@ -14,6 +14,7 @@ from tracesplit.errors import BudgetError
 from tracesplit.ir import Joint, Op
 from tracesplit.ir.dataflow import producers
 from tracesplit.ir.loops import unrolled
+from tracesplit.ir.resizing import Resizer
 from tracesplit.kernels.devices import warm_up_matmuls
 from tracesplit.kernels.estimates import uses_blas
 from tracesplit.options import Options, format_bytes
@@ -37,21 +38,26 @@ class StepPlanner:
         options: Options,
         lasting: dict[torch.device, int],
         again: bool = False,
+        granted: int = 0,
     ) -> None:
         """`lasting` collects the bytes that planning takes from each device for good."""
         self.program, self.cotangents, self.options = program, cotangents, options
-        self.at_hand = program.convention.arguments.tensors(bound)
+        self.granted, self.settled = granted, Resizer(bound[-1])
+        """Symbols stay in the rewrites. All that measures and searches sees this call's sizes."""
+        self.at_hand = self.settled(program.convention.arguments.tensors(bound))
         self.has_data = not any(tensor.is_meta for tensor in self.at_hand.values())
         self.backward: Backward = program.autograd.backward(cotangents, again=again)
-        self.recorded = self.backward.after(program.forward)
-        self.versions = self.rewritten()
+        self.general_step = self.backward.after(program.forward)
+        self.general_versions = self.rewritten()
+        self.as_eager = rewrites.as_eager_sums(self.general_step)
+        self.recorded, self.versions = self.settled((self.general_step, self.general_versions))
         self.ops = [op for joint in self.versions for op in costs.all_ops(joint)]
         self.operands = kernels.Operands(self.versions, self.at_hand)
         self.lasting = lasting
 
     def rewritten(self) -> list[Joint]:
         """The trace as it was recorded, and then its chunked versions."""
-        joint, lineage = self.recorded, self.program.convention.lineage
+        joint, lineage = self.general_step, self.program.convention.lineage
         save, recompute = self.options.save, self.options.recompute
         costs.check_patterns(joint.forward, "save", save)
         costs.check_patterns(joint.forward, "recompute", recompute)
@@ -98,7 +104,7 @@ class StepPlanner:
         return max((kernels.footprint(op, self.at_hand) for op in ops), default=0)
 
     def eager(self) -> Candidate:
-        priced = costs.priced_as_eager(rewrites.as_eager_sums(self.recorded), self.lasting)
+        priced = costs.priced_as_eager(self.settled(self.as_eager), self.lasting)
         return Candidate(partitioner.eager_plan(priced.problem), priced)
 
     def choose(self) -> Candidate:
@@ -123,7 +129,7 @@ class StepPlanner:
         while True:
             versions = (costs.price(joint, self.lasting) for joint in self.versions)
             versions = (costs.with_overrides(priced, save, recompute) for priced in versions)
-            self.choice = Choice(tuple(versions), self.eager(), self.options)
+            self.choice = Choice(tuple(versions), self.eager(), self.options, self.granted)
             plan, priced = chosen = self.choice.chosen
             if not self.has_data:
                 return chosen
@@ -132,6 +138,15 @@ class StepPlanner:
                 new |= kernels.measure(self.ops, self.operands, plan.peak // 2, may_skip=True)
             if not new:
                 return chosen
+
+    def general_choice(self, formulas: costs.Formulas) -> Choice:
+        """The choice again, with formulas for its bytes."""
+        options, lasting = self.options, self.lasting
+        versions = (costs.price(joint, lasting, formulas.upper) for joint in self.general_versions)
+        versions = (costs.with_overrides(p, options.save, options.recompute) for p in versions)
+        as_eager = costs.priced_as_eager(self.as_eager, lasting, formulas.likely)
+        eager = Candidate(self.choice.eager.plan, as_eager)
+        return Choice(tuple(versions), eager, options)
 
     def in_bytes(self) -> Options:
         """The options, with shares of this program's memory turned into bytes."""

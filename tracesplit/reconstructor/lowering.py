@@ -38,8 +38,13 @@ class Passes:
     """For each position of the schedule, the first op that it has become."""
 
 
-def reconstruct(priced: PricedTrace, schedule: Schedule, labels: Mapping[Value, str]) -> Passes:
-    """`labels` names the inputs in the saved pytree."""
+def reconstruct(
+    priced: PricedTrace,
+    schedule: Schedule,
+    labels: Mapping[Value, str],
+    symbols: tuple[str, ...] = (),
+) -> Passes:
+    """`labels` names the inputs in the saved pytree, and `symbols` the trace's symbols."""
     joint = priced.joint
     writer = _Writer(priced, schedule)
     forward = writer.ops(range(schedule.boundary))
@@ -61,8 +66,10 @@ def reconstruct(priced: PricedTrace, schedule: Schedule, labels: Mapping[Value, 
         joint.reserve,
     )
     parameters = {"saved": proxies, "cotangents": joint.cotangents}
-    forward_trace = Trace("forward", {"inputs": joint.inputs}, (RNG,), tuple(forward), returns)
-    backward_trace = Trace("backward", parameters, (RNG, GRADS), tuple(backward))
+    forward_trace = Trace(
+        "forward", {"inputs": joint.inputs}, (RNG,), tuple(forward), returns, symbols
+    )
+    backward_trace = Trace("backward", parameters, (RNG, GRADS), tuple(backward), (), symbols)
     if priced.problem.resumed is None:
         check(forward_trace)
     return Passes(forward_trace, check(backward_trace), spec, saved, stages, tuple(writer.starts))

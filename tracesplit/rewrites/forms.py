@@ -1,5 +1,6 @@
 """Lossless smaller forms of saved values. The partitioner decides where they pay."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tracesplit.ir import Form, Joint, Layout, Op, Value, View, dataflow, primitives
+from tracesplit.ir.sizes import surely_at_most
 
 aten = torch.ops.aten
 
@@ -102,7 +104,7 @@ def _bits(
     value: Value, op: Op, divisor: float | None = None, serves: Callable[[Op], bool] | None = None
 ) -> Form:
     layout = value.layout
-    small = Layout.contiguous((math.ceil(layout.numel / 8),), torch.uint8, layout.device)
+    small = Layout.contiguous(((layout.numel + 7) // 8,), torch.uint8, layout.device)
     return _form(value, op, small, (pack_bits, value.whole), (unpack_bits, layout, divisor), serves)
 
 
@@ -129,20 +131,27 @@ def _indices(value: Value, op: Op) -> Form | None:
         return None
     places = math.prod(op.args[0].layout.shape[-_POOLED_DIMS[op.target] :])
     for dtype in (torch.uint8, torch.int16, torch.int32):
-        if places - 1 <= torch.iinfo(dtype).max:
+        if surely_at_most(places - 1, torch.iinfo(dtype).max):
             small = value.layout._replace(dtype=dtype)
             return _form(value, op, small, (cast, value.whole, dtype), (cast, torch.int64))
     return None
 
 
-def _relu_mask(value: Value, op: Op, readers: list[Op]) -> Form | None:
-    def serves(reader: Op) -> bool:
-        if reader.target is not aten.threshold_backward.default:
-            return False
-        gradient, result, threshold = reader.args
-        is_only_result = result.value is value and gradient.value is not value
-        return is_only_result and threshold == 0 and result.layout.dtype == value.layout.dtype
+def _reads_only_sign(value: Value, reader: Op) -> bool:
+    if reader.target is not aten.threshold_backward.default:
+        return False
+    gradient, result, threshold = reader.args
+    is_only_result = result.value is value and gradient.value is not value
+    return is_only_result and threshold == 0 and result.layout.dtype == value.layout.dtype
 
+
+def _reads_only(view: View, reader: Op) -> bool:
+    views = (other for other in reader.operands if other.value is view.value)
+    return not reader.writes and all(other == view for other in views)
+
+
+def _relu_mask(value: Value, op: Op, readers: list[Op]) -> Form | None:
+    serves = functools.partial(_reads_only_sign, value)
     is_relu = _fills(op, value, (aten.relu.default, aten.relu_.default))
     return _bits(value, op, serves=serves) if is_relu and any(map(serves, readers)) else None
 
@@ -155,11 +164,6 @@ def _compact(value: Value, op: Op, readers: list[Op]) -> Form | None:
         return None
     if any(step == 0 and n > 1 for n, step in zip(layout.shape, layout.stride, strict=True)):
         return None
-
-    def serves(reader: Op) -> bool:
-        views = (other for other in reader.operands if other.value is value)
-        return not reader.writes and all(other == view for other in views)
-
     pack = (primitives.relaid, view, small.stride)
     unpack = (scatter_back, value.layout, layout.stride, view.offset)
-    return _form(value, op, small, pack, unpack, serves)
+    return _form(value, op, small, pack, unpack, functools.partial(_reads_only, view))

@@ -10,7 +10,7 @@ from tracesplit import _torch
 from tracesplit.errors import RecordingFailed, TraceSplitError, as_original_error
 from tracesplit.ir import Layout, Value, primitives
 from tracesplit.ir.randomness import Draws
-from tracesplit.runtime.step import Resumed, Resumer, plainly
+from tracesplit.runtime.step import Resumed, Resumer, Step, plainly
 from tracesplit.tracer import Cotangents, wrappers
 from tracesplit.tracer.wrappers import Structure
 
@@ -35,6 +35,12 @@ class Run:
         self.structures = structures
         self.dtype = dtype
         self.stages = function(saved, cotangents, rng, self.grads) if any(structures) else iter(())
+
+    @staticmethod
+    def of(step: Step, saved: list[Tensor], cotangents: list[Tensor], rng: Draws) -> "Run":
+        """The step's planned backward."""
+        function = step.function(step.passes.backward)
+        return Run(function, step.structures, saved, cotangents, rng, step.dtype)
 
     def take(self, slots: Sequence[int]) -> list[Gradient]:
         """Runs until these inputs' gradients are final, and gives them away."""

@@ -1,6 +1,8 @@
 """The shape of the chain of autograd Functions for one step, worked out once."""
 
-from typing import Protocol
+import copy
+from fractions import Fraction
+from typing import Any, Protocol
 
 import torch
 
@@ -62,6 +64,19 @@ class Chain:
         last = passes.backward.ops[-1:]
         self.has_tail = any(op.target is not primitives.hand_over for op in last)
         """Whether backward has ops after its last gradient, which run for their effects."""
-        self.strides = [c.stride if type(c) is Layout else c for c in step.cotangents]
+        self.strides = _strides(step)
+        is_share = isinstance(step.choice.options.budget, Fraction)
+        self.share = (is_share and step.choice.limit("peak")) or 0
+        """In bytes, if the budget is a share."""
         devices = (source.values[0].layout.device for source in convention.arguments.differentiable)
         self.device = next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
+
+    def at(self, step: Step, share: int) -> "Chain":
+        """For this chain's step at a call's sizes."""
+        chain = copy.copy(self)
+        chain.step, chain.strides, chain.share = step, _strides(step), share
+        return chain
+
+
+def _strides(step: Step) -> list[Any]:
+    return [each.stride if type(each) is Layout else each for each in step.cotangents]

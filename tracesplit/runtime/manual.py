@@ -64,6 +64,8 @@ def forward(step: Step, call: Call) -> tuple[Any, Saved]:
     if problem := convention.guard.explain(call):
         raise TraceError(f"The call does not fit this split: {problem}. Split it again.")
     bound: Any = convention.guard.check(call)
+    if bound[-1] != step.sized.values:
+        raise TraceError("The call does not fit this split: it has other sizes. Split it again.")
     if any(
         bound[s.position].device != s.values[0].layout.device for s in convention.arguments.plain
     ):
@@ -112,9 +114,7 @@ def backward_by_hand(step: Step, saved: Saved, cotangents: Any) -> Gradients:
         rng = _draws(step, saved.constants["draws"])
         if (planned := step.as_planned(leaves, structures)) is not None:
             needed = [kept[value] for value in step.passes.saved]
-            run = Run(
-                step.passes.backward.function, step.structures, needed, planned, rng, step.dtype
-            )
+            run = Run.of(step, needed, planned, rng)
         else:
             run, _ = backward.resume(step.resumer, kept, rng, given, step.dtype)
         grads = run.take(range(len(convention.arguments.differentiable)))
@@ -181,15 +181,17 @@ class _Marker(NamedTuple):
 
 
 class _Passthrough(list[Any]):
+    """Stands for `bound`, and holds only the sizes."""
+
     def __getitem__(self, position: Any) -> Any:
-        return _Marker(position, False)
+        return super().__getitem__(0) if position == -1 else _Marker(position, False)
 
 
 def _sorted_cotangents(step: Step, cotangents: Any) -> tuple[list[Gradient], dict[int, Tensor]]:
     """The cotangent of each differentiable output, and of each input that is itself returned."""
     convention = step.convention
     shape = convention.returns.build(
-        _Passthrough(), [_Marker(n, True) for n in convention.returns.used], {}
+        _Passthrough([step.sized.values]), [_Marker(n, True) for n in convention.returns.used], {}
     )
     by_marker: dict[_Marker, Tensor] = {}
     _match(shape, cotangents, "cotangents", by_marker)

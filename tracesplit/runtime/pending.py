@@ -76,7 +76,7 @@ class Pending:
         if is_final:
             holder.maybe_clear_saved_tensors()
         if self.is_hooked:
-            values = self.chain.step.passes.saved
+            values = self.chain.step.sized(self.chain.step.passes.saved)
             saved = [restored(t, v, v.name) for t, v in zip(saved, values, strict=True)]
         return saved
 
@@ -99,9 +99,7 @@ class Pending:
         if saved is not None and not torch.is_grad_enabled() and _fit(cotangents, chain.strides):
             leaves = [c for c in cotangents if c is not None]
             cotangents.clear()
-            run: Run | Finished = Run(
-                step.passes.backward.function, step.structures, saved, leaves, self.rng, step.dtype
-            )
+            run: Run | Finished = Run.of(step, saved, leaves, self.rng)
         else:
             run = self.start_slowly(saved, cotangents, is_final)
         if is_final and (self.reserve or not chain.is_single) and not _torch.keeps_graph():
@@ -121,10 +119,9 @@ class Pending:
         planned = None if is_unbounded else step.as_planned(leaves, structures)
         if saved is not None and planned is not None:
             cotangents.clear()
-            return Run(
-                step.passes.backward.function, step.structures, saved, planned, self.rng, step.dtype
-            )
+            return Run.of(step, saved, planned, self.rng)
         del leaves, planned
+        step = step.settled
         kept: dict[Value, Tensor] = dict(zip(step.passes.saved, saved or (), strict=False))
         if saved is not None:
             saved.clear()

@@ -1,6 +1,8 @@
 """A planned call: its generated code, and the work around its forward. Autograd is not here."""
 
 import contextlib
+import copy
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -10,9 +12,10 @@ from torch import Tensor
 
 from tracesplit import _torch
 from tracesplit.errors import Overlapping
-from tracesplit.ir import Layout, Value, primitives
+from tracesplit.ir import Layout, Trace, Value, View, primitives
 from tracesplit.ir.modes import Diverged, default_dtype
 from tracesplit.ir.randomness import Draws
+from tracesplit.ir.resizing import Resizer
 from tracesplit.planner.choice import Choice
 from tracesplit.reconstructor import Passes
 from tracesplit.tracer import Backward, Cotangents, Program, wrappers
@@ -66,7 +69,12 @@ class Resumer(Protocol):
         """Raises `RecordingFailed`."""
 
 
+_AS_IT_IS = Resizer(())
+
+
 class Step:
+    _settle: Callable[[], "Step"] | None = None
+
     def __init__(
         self,
         program: Program,
@@ -84,12 +92,33 @@ class Step:
         self.choice = choice
         self.passes = passes
         self.resumer = resumer
+        self.peak, self.eager_peak = choice.chosen.plan.peak, choice.eager.plan.peak
         self.joint = choice.chosen.priced.joint
         self.dtype = convention.default_dtype
         self.labels = convention.arguments.labels
         self.positions = [argument.position for argument in convention.arguments.plain]
         self.position_of = dict(zip(self.joint.inputs, self.positions, strict=True))
         self.root_number = {value: i for i, value in enumerate(self.joint.outputs)}
+        self.sized = _AS_IT_IS
+        """Puts the call's sizes in the place of formulas."""
+
+    def at(self, sized: Resizer, settle: Callable[[], "Step"] | None = None) -> "Step":
+        """For one call of a trace with symbols. `settle` makes the step that has no formulas."""
+        step = copy.copy(self)
+        step.sized, step.cotangents = sized, sized(self.cotangents)
+        if any(type(each) is wrappers.Wrapper for each in self.structures):
+            step.structures = sized(self.structures)
+        step._settle = settle and functools.cache(settle)
+        return step
+
+    @property
+    def settled(self) -> "Step":
+        """All that is no part of a planned call works with this."""
+        return self if self._settle is None else self._settle()
+
+    def function(self, trace: Trace) -> Callable[..., Any]:
+        values = self.sized.values
+        return functools.partial(trace.function, values) if values else trace.function
 
     def as_planned(self, leaves: list[Tensor], given: Cotangents) -> list[Tensor] | None:
         """The cotangents for the planned backward, if it can run from these.
@@ -120,7 +149,8 @@ class Step:
             else ()
         )
         try:
-            roots, saved, reserve = plainly(self.dtype, self.passes.forward.function, inputs, rng)
+            forward = self.function(self.passes.forward)
+            roots, saved, reserve = plainly(self.dtype, forward, inputs, rng)
         except Diverged:
             rng.roll_back()
             raise
@@ -132,6 +162,9 @@ class Step:
     def root(self, value: Value, roots: list[Tensor], bound: list[Any]) -> Tensor:
         number = self.root_number.get(value)
         return bound[self.position_of[value]] if number is None else roots[number]
+
+    def viewed(self, view: View, roots: list[Tensor], bound: list[Any]) -> Tensor:
+        return primitives.apply_view(self.sized(view), self.root(view.value, roots, bound)).detach()
 
     def output(
         self, output: Output, roots: list[Tensor], bound: list[Any], earlier: list[Tensor]
@@ -145,16 +178,14 @@ class Step:
             if output.base is not None:
                 base = earlier[output.base]
                 offset -= self.convention.returns.outputs[output.base].views[0].offset
-            shape, stride, dtype, _, conj, neg = view.layout
+            (shape, stride, dtype, _, conj, neg), offset = self.sized((view.layout, offset))
             with torch.set_grad_enabled(output.view_kind.name != "NO_GRAD_MODE"):
                 return primitives.strided(base, shape, stride, offset, dtype, conj, neg)
         if type(output.structure) is Layout:
-            tensor = primitives.apply_view(view, self.root(view.value, roots, bound)).detach()
+            tensor = self.viewed(view, roots, bound)
         else:
-            inner = (
-                primitives.apply_view(v, self.root(v.value, roots, bound)) for v in output.views
-            )
-            tensor = wrappers.unflatten(output.structure, map(Tensor.detach, inner))
+            inner = (self.viewed(each, roots, bound) for each in output.views)
+            tensor = wrappers.unflatten(self.sized(output.structure), inner)
         return (
             tensor.requires_grad_() if output.requires_grad > output.is_differentiable else tensor
         )
@@ -183,12 +214,12 @@ class Step:
             starts = sorted((tensor.data_ptr(), i) for i, tensor in enumerate(inputs))
         reach = {False: (0, 0), True: (0, 0)}
         for start, index in starts:
-            value = values[index]
+            value, nbytes = values[index], self.sized(values[index].nbytes)
             is_mutated = value in mutated
             end, other = max(reach.values()) if is_mutated else reach[True]
-            if value.nbytes and start and start < end:
+            if nbytes and start and start < end:
                 raise Overlapping(
                     f"{self.labels[value]} and {self.labels[values[other]]} share memory, and the "
                     "program changes one of them in place. Pass a clone of one."
                 )
-            reach[is_mutated] = max(reach[is_mutated], (start + value.nbytes, index))
+            reach[is_mutated] = max(reach[is_mutated], (start + nbytes, index))

@@ -5,11 +5,13 @@ leaves the arguments, the generators and all other state as they were, even if i
 """
 
 from tracesplit.tracer.convention import Convention
+from tracesplit.tracer.generalising import generalised
 from tracesplit.tracer.gradients import Backward, Cotangents, Differentiator
 from tracesplit.tracer.hollow import active
 from tracesplit.tracer.interception import LOCK
 from tracesplit.tracer.program import Program
 from tracesplit.tracer.state.guards import ambient
+from tracesplit.tracer.symbols.table import History
 from tracesplit.tracer.tracing import Call, trace
 
 __all__ = [
@@ -19,8 +21,10 @@ __all__ = [
     "Convention",
     "Cotangents",
     "Differentiator",
+    "History",
     "Program",
     "active",
     "ambient",
+    "generalised",
     "trace",
 ]

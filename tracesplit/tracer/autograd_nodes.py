@@ -9,7 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
+from tracesplit import _torch
 from tracesplit.errors import TraceSplitError
+from tracesplit.tracer.hollow import Hollow, settled
 
 _SPENT = "_tracesplit_spent"
 
@@ -25,6 +27,14 @@ def ancestors(roots: Iterable[Any], ends: Collection[Any] = ()) -> set[Any]:
                     reached.add(parent)
                     pending.append(parent)
     return reached
+
+
+def settle_saved_tensors(roots: Iterable[Any]) -> None:
+    """From now on they come back with plain sizes whenever the symbols are settled."""
+    for node in ancestors(roots):
+        for tensor, handle in _torch.saved_by(node):
+            if type(tensor) is Hollow and _torch.has_symbols(tensor) and not handle.unpack_hook:
+                handle.register_hooks(lambda saved: [saved.detach()], lambda box: settled(box[0]))
 
 
 @contextlib.contextmanager

@@ -1,7 +1,8 @@
 """How a trace stands in for a Python call: what it takes, what it returns, and what it changes.
 
 The guard checks a call and returns the objects that a run needs, as a list. That list is called
-`bound` everywhere, and each `position` here is an index into it.
+`bound` everywhere, and each `position` here is an index into it. Its last item has the values of
+the trace's symbols.
 """
 
 from dataclasses import dataclass

@@ -4,8 +4,12 @@ The hollow autograd graph outlives the trace. So a backward for other outputs, f
 other strides, or of a higher order can be recorded when it is first needed.
 """
 
+import contextlib
+import copy
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
@@ -16,8 +20,10 @@ from tracesplit.ir import Joint, Layout, Op, Value, View, primitives
 from tracesplit.ir.dataflow import producers
 from tracesplit.ir.layouts import dense_like
 from tracesplit.ir.modes import default_dtype
+from tracesplit.ir.resizing import Resizer
+from tracesplit.ir.sizes import surely_at_most
 from tracesplit.tracer import wrappers
-from tracesplit.tracer.autograd_nodes import contexts_restored
+from tracesplit.tracer.autograd_nodes import contexts_restored, settle_saved_tensors
 from tracesplit.tracer.hollow import hollow
 from tracesplit.tracer.interception import LOCK, intercepting
 from tracesplit.tracer.recorder import Recorder
@@ -68,33 +74,55 @@ class Differentiator:
         """The cotangents that `ones_like` would give."""
         self._copies: dict[Value, list[Op]] = {}
         self._recorded: dict[tuple[Cotangents, bool], Backward] = {}
+        self._resizers: tuple[Resizer, ...] = ()
+
+    def at(self, resizer: Resizer) -> "Differentiator":
+        """For the copy of forward that this resizer makes."""
+        other = copy.copy(self)
+        other.natural, other._resizers = resizer(self.natural), (*self._resizers, resizer)
+        other._recorded = self._recorded if resizer.keeps_formulas else {}
+        return other
+
+    def _resized(self, thing: Any) -> Any:
+        return functools.reduce(lambda copy, resizer: resizer(copy), self._resizers, thing)
 
     def backward(
         self, cotangents: Cotangents, create_graph: bool = False, again: bool = False
     ) -> Backward:
         """Raises `RecordingFailed`. With `again`, an earlier recording is replaced."""
-        key = cotangents, create_graph
-        if key in self._recorded and not again:
-            return self._recorded[key]
         recorder = self._recorder
+        key = Resizer(recorder.symbols.values, keeps_formulas=True)(cotangents), create_graph
+        if key in self._recorded and not again:
+            return self._resized(self._recorded[key])
         with (
             LOCK,
             as_recording_failure(),
             _torch.no_transforms(),
             _torch.no_autocast(),
             intercepting(recorder),
+            self._settling(),
         ):
             forward = recorder.ops
             values = [(slot, slot.value) for slot in recorder.storages.slots.values()]
             recorder.ops, recorder.origins.in_backward = [], True
             try:
                 with default_dtype(recorder.default_dtype):
-                    self._recorded[key] = self._record(cotangents, create_graph)
+                    self._recorded[key] = self._record(*key)
             finally:
                 recorder.ops, recorder.origins.in_backward = forward, False
                 for slot, value in values:
                     slot.value = value
-        return self._recorded[key]
+        return self._resized(self._recorded[key])
+
+    def _settling(self) -> contextlib.AbstractContextManager[None]:
+        """A backward that comes after its forward has run is recorded on that call's plain sizes.
+
+        With symbols it might find a condition that the call does not meet.
+        """
+        if not self._resizers or self._resizers[-1].keeps_formulas:
+            return contextlib.nullcontext()
+        settle_saved_tensors(edge.node for edge in self._edges)
+        return self._recorder.symbols.settled_at(self._resizers[-1].values)
 
     def _record(self, cotangents: Cotangents, create_graph: bool) -> Backward:
         recorder, values = self._recorder, []
@@ -123,7 +151,7 @@ class Differentiator:
                 leaves, structure = ([], None) if gradient is None else wrappers.flatten(gradient)
                 views = [recorder.view(recorder.inputs.swap(leaf)) for leaf in leaves]
                 if target.layout and isinstance(structure, Layout) and not create_graph:
-                    views = [self._storable(views[0], target.layout, made, handed)]
+                    views = [self._storable(views[0], self._current(target.layout), made, handed)]
                     made.add(views[0].value)
                 views = [
                     v if v.value in made or v.value in values else self._copy(v) for v in views
@@ -137,10 +165,14 @@ class Differentiator:
             outputs = [g for g in grads if g is not None and g.requires_grad]
             targets = [Target(edge, None) for edge in (*wanted, *map(get_gradient_edge, seeds))]
             next_order = Differentiator(recorder, outputs, targets)
+            next_order._resizers = self._resizers
         ops = tuple(self._with_copies(recorder.ops))
         return Backward(
             tuple(values), ops, tuple(gradients), tuple(structures), next_order, has_history
         )
+
+    def _current(self, layout: Layout) -> Layout:
+        return layout if self._recorder.symbols.is_open else self._resized(layout)
 
     def _with_copies(self, ops: list[Op]) -> Iterator[Op]:
         """Each copy comes right after its source, so that the source is freed as in eager."""
@@ -158,8 +190,8 @@ class Differentiator:
         end = view.offset + view.layout.span
         is_shared = view.value not in made or any(
             other.value is view.value
-            and other.offset < end
-            and view.offset < other.offset + other.layout.span
+            and not surely_at_most(end, other.offset)
+            and not surely_at_most(other.offset + other.layout.span, view.offset)
             for other in handed
         )
         if view.layout.addresses_like(layout) and not is_shared:

@@ -11,9 +11,16 @@ import torch
 from tracesplit import _torch
 from tracesplit.errors import TraceError
 from tracesplit.ir import Layout
+from tracesplit.tracer.symbols.integers import for_torch, from_torch
+from tracesplit.tracer.symbols.table import Symbols
+
+ANY_SIZE = 2**60
+"""Of a storage whose size is a formula. View kernels need a number."""
 
 
 class Dispatcher(Protocol):
+    symbols: Symbols
+
     def dispatch(self, op: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any: ...
 
 
@@ -43,24 +50,53 @@ class Hollow(torch.Tensor):
         return format(self.item(), spec) if self.dim() == 0 else format(repr(self), spec)
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
-        return f"tensor(<traced {Layout.of(self)}>)"
+        return f"tensor(<traced {layout_of(self)}>)"
 
 
-def hollow(layout: Layout, nbytes: int, offset: int = 0) -> torch.Tensor:
+def layout_of(tensor: torch.Tensor) -> Layout:
+    if not _torch.has_symbols(tensor):
+        return Layout.of(tensor)
+    shape, stride = (tuple(map(from_torch, each)) for each in (tensor.shape, tensor.stride()))
+    return Layout(shape, stride, tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg())
+
+
+def hollow(layout: Layout, nbytes: int | None, offset: int = 0) -> torch.Tensor:
     """A tensor on a new storage. `offset` is in elements."""
+    shape, stride = layout[:2]
+    if active.recorder is not None and (symbols := active.recorder.symbols).is_open:
+        shape, stride = ([for_torch(n, symbols) for n in each] for each in (shape, stride))  # type: ignore[assignment]
+        offset = for_torch(offset, symbols)
     tensor = _torch.make_wrapper(
         Hollow,
-        layout.shape,
-        strides=layout.stride,
+        shape,
+        strides=stride,
         storage_offset=offset,
         dtype=layout.dtype,
         device=layout.device,
-        storage_size=nbytes,
+        storage_size=nbytes if type(nbytes) is int else ANY_SIZE,
     )
     if layout.conj or layout.neg:
         _torch.set_conj(tensor, layout.conj)
         _torch.set_neg(tensor, layout.neg)
     return tensor
+
+
+def alias(base: torch.Tensor, layout: Layout, offset: int) -> torch.Tensor:
+    """A view, made without the view kernels, which take no symbols."""
+    tensor = hollow(layout, None, offset)
+    _torch.share_storage(tensor, base)
+    return tensor
+
+
+def settled(tensor: torch.Tensor) -> torch.Tensor:
+    """For while the symbols are plain numbers: the tensor with those in their place."""
+    if not _torch.has_symbols(tensor):
+        return tensor
+    return alias(tensor, layout_of(tensor), offset_of(tensor))
+
+
+def offset_of(tensor: torch.Tensor) -> int:
+    return from_torch(tensor.storage_offset())
 
 
 def as_hollow(view: torch.Tensor) -> torch.Tensor:

@@ -17,9 +17,10 @@ from tracesplit.errors import Untraceable
 from tracesplit.ir import Layout, Value
 from tracesplit.ir.randomness import default_generator
 from tracesplit.tracer import wrappers
-from tracesplit.tracer.hollow import Hollow, hollow
+from tracesplit.tracer.hollow import Hollow, hollow, layout_of
 from tracesplit.tracer.state.snapshot import Kind, Node, Snapshot
 from tracesplit.tracer.storages import Storages
+from tracesplit.tracer.symbols.table import Symbols
 
 
 @dataclass(eq=False)
@@ -48,7 +49,8 @@ class _WithHistory(torch.autograd.Function):
 
 
 class Inputs:
-    def __init__(self, snapshot: Snapshot, device: torch.device | None) -> None:
+    def __init__(self, snapshot: Snapshot, device: torch.device | None, symbols: Symbols) -> None:
+        self.symbols = symbols
         self.snapshot: Snapshot | None = snapshot
         self.device = device
         self.storages = Storages()
@@ -159,6 +161,9 @@ class Inputs:
                     layout = layout._replace(device=self.device)
                 offset = real.storage_offset()
                 nbytes = max(real.untyped_storage().nbytes(), layout.span)
+                if _may_change_shape(node):
+                    layout = self.symbols.layout(node.path, layout)
+                    nbytes = nbytes if type(layout.span) is int else layout.span
                 twin = hollow(layout, nbytes, offset)
                 values = (self.storages.add(twin, node.path, layout.span, is_input=True),)
                 self._nodes[values[0]] = node
@@ -169,9 +174,16 @@ class Inputs:
             else:
                 twin.requires_grad = real.requires_grad
             edge = get_gradient_edge(twin) if real.requires_grad else None
-        added = Input(node, twin, values, Layout.of(twin), edge, _torch.version(twin))
+        added = Input(node, twin, values, layout_of(twin), edge, _torch.version(twin))
         self.by_real[id(real)] = self.by_twin[id(twin)] = added
         return added
+
+
+def _may_change_shape(node: Node) -> bool:
+    """Not weights, constants, or what is inside another tensor, whose shape would not follow."""
+    holder = node.parent and node.parent.parent
+    is_inner = holder is not None and isinstance(holder.thing, Tensor)
+    return bool(holder) and not is_inner and not isinstance(node.thing, torch.nn.Parameter)
 
 
 def _check_supported(tensor: Tensor, path: str) -> None:

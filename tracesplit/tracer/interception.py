@@ -14,10 +14,12 @@ from tracesplit import _torch
 from tracesplit.errors import TraceError, Untraceable
 from tracesplit.ir import primitives
 from tracesplit.ir.trees import leaves, map_arguments, map_leaves
+from tracesplit.tracer import upsampling
 from tracesplit.tracer.hollow import Hollow, active
 from tracesplit.tracer.patches import Patch, patched
 from tracesplit.tracer.recorder import LIBRARY_RNN, Recorder, Recording
 from tracesplit.tracer.state.profiling import ProfileHook
+from tracesplit.tracer.symbols.integers import as_integer
 
 LOCK = threading.RLock()
 """One trace at a time: tracing patches torch, and changes the user's objects until it ends."""
@@ -173,6 +175,8 @@ _PATCHES: tuple[Patch, ...] = (
     (*_torch.FUNCTION_APPLY, _traced_apply),
     (*_torch.CHECKPOINT_STEPS, _inline_checkpoint),
     *((owner, name, _swapping_first) for owner, name in _torch.TRANSFORM_ENTRIES),
+    (torch.SymInt, "__init__", as_integer),
+    *upsampling.PATCHES,
     (torch.overrides, "has_torch_function", _unaware),
 )
 """Ways into autograd that bypass the modes. A patch acts only on the tracing thread."""
@@ -199,7 +203,7 @@ def intercepting(recorder: Recorder) -> Iterator[None]:
             _Swapping(recorder),
             ProfileHook(recorder.note_waits),
         ):
-            active.recorder = recorder
+            active.recorder, recorder.symbols.is_recording = recorder, True
             yield
     except Exception as error:
         if recorder.refusal is not None and recorder.refusal is not error:
@@ -212,6 +216,6 @@ def intercepting(recorder: Recorder) -> Iterator[None]:
         if recorder.refusal is not None:
             raise recorder.refusal
     finally:
-        active.recorder, recorder.refusal = None, None
+        active.recorder, recorder.refusal, recorder.symbols.is_recording = None, None, False
         if _torch.any_autocast():
             torch.clear_autocast_cache()  # It holds casts of hollow parameters.

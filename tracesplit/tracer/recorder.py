@@ -16,15 +16,28 @@ from tracesplit import _torch
 from tracesplit.errors import TraceError, Untraceable
 from tracesplit.ir import Layout, Op, Value, View, primitives
 from tracesplit.ir.randomness import default_generator, reseed
+from tracesplit.ir.sizes import Size
 from tracesplit.ir.trees import leaves, map_arguments, map_leaves
 from tracesplit.kernels import infer, op_table
 from tracesplit.kernels.facts import Alias, Fresh
-from tracesplit.tracer.hollow import Hollow, as_hollow, hollow
+from tracesplit.tracer.changing_integers import Integers
+from tracesplit.tracer.hollow import (
+    ANY_SIZE,
+    Hollow,
+    alias,
+    as_hollow,
+    hollow,
+    layout_of,
+    offset_of,
+    settled,
+)
 from tracesplit.tracer.inputs import Inputs
 from tracesplit.tracer.origins import Origins
+from tracesplit.tracer.shapes import Shapes
 from tracesplit.tracer.state.profiling import ProfileHook
 from tracesplit.tracer.storages import Slot
 from tracesplit.tracer.streams import METHODS, SYNCHRONIZE, Streams
+from tracesplit.tracer.symbols.integers import SYMBOLIC, for_torch, from_torch
 from tracesplit.tracer.value_guards import ValueGuards
 
 MAX_OPS = 200_000
@@ -39,6 +52,9 @@ _PLAIN_TYPES = frozenset({Hollow, Tensor, torch.nn.Parameter})
 
 aten = torch.ops.aten
 
+_PLAIN_SIZES = {aten.size.default: "shape", aten.stride.default: "stride"}
+"""How C++ that takes no symbols asks a tensor that has some."""
+
 
 class Recorder:
     wait_names = METHODS
@@ -46,6 +62,9 @@ class Recorder:
     def __init__(self, inputs: Inputs, origins: Origins) -> None:
         self.inputs = inputs
         self.origins = origins
+        self.symbols, self.shapes = inputs.symbols, Shapes(inputs.symbols)
+        self.symbols.place = lambda: origins.current().source
+        self.integers: Integers | None = None
         self.guards = ValueGuards()
         self.streams = Streams()
         self.storages = inputs.storages
@@ -96,7 +115,8 @@ class Recorder:
             self.kept_by_live.update(self.slot(t).value for t in items if type(t) is Hollow)
 
     def note_state(self) -> None:
-        """A trace needs no copy of the tensors that it reaches, since it changes none."""
+        if self.integers is not None:
+            self.integers.catch_up()
 
     def note_waits(self, frame: FrameType, event: str, arg: Any) -> None:
         """A profile hook, since synchronisation reaches no dispatch mode."""
@@ -124,6 +144,8 @@ class Recorder:
         return _Working(self)
 
     def _dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op in _PLAIN_SIZES:
+            return tuple(map(self.symbols.pin, getattr(layout_of(args[0]), _PLAIN_SIZES[op])))
         name = op_table.short_name(op)
         self.origins.note_node()
         if name == "lift_fresh":
@@ -131,18 +153,20 @@ class Recorder:
                 return self.fill(Layout.of(args[0]), args[0].item(), "literal")
             return self.record(aten.clone.default, (self.inputs.literal(args[0]),), {})
         args, kwargs = map_arguments(self.inputs.swap, args, kwargs, Tensor)
+        if self.symbols.values:
+            args, kwargs = map_arguments(from_torch, args, kwargs, SYMBOLIC)
         if op_table.reads_offset(op, args, kwargs):
             self.inputs.guard_offset(self.slot(args[0]).input)
         if name in op_table.LIBRARY_RNNS:
             self.refuse(LIBRARY_RNN)
         if name not in op_table.VALUE_READERS and _is_decomposed(op, args):
+            args, kwargs = map_arguments(lambda n: for_torch(n, self.symbols), args, kwargs, Size)
             with Recording(self):  # Only inference mode lets these through whole.
                 return op.decompose(*args, **kwargs)
         if op.namespace in op_table.COLLECTIVE_NAMESPACES and name in op_table.COLLECTIVE_ALIASES:
             op, args = aten.alias.default, args[:1]
         if op.is_view or name in op_table.UNDECLARED_VIEWS:
-            with _torch.no_dispatch():
-                return map_leaves(as_hollow, op(*args, **kwargs), Tensor)
+            return self.views(op, args, kwargs)
         if name == "record_stream":
             return self.append(self.draft(op, args, kwargs))
         if op_table.has_tag(op, "inplace_view"):
@@ -155,6 +179,15 @@ class Recorder:
                 raise torch.linalg.LinAlgError(message)
             return None
         return self.record(op, args, kwargs)
+
+    def views(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        base = args[0]
+        if not self.symbols.is_open:
+            with _torch.no_dispatch():
+                base = settled(base) if self.symbols.values else base
+                return map_leaves(as_hollow, op(base, *args[1:], **kwargs), Tensor)
+        places = self.shapes.views(self.draft(op, args, kwargs), offset_of(base))
+        return [alias(base, *p) for p in places] if type(places) is list else alias(base, *places)
 
     def draft(self, target: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Op:
         args, kwargs = map_arguments(self.view, args, kwargs, Tensor)
@@ -175,11 +208,18 @@ class Recorder:
         if op_table.short_name(op) in ("resize_", "resize_as_"):
             self.resize(args[0], infer(self.draft(op, args, kwargs)).operands[0])
             return args[0]
+        twin = getattr(aten, op_table.short_name(op).removesuffix("_"), None)
         with _torch.no_dispatch():
-            return op(*args, **kwargs)
+            if twin is None or not _torch.has_symbols(args[0]):
+                return op(*args, **kwargs)
+        view = self.views(twin, args, kwargs)
+        _torch.take_layout(args[0], view)
+        return args[0]
 
     def resize(self, tensor: Tensor, layout: Layout) -> None:
         storage, offset = tensor.untyped_storage(), int(tensor.storage_offset())
+        if storage.nbytes() == ANY_SIZE:
+            raise Untraceable("The program resizes a tensor")
         if offset * tensor.element_size() + layout.span > storage.nbytes():
             grown = self.fill(layout, None, "resized")
             if kept := min(tensor.numel(), grown.numel()):
@@ -207,7 +247,7 @@ class Recorder:
                 "DTensor or torch.distributed's functional collectives"
             )
         draft = self.draft(op, args, kwargs)
-        outcome = infer(draft)
+        outcome = self.shapes.outcome(draft)
         if not self.origins.in_backward:
             self.scalar_bytes += op_table.scalar_bytes(op, args)
         if name in op_table.FILLS and op.namespace == "aten" and "out" not in kwargs:
@@ -220,7 +260,7 @@ class Recorder:
         writes: tuple[tuple[Value, Value], ...] = ()
         if written:
             for tensor, layout in zip(operands, outcome.operands, strict=True):
-                if layout.shape != tuple(tensor.shape):
+                if layout.shape != layout_of(tensor).shape:
                     self.resize(tensor, layout)
             slots = list({id(slot): slot for slot in map(self.slot, written)}.values())
             for slot in slots:
@@ -237,9 +277,8 @@ class Recorder:
             base = operands[item.index]
             if any(base is tensor for tensor in written):
                 return base
-            with _torch.no_dispatch():
-                offset = base.storage_offset() + item.offset
-                return as_hollow(base.as_strided(item.layout.shape, item.layout.stride, offset))
+            layout = layout_of(base)._replace(shape=item.layout.shape, stride=item.layout.stride)
+            return alias(base, layout, offset_of(base) + item.offset)
 
         returned = map_leaves(result, outcome.results, _RESULTS)  # type: ignore[arg-type]
         results = self.values_of(outcome.results, returned)

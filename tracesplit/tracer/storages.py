@@ -7,8 +7,9 @@ from torch import Tensor
 
 from tracesplit import _torch
 from tracesplit.errors import Untraceable
-from tracesplit.ir import Layout, Value, View
+from tracesplit.ir import Value, View
 from tracesplit.ir.names import Names
+from tracesplit.tracer.hollow import layout_of, offset_of
 
 
 @dataclass
@@ -21,8 +22,8 @@ class Slot:
     input: Value | None = None
 
     def view(self, tensor: Tensor) -> View:
-        offset = int(tensor.storage_offset()) * tensor.element_size() - self.start
-        return View(self.value, Layout.of(tensor), offset if tensor.numel() else 0)
+        layout, offset = layout_of(tensor), offset_of(tensor) * tensor.element_size() - self.start
+        return View(self.value, layout, 0 if 0 in layout.shape else offset)
 
 
 class Storages:
@@ -32,9 +33,9 @@ class Storages:
 
     def add(self, tensor: Tensor, hint: str, nbytes: int, is_input: bool = False) -> Value:
         """Names the contents of a hollow tensor's new storage."""
-        value = Value(self.names.fresh(hint), Layout.of(tensor), nbytes)
+        value = Value(self.names.fresh(hint), layout_of(tensor), nbytes)
         storage = tensor.untyped_storage()
-        start = int(tensor.storage_offset()) * tensor.element_size()
+        start = offset_of(tensor) * tensor.element_size()
         slot = Slot(storage, value, start, value if is_input else None)
         self.slots[_torch.identity(storage)] = slot
         return value

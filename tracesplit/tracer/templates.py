@@ -9,12 +9,14 @@ import torch
 
 from tracesplit import _torch
 from tracesplit.errors import Untraceable
+from tracesplit.ir.sizes import evaluated, names_for
 from tracesplit.tracer.hollow import Hollow
 from tracesplit.tracer.inputs import Inputs
 from tracesplit.tracer.state import objects
 from tracesplit.tracer.state.effects import Template
 from tracesplit.tracer.state.guards import Exports
 from tracesplit.tracer.state.snapshot import Snapshot
+from tracesplit.tracer.symbols.integers import SYMBOLIC, from_torch
 
 
 class Encoder:
@@ -36,6 +38,11 @@ class Encoder:
         if node := self.snapshot.find(thing):
             position = self.exports.of(node)
             return lambda bound, tensors, built: bound[position]
+        if isinstance(thing, SYMBOLIC):
+            size = from_torch(thing)
+            return lambda bound, *_: evaluated(size, names_for(bound[-1]))
+        if type(thing) is torch.Size:
+            return self._call(lambda *sizes: torch.Size(sizes), *thing)
         if isinstance(thing, str) and "tensor(<traced " in thing:
             raise Untraceable("The program keeps the text of a tensor. Format it outside the call")
         if thing is objects.MISSING or objects.is_value(thing) or objects.is_opaque(thing):

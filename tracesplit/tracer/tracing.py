@@ -12,6 +12,7 @@ from tracesplit.errors import RecordingFailed, as_original_error
 from tracesplit.ir import Joint
 from tracesplit.ir.interpreter import needed_for
 from tracesplit.tracer import fields, wrappers
+from tracesplit.tracer.changing_integers import Integers
 from tracesplit.tracer.convention import (
     Argument,
     Arguments,
@@ -32,6 +33,7 @@ from tracesplit.tracer.recorder import Recorder
 from tracesplit.tracer.state import effects, guards, objects
 from tracesplit.tracer.state.observer import Observer
 from tracesplit.tracer.state.snapshot import Snapshot
+from tracesplit.tracer.symbols.table import History, Symbols
 from tracesplit.tracer.templates import Encoder
 from tracesplit.tracer.value_guards import ValueGuards
 
@@ -43,13 +45,14 @@ def trace(
     call: Call,
     device: torch.device | None = None,
     outputs: Collection[str] | None = None,
+    symbols: Symbols | None = None,
 ) -> Program:
     """Traces forward and backward. The arguments and all other state are left as they were.
 
     Tensors on the meta device count as being on `device`. `outputs` are the fields to return.
     """
     with LOCK:
-        tracing = _Tracing(call, device)
+        tracing = _Tracing(call, device, symbols or Symbols(History()))
         try:
             try:
                 with intercepting(tracing.recorder):
@@ -62,29 +65,33 @@ def trace(
             with _torch.no_torch_function():
                 return tracing.program()
         finally:
+            tracing.recorder.integers = None
             tracing.recorder.origins.close()
             tracing.snapshot.close()
 
 
 class _Tracing:
-    def __init__(self, call: Call, device: torch.device | None) -> None:
+    def __init__(self, call: Call, device: torch.device | None, symbols: Symbols) -> None:
         with _torch.no_torch_function():
             self.snapshot = snapshot = Snapshot(call)
         origins = Origins(snapshot.module_paths)
-        self.recorder = Recorder(Inputs(snapshot, device), origins)
+        self.recorder = Recorder(Inputs(snapshot, device, symbols), origins)
+        self.recorder.integers = self.integers = Integers(snapshot, symbols)
         self.observer = Observer(snapshot, self.recorder)
         self.exports = guards.Exports()
 
     def forward(self, call: Call, outputs: Collection[str] | None) -> None:
-        args, kwargs, function = call
-        recorder = self.recorder
+        recorder, integers = self.recorder, self.integers
+        integers.catch_up()
         recorder.origins.top = sys._getframe()
         with self.observer.watching():
-            result = function(*args, **kwargs)
+            result = call[2](*integers.args, **integers.kwargs)
+        recorder.integers = None
         with recorder.working():
             _check_memoised(self.snapshot, recorder)
             self.changes = effects.changes(self.snapshot)
             self.counters = self.observer.counters()
+            integers.forget(self.counters)
             encoder = Encoder(self.snapshot, recorder.inputs, self.exports)
             result = fields.selected(result, outputs)
             self.scalar_fields = fields.scalars_among_others(result)
@@ -120,7 +127,18 @@ class _Tracing:
         inputs = list(recorder.inputs.by_real.values())
         arguments, changes = self.arguments(inputs), self.effects(inputs)
         read = {each.node: each.offset_matters for each in inputs}
-        guard = guards.generate(self.snapshot, exports, read, self.counters, bool(self.replays))
+        symbols = recorder.symbols
+        if self.observer.int_test:
+            symbols.pin_all(self.observer.int_test)
+        formulas = guards.Formulas(
+            {each.node: each.layout for each in inputs if each.is_plain},
+            self.integers.places,
+            symbols.expressions(),
+            symbols.sources,
+        )
+        guard = guards.generate(
+            self.snapshot, exports, read, self.counters, bool(self.replays), formulas
+        )
         convention = Convention(
             guard,
             tuple(
@@ -135,7 +153,9 @@ class _Tracing:
         forward = self.forward_trace(arguments, [each for each in inputs if each.is_literal])
         recorder.inputs.close()
         recorder.guards = ValueGuards()  # The old one holds real tensors.
-        return Program(forward, convention, self.autograd, frozenset(recorder.kept_by_live))
+        return Program(
+            forward, convention, self.autograd, symbols, frozenset(recorder.kept_by_live)
+        )
 
     def arguments(self, inputs: list[Input]) -> Arguments:
         exports = self.exports

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tracesplit import _torch
 from tracesplit.ir import Layout
+from tracesplit.tracer.hollow import layout_of
 from tracesplit.tracer.state.objects import context_of, differs
 
 
@@ -40,7 +41,7 @@ _CONTEXT = "__context__"
 
 def flatten(tensor: Tensor) -> tuple[list[Tensor], Structure]:
     if not _torch.is_wrapper_subclass(tensor):
-        return [tensor], Layout.of(tensor)
+        return [tensor], layout_of(tensor)
     names, context = context_of(tensor)
     leaves: list[Tensor] = []
     inner, attributes = {}, {_CONTEXT: context}
@@ -51,7 +52,7 @@ def flatten(tensor: Tensor) -> tuple[list[Tensor], Structure]:
             leaves += own
         else:
             attributes[name] = item
-    return leaves, Wrapper(type(tensor), inner, attributes, Layout.of(tensor))
+    return leaves, Wrapper(type(tensor), inner, attributes, layout_of(tensor))
 
 
 def build(structure: Structure, leaf: Callable[[Layout], Tensor]) -> Tensor:

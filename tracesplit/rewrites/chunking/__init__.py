@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from tracesplit.ir import Joint, Op, Value
-from tracesplit.rewrites.chunking.bodies import chunk_rows, loop_of
+from tracesplit.rewrites.chunking.bodies import loop_of
 from tracesplit.rewrites.chunking.dimensions import Dimensions
 from tracesplit.rewrites.chunking.folding import Draft, in_each_pass, in_one_sweep
 from tracesplit.rewrites.chunking.one_sweep import scaled
@@ -126,7 +126,7 @@ def _with_loops(tier: _Tier, nbytes: int) -> Joint:
         # the room, and matmuls on few rows are slow.
         whole = draft.group.largest.nbytes
         own = max(nbytes * _FINER, whole // _MOST_CHUNKS) if whole > tier.size else nbytes
-        return op.replace(target=loop_of(draft.group, draft.results, chunk_rows(draft.group, own)))
+        return op.replace(target=loop_of(draft.group, draft.results, own))
 
     joint = tier.joint
     forward, backward = (  # A loop without results would count as an effect, and stay.

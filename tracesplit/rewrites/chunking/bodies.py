@@ -1,7 +1,5 @@
 """Writes a group of ops out as a loop over chunks of a given size."""
 
-import itertools
-import math
 from typing import Any
 
 import torch
@@ -18,6 +16,7 @@ from tracesplit.rewrites.chunking.dimensions import takes_any_strides
 from tracesplit.rewrites.chunking.grouping import LoopGroup
 from tracesplit.rewrites.chunking.regions import Member
 from tracesplit.rewrites.chunking.rows import (
+    Chunk,
     Rows,
     Span,
     carried,
@@ -27,6 +26,7 @@ from tracesplit.rewrites.chunking.rows import (
     stored,
     with_length,
 )
+from tracesplit.rewrites.chunking.sweeps import sweeps_of
 from tracesplit.rewrites.forms import cast
 
 aten = torch.ops.aten
@@ -45,14 +45,8 @@ def add_wide(total: Tensor, part: Tensor) -> None:
         piece.add_(addend)
 
 
-def chunk_rows(group: LoopGroup, nbytes: int) -> int:
-    """The number of rows at which the group's largest value takes about `nbytes`."""
-    count = max(math.ceil(group.largest.nbytes / nbytes), 2)
-    return math.ceil(group.rows[group.largest].size / count)
-
-
-def loop_of(group: LoopGroup, results: tuple[Value, ...], size: int) -> Loop:
-    """A loop that takes `group.reads`, and makes `results` in chunks of `size` rows."""
+def loop_of(group: LoopGroup, results: tuple[Value, ...], nbytes: int) -> Loop:
+    """A loop that takes `group.reads`, and makes `results` in chunks of about `nbytes`."""
     totals = {value: value if value in group.rows else _running_sum(value) for value in results}
     origin = group.members[0].op.origin
     setup, finish = [], []
@@ -63,16 +57,8 @@ def loop_of(group: LoopGroup, results: tuple[Value, ...], size: int) -> Loop:
         if total is not value:
             finish.append(Op(cast, (total.whole, value.layout.dtype), {}, value, origin=origin))
 
-    windows: list[Rows | Span] = [*set(group.rows.values()), *{m.span for m in group.members}]
-    start, stop = min(w.first for w in windows), max(w.first + w.size for w in windows)
-    chunks = [range(row, row + size) for row in range(start, stop, size)]
-
-    def outline(chunk: range) -> list[tuple[int, int]]:
-        parts = [(window, clipped(window, chunk)) for window in windows]
-        return [(len(p), w.first + p.start - chunk.start if p else 0) for w, p in parts]
-
-    runs = [list(run) for _, run in itertools.groupby(chunks, outline)]
-    sweeps = tuple(Sweep(len(run), _Body(group, totals, run[0]).written()) for run in runs)
+    runs = sweeps_of(group, nbytes)
+    sweeps = tuple(Sweep(count, _Body(group, totals, chunk).written()) for count, chunk in runs)
     return Loop(group.reads, tuple(setup), sweeps, tuple(finish), results)
 
 
@@ -86,7 +72,7 @@ def _running_sum(value: Value) -> Value:
 class _Body:
     """The ops for one chunk."""
 
-    def __init__(self, group: LoopGroup, totals: dict[Value, Value], chunk: range) -> None:
+    def __init__(self, group: LoopGroup, totals: dict[Value, Value], chunk: Chunk) -> None:
         self.group, self.totals, self.chunk = group, totals, chunk
         self.ops: list[Op] = []
         self.parts: dict[Value, Value] = {}
@@ -132,7 +118,7 @@ class _Body:
         """The value for this chunk: some of its rows, or one term of its sum."""
         layout = value.layout
         if rows := self.group.rows.get(value):
-            size = len(clipped(rows, self.chunk))
+            size = clipped(rows, self.chunk).size
             if carrier := carried(value.whole, rows):
                 shape = with_length(layout.shape, carrier[0], carrier[1].resized(size))
                 layout = dense_like(layout, shape)
@@ -167,7 +153,7 @@ class _Body:
             return part
         key = view, dim, span
         if key not in self.gathered:  # Two factors can be merged again only in a copy.
-            length = span.resized(len(clipped(span, self.chunk)))
+            length = span.resized(clipped(span, self.chunk).size)
             merged = dense_like(view.layout, with_length(view.layout.shape, dim, length))
             step = merged.stride[dim]
             steps = (length // span.outer * step, step) if span.outer > 1 else (step,)

@@ -57,6 +57,12 @@ def _shapes(op: Op) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
     return [v.layout.shape for v in op.operands], [v.layout.shape for v in result_views(op)]
 
 
+def _expands(shape: tuple[int, ...], full: tuple[int, ...]) -> bool:
+    """Not if it has a formula that only the guard makes equal to the other."""
+    pairs = zip(reversed(shape), reversed(full), strict=False)
+    return len(shape) <= len(full) and all(n in (1, m) for n, m in pairs)
+
+
 def _broadcast(shape: tuple[int, ...], full: tuple[int, ...], labels: Labels) -> Labels:
     skipped = len(full) - len(shape)
     return [labels[d] if n == full[d] else None for d, n in enumerate(shape, skipped)]
@@ -65,7 +71,7 @@ def _broadcast(shape: tuple[int, ...], full: tuple[int, ...], labels: Labels) ->
 def _pointwise(op: Op) -> Dimensions | None:
     operands, results = _shapes(op)
     full = results[0]
-    if any(len(shape) > len(full) for shape in operands) or len(set(results)) > 1:
+    if not all(_expands(shape, full) for shape in operands) or len(set(results)) > 1:
         return None
     labels = range(len(full))
     return Dimensions([_broadcast(s, full, labels) for s in operands], [labels] * len(results))
@@ -76,6 +82,8 @@ def _product(first: Labels, second: Labels, result: Labels) -> Callable[[Op], Di
         operands, (full,) = _shapes(op)
         if len(operands) == 2:
             return Dimensions([first, second], [result])
+        if not _expands(operands[0], full):
+            return None
         # A sum over chunks would add the bias once for each.
         factors = [[x if x in result else None for x in labels] for labels in (first, second)]
         return Dimensions([_broadcast(operands[0], full, result), *factors], [result])

@@ -8,6 +8,7 @@ from tracesplit.ir import Joint, Op, Value
 from tracesplit.rewrites.chunking.grouping import LoopGroup, grouped
 from tracesplit.rewrites.chunking.one_sweep import hoisted, scaled
 from tracesplit.rewrites.chunking.regions import Edges, Region
+from tracesplit.rewrites.chunking.sweeps import can_be_swept
 
 _MOST_WORK = 3
 """A region is left alone if its loops would run its ops more than this many times over."""
@@ -35,6 +36,8 @@ def in_each_pass(joint: Joint, region: Region, edges: Edges) -> Joint | None:
     groups = [item for item in (*forward, *backward) if isinstance(item, LoopGroup)]
     if not 0 < sum(len(group.members) for group in groups) <= _MOST_WORK * len(region.members):
         return None
+    if not all(map(can_be_swept, groups)):
+        return None
     read = _read_by((*forward, *backward), edges)
     forward_ops, backward_ops = (
         tuple(_op(item, read) if isinstance(item, LoopGroup) else item for item in items)
@@ -54,7 +57,7 @@ def in_one_sweep(joint: Joint, region: Region, edges: Edges) -> Joint | None:
         return None
     items = grouped(joint.ops, region, edges)
     loops = [(i, item) for i, item in enumerate(items) if isinstance(item, LoopGroup)]
-    if len(loops) != 1:
+    if len(loops) != 1 or not can_be_swept(loops[0][1]):
         return None
     ((place, group),) = loops
 

@@ -7,6 +7,7 @@ Views merge and split dimensions, so the rows may be one factor of a dimension: 
 from typing import NamedTuple
 
 from tracesplit.ir import Value, View
+from tracesplit.ir.sizes import surely_at_most
 
 
 class Rows(NamedTuple):
@@ -29,10 +30,19 @@ class Span(NamedTuple):
         return self.outer * size * self.inner
 
 
-def clipped(window: Rows | Span, chunk: range) -> range:
+class Chunk(NamedTuple):
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+
+def clipped(window: Rows | Span, chunk: Chunk) -> Chunk:
     """The chunk's part of the window, counted from the window's start."""
     start = min(max(chunk.start - window.first, 0), window.size)
-    return range(start, min(max(chunk.stop - window.first, 0), window.size))
+    return Chunk(start, min(max(chunk.stop - window.first, 0), window.size))
 
 
 def carried(view: View, rows: Rows) -> tuple[int, Span] | None:
@@ -45,11 +55,11 @@ def carried(view: View, rows: Rows) -> tuple[int, Span] | None:
         if length == 1 or step % period == 0:
             continue
         inner, misfit = divmod(rows.stride, step)
-        if (length - 1) * step < rows.stride:
+        if surely_at_most((length - 1) * step + 1, rows.stride):
             reach += (length - 1) * step
         elif carrier or misfit or length % inner:
             return None
-        elif row + length // inner <= rows.size:
+        elif surely_at_most(row + length // inner, rows.size):
             carrier = dim, Span(1, length // inner, inner, rows.first + row)
             reach += rows.stride - step
         elif row == 0 and length * step % period == 0:
@@ -57,7 +67,7 @@ def carried(view: View, rows: Rows) -> tuple[int, Span] | None:
             reach += rows.stride - step
         else:
             return None
-    return carrier if reach < rows.stride else None
+    return carrier if surely_at_most(reach + 1, rows.stride) else None
 
 
 def rows_of(view: View, dim: int, span: Span) -> Rows | None:
@@ -84,33 +94,33 @@ def with_length(shape: tuple[int, ...], dim: int, *lengths: int) -> tuple[int, .
     return (*shape[:dim], *lengths, *shape[dim + 1 :])
 
 
-def in_chunk(view: View, dim: int, span: Span, rows: Rows, part: Value, chunk: range) -> View:
+def in_chunk(view: View, dim: int, span: Span, rows: Rows, part: Value, chunk: Chunk) -> View:
     """The view, on the storage `part` that holds only the chunk's rows."""
     layout, held, seen = view.layout, clipped(rows, chunk), clipped(span, chunk)
-    period, smaller = rows.stride * rows.size, rows.stride * max(len(held), 1)
+    period, smaller = rows.stride * rows.size, rows.stride * max(held.size, 1)
     stride = tuple(
         step // period * smaller if step % period == 0 else step for step in layout.stride
     )
     above, below = divmod(view.offset // layout.dtype.itemsize, period)
     row = span.first + seen.start - rows.first - held.start
-    offset = above * smaller + row * rows.stride + below % rows.stride if seen else 0
-    shape = with_length(layout.shape, dim, span.resized(len(seen)))
+    offset = above * smaller + row * rows.stride + below % rows.stride if seen.size else 0
+    shape = with_length(layout.shape, dim, span.resized(seen.size))
     return View(part, layout._replace(shape=shape, stride=stride), offset * layout.dtype.itemsize)
 
 
-def sliced(view: View, dim: int, span: Span, chunk: range) -> View:
+def sliced(view: View, dim: int, span: Span, chunk: Chunk) -> View:
     """The chunk's rows of a whole tensor. A merged dimension comes back split in two."""
     layout, seen = view.layout, clipped(span, chunk)
     step = layout.stride[dim]
-    lengths, steps = [len(seen) * span.inner], [step]
+    lengths, steps = [seen.size * span.inner], [step]
     if span.outer > 1:
         lengths, steps = [span.outer, *lengths], [span.size * span.inner * step, step]
     part = layout._replace(
         shape=with_length(layout.shape, dim, *lengths),
         stride=with_length(layout.stride, dim, *steps),
     )
-    row_bytes = span.inner * step * layout.dtype.itemsize if seen else 0
-    return View(view.value, part, view.offset + seen.start * row_bytes, len(chunk) * row_bytes)
+    row_bytes = span.inner * step * layout.dtype.itemsize if seen.size else 0
+    return View(view.value, part, view.offset + seen.start * row_bytes, chunk.size * row_bytes)
 
 
 def stored(value: Value, rows: Rows) -> tuple[View, int, Span]:

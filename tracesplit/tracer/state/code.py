@@ -3,6 +3,7 @@
 import dis
 import enum
 import functools
+import itertools
 import os
 import sysconfig
 from collections import Counter
@@ -20,6 +21,7 @@ _REFLECTION = frozenset(
     | {"globals", "eval", "format", "format_map"}
 )
 _ATTRIBUTE_HOOKS = frozenset({"__getattr__", "__getattribute__", "__setattr__", "__delattr__"})
+_COMPARISONS = frozenset({"IS_OP", "COMPARE_OP", "CONTAINS_OP"})
 _NAME_OPS = frozenset({*dis.hasname, *dis.hasfree})
 
 
@@ -53,6 +55,8 @@ class Reach:
     """Names that it mentions only as `name += constant`."""
     is_reflective: bool
     """It can read attributes by computed names."""
+    tests_for_int: bool
+    """As in `type(n) is int`, which is the one way to tell a symbol from a number."""
 
 
 @functools.lru_cache(maxsize=8192)
@@ -71,7 +75,14 @@ def reach_of(code: CodeType) -> Reach:
         imports=frozenset(s.argval for s in steps if s.opname == "IMPORT_NAME"),
         counted=frozenset(name for name, n in increments.items() if mentions[name] == 2 * n),
         is_reflective=is_reflective and code.co_name not in _ATTRIBUTE_HOOKS,
+        tests_for_int="type" in code.co_names and _compares_with_int(steps),
     )
+
+
+def _compares_with_int(steps: list[dis.Instruction]) -> bool:
+    uses = (s for s in steps if s.opname in _COMPARISONS or "CALL" in s.opname or s.argval == "int")
+    pairs = itertools.pairwise(uses)
+    return any(a.opname == "LOAD_GLOBAL" and b.opname in _COMPARISONS for a, b in pairs)
 
 
 def _incremented(steps: list[dis.Instruction], at: int) -> str | None:

@@ -2,15 +2,17 @@
 
 import json
 import operator
+import re
 import types
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from tracesplit import _torch
+from tracesplit.ir import Layout
 from tracesplit.tracer.state import objects
 from tracesplit.tracer.state.snapshot import Edge, Kind, Node, Snapshot, referent
 
@@ -84,6 +86,19 @@ class Exports:
         return self.positions.setdefault(_counter_name(part, key), len(self.positions))
 
 
+class Formulas(NamedTuple):
+    """What a guard must know of a trace's symbols."""
+
+    layouts: Mapping[Node, Layout]
+    integers: Mapping[tuple[Node, Any], int]
+    conditions: Mapping[str, str]
+    """As Python, each with the user's line that it comes from."""
+    sources: Sequence[str]
+
+    def readable(self, text: str) -> str:
+        return re.sub(r"\bs([0-9]+)", lambda match: self.sources[int(match[1])], text)
+
+
 def _counter_name(part: Node, key: str) -> str:
     return f"count{part.index}_{list(part.before).index(key)}"
 
@@ -94,9 +109,10 @@ def generate(
     read: dict[Node, bool],
     counters: Collection[tuple[Node, str]],
     has_effects: bool,
+    formulas: Formulas,
 ) -> Guard:
     """`read` has the tensors that the program used, and whether their storage offsets matter."""
-    writer = _GuardWriter(exports, read, counters)
+    writer = _GuardWriter(exports, read, counters, formulas)
     for step in snapshot.steps:
         if isinstance(step, Edge):
             writer.edge(step)
@@ -113,7 +129,11 @@ def generate(
     if len(distinct) > 1:
         ids = f"len(set(map(id, ({', '.join(distinct)}))))"
         writer.fail_if(f"{ids} != {len(distinct)}", "two objects that were distinct are now one")
-    return writer.finish(f"[{', '.join(exports.positions)}]")
+    for condition, line in formulas.conditions.items():
+        reason = f"{formulas.readable(condition)} no longer holds{line and f' (at {line})'}"
+        writer.fail_if(f"not {condition}", reason)
+    values = "".join(f"s{number}, " for number in range(len(formulas.sources)))
+    return writer.finish(f"[{', '.join([*exports.positions, f'({values})'])}]")
 
 
 _DESCRIBE = operator.attrgetter("shape", "dtype", "device", "requires_grad", "is_leaf")
@@ -123,8 +143,14 @@ class _GuardWriter:
     """Users' keys and values reach the generated code as constants, never as text."""
 
     def __init__(
-        self, exports: Exports, read: dict[Node, bool], counters: Collection[tuple[Node, str]]
+        self,
+        exports: Exports,
+        read: dict[Node, bool],
+        counters: Collection[tuple[Node, str]],
+        formulas: Formulas,
     ) -> None:
+        self.formulas = formulas
+        self.bound: set[str] = set()
         self.exports = exports
         self.read = read
         self.counters = counters
@@ -160,6 +186,12 @@ class _GuardWriter:
 
     def fail_if(self, condition: str, reason: str) -> None:
         self.emit(f"if {condition}: raise LookupError", reason)
+
+    def bind(self, source: str, size: int, reason: str) -> None:
+        """Gives a symbol its value, where it first appears."""
+        if (name := repr(size)).isidentifier() and name not in self.bound:
+            self.bound.add(name)
+            self.emit(f"{name} = {source}", reason)
 
     def finish(self, result: str) -> Guard:
         """A check that fails or raises is known by its line."""
@@ -221,7 +253,9 @@ class _GuardWriter:
             fetched = name if kind in (list, tuple) else f"tuple({exact}.__iter__({name}))"
             self.fail_if(f"len({values} := {fetched}) != {len(node.before)}", reason)
         contents = tuple(node.before.values())
-        if len(contents) > _LONGEST_SPELLED_OUT and all(map(objects.is_value, contents)):
+        has_symbols = any(part is node for part, _ in self.formulas.integers)
+        is_long = len(contents) > _LONGEST_SPELLED_OUT and not has_symbols
+        if is_long and all(map(objects.is_value, contents)):
             self.in_bulk.add(node)
             self.fail_if(f"differs(tuple({values}), {self.constant(contents)})", reason)
 
@@ -245,7 +279,11 @@ class _GuardWriter:
             return
         fetched, node, thing = self.fetch(edge), edge.node, edge.thing
         path = edge.path or "the function"
-        if edge.part.kind is not Kind.ITEMS and (edge.part, edge.key) in self.counters:
+        if type(thing) is int and (size := self.formulas.integers.get((edge.part, edge.key))):
+            self.fail_if(f"type(x := {fetched}) is not int", f"{path} is of another type")
+            self.bind("x", size, "")
+            self.fail_if(f"x != {size}", f"{path} is not {self.formulas.readable(str(size))}")
+        elif edge.part.kind is not Kind.ITEMS and (edge.part, edge.key) in self.counters:
             name = _counter_name(edge.part, edge.key)
             self.fail_if(f"type({name} := {fetched}) is not int", f"{path} is of another type")
         elif node is None:
@@ -285,9 +323,16 @@ class _GuardWriter:
             self.fail_if(f"differs(context({name}), {context})", f"{path} has other attributes")
         if node not in self.read:
             return
-        test = f"describe({name}) != {self.shared(_DESCRIBE(tensor))}"
-        self.fail_if(test, f"{path} has another shape, dtype, device or requires_grad")
-        test = f"{name}.stride() != {tensor.stride()} or {name}.is_neg() != {tensor.is_neg()}"
+        reason = f"{path} has another shape, dtype, device or requires_grad"
+        test, stride = f"describe({name}) != {self.shared(_DESCRIBE(tensor))}", tensor.stride()
+        if (layout := self.formulas.layouts.get(node)) and layout != layout.plain:
+            for dim, length in enumerate(layout.shape):
+                self.bind(f"{name}.shape[{dim}]", length, reason)
+            for dim, step in enumerate(stride := layout.stride):
+                self.bind(f"{name}.stride({dim})", step, reason)
+            test = f"describe({name}) != ({layout.shape}, *{self.shared(_DESCRIBE(tensor)[1:])})"
+        self.fail_if(test, reason)
+        test = f"{name}.stride() != {stride} or {name}.is_neg() != {tensor.is_neg()}"
         if tensor.is_complex():
             test += f" or {name}.is_conj() != {tensor.is_conj()}"
         if self.read[node]:

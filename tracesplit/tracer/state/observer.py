@@ -63,6 +63,8 @@ class Observer:
         self.read: set[str] = set()
         self.users_names: set[str] = {"__self__"}
         self.reflected: set[Node] = set()
+        self.int_test = ""
+        """A function of the user's that may test a number's exact type."""
         self.seeded: list[tuple[torch.Generator, torch.Generator]] = []
         self._seen: dict[tuple[int, int], tuple[types.CodeType, Reach | None]] = {}
         self._widened: set[tuple[int, int]] = set()
@@ -165,6 +167,8 @@ class Observer:
             modules += [sys.modules.get(name) for name in reach.imports]
             self._follow_modules([*modules, *snapshot.modules], reach.names)
             self.users_names |= reach.names
+            if reach.tests_for_int:
+                self.int_test = f"{frame.f_code.co_filename}:{frame.f_code.co_firstlineno}"
         elif "environ" in reach.globals:
             snapshot.follow(snapshot.namespace(frame.f_globals), ["environ"])
         return reach if reach.is_reflective and owner is not Owner.TORCH else None

@@ -1,0 +1,65 @@
+"""The peak of a schedule at any size, quickly enough for every call.
+
+Memory is a running sum of changes, one for each op. Few changes are distinct, so a call evaluates
+those, and adds up each schedule's in one pass.
+"""
+
+import itertools
+from collections.abc import Sequence
+from types import CodeType
+from typing import NamedTuple
+
+from tracesplit import partitioner
+from tracesplit.ir.sizes import names_for, tuple_of
+from tracesplit.partitioner import Problem, Schedule
+
+
+class Table:
+    """Distinct formulas, by number."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[int, int] = {}
+        self._code: CodeType | None = None
+
+    def number(self, size: int) -> int:
+        if size not in self._numbers:
+            self._numbers[size], self._code = len(self._numbers), None
+        return self._numbers[size]
+
+    def at(self, values: Sequence[int]) -> tuple[int, ...]:
+        self._code = self._code or tuple_of(self._numbers)
+        return eval(self._code, names_for(values))
+
+
+class Curve(NamedTuple):
+    """It has the numbers of formulas in a table, for each device."""
+
+    changes: tuple[tuple[int, ...], ...]
+    held: tuple[int, ...]
+
+    def peak(self, table: Sequence[int]) -> int:
+        return max([max(itertools.accumulate(map(table.__getitem__, c))) for c in self.changes])
+
+    def saved(self, table: Sequence[int]) -> int:
+        return max(map(table.__getitem__, self.held))
+
+
+def curve_of(general: Problem, plain: Problem, schedule: Schedule, table: Table) -> Curve:
+    """`plain` is the general problem at any one size. Lifetimes are the same at all."""
+    simulation, (order, boundary) = partitioner.simulate(plain, schedule), schedule
+    reusing = [(at, dict(plain.tasks[order[at]].reuses)[old]) for at, old in simulation.reused]
+    curves, held = [], []
+    for part in general.by_pool or [general]:
+        changes = [0] * (len(order) + 2)
+        changes[0] += part.overhead
+        changes[boundary] += part.incoming
+        spans = [(i.birth, i.death, part.sizes[i.storage]) for i in simulation.instances]
+        spans += [(at, at, part.tasks[index].workspace) for at, index in enumerate(order)]
+        spans += [(at, at, -part.sizes[storage]) for at, storage in reusing]
+        for first, last, size in spans:
+            if size:
+                changes[first] += size
+                changes[last + 1] -= size
+        curves.append(tuple(map(table.number, changes[:-1])))
+        held.append(table.number(sum(part.sizes[storage] for storage in simulation.kept)))
+    return Curve(tuple(curves), tuple(held))

@@ -1,0 +1,59 @@
+"""Cuts a loop's rows into runs of equal chunks.
+
+Where the number of rows is a formula, the chunks keep their length. Their count becomes a formula,
+and so does the length of the last one.
+"""
+
+import itertools
+import math
+
+from tracesplit.ir.sizes import Size
+from tracesplit.rewrites.chunking.grouping import LoopGroup
+from tracesplit.rewrites.chunking.rows import Chunk, Rows, Span, clipped
+
+_SHORTEST_TAIL = 2
+"""As for any size that is a formula: with one row, kernels may choose other strides."""
+
+
+def _windows(group: LoopGroup) -> list[Rows | Span]:
+    return [*set(group.rows.values()), *{member.span for member in group.members}]
+
+
+def _longest_chunk(windows: list[Rows | Span]) -> int:
+    """With which, at the present sizes, a whole chunk lies inside all windows."""
+    shared = min(w.first + w.size for w in windows) - max(w.first for w in windows)
+    return (int(shared) - _SHORTEST_TAIL) // 2
+
+
+def can_be_swept(group: LoopGroup) -> bool:
+    """The windows must begin at fixed rows, and end at fixed distances from each other."""
+    windows = _windows(group)
+    ends = [window.first + window.size for window in windows]
+    if Size in map(type, (*(w.first for w in windows), *(end - ends[0] for end in ends))):
+        return False
+    return type(ends[0]) is int or _longest_chunk(windows) > 0
+
+
+def sweeps_of(group: LoopGroup, nbytes: int) -> list[tuple[int, Chunk]]:
+    """Each run's count and first chunk, where the group's largest value takes about `nbytes`."""
+    windows, parts = _windows(group), max(math.ceil(group.largest.nbytes / nbytes), 2)
+    size = math.ceil(group.rows[group.largest].size / parts)
+    start, ends = min(w.first for w in windows), [w.first + w.size for w in windows]
+    if type(ends[0]) is int:
+        return _runs(windows, range(start, max(ends), size))
+    size = min(size, _longest_chunk(windows))
+    head = range(start, max(window.first for window in windows), size)
+    middle = start + len(head) * size
+    count = (min(ends) - middle - _SHORTEST_TAIL) // size
+    tail = Chunk(middle + count * size, max(ends))
+    return [*_runs(windows, head), (count, Chunk(middle, middle + size)), (1, tail)]
+
+
+def _runs(windows: list[Rows | Span], starts: range) -> list[tuple[int, Chunk]]:
+    def outline(chunk: Chunk) -> list[tuple[int, int]]:
+        parts = [(window, clipped(window, chunk)) for window in windows]
+        return [(p.size, w.first + p.start - chunk.start if p.size else 0) for w, p in parts]
+
+    chunks = [Chunk(row, row + starts.step) for row in starts]
+    runs = [list(run) for _, run in itertools.groupby(chunks, outline)]
+    return [(len(run), run[0]) for run in runs]

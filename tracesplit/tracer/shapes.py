@@ -1,0 +1,264 @@
+"""The formulas for what an op returns.
+
+The numbers come from the same op on plain sizes, as in any trace. A fake kernel on symbols only
+says how they change with the sizes, and must agree with them.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tracesplit import _torch
+from tracesplit.errors import Untraceable
+from tracesplit.ir import Layout, Op, View
+from tracesplit.ir.layouts import strides_like
+from tracesplit.ir.nodes import signature
+from tracesplit.ir.operators import argument, family, is_pointwise
+from tracesplit.ir.resizing import Resizer
+from tracesplit.ir.sizes import Size
+from tracesplit.ir.trees import leaves, map_arguments, map_leaves
+from tracesplit.kernels import infer
+from tracesplit.kernels.facts import Alias, Fresh, Outcome
+from tracesplit.kernels.op_table import BATCH_NORMS
+from tracesplit.tracer.hollow import hollow, layout_of
+from tracesplit.tracer.symbols.integers import for_torch, from_torch
+from tracesplit.tracer.symbols.table import SMALLEST, Symbols
+
+Shape = tuple[int, ...]
+Place = tuple[Layout, int]
+"""A layout, and its offset in elements."""
+
+
+def _per_channel(op: Op, x: Shape, *others: Shape) -> Sequence[Shape]:
+    return x, x[1:2], x[1:2], ()
+
+
+def _reduced(op: Op, x: Shape) -> Sequence[Shape]:
+    dims = {dim % len(x) for dim in leaves(argument(op, "dim"), int)} or set(range(len(x)))
+    shape = [1 if dim in dims else n for dim, n in enumerate(x)]
+    kept = [n for dim, n in enumerate(shape) if argument(op, "keepdim") or dim not in dims]
+    return [tuple(kept)] * 2
+
+
+def _layer_norm(op: Op, x: Shape, *others: Shape) -> Sequence[Shape]:
+    mixed = tuple(argument(op, "normalized_shape"))
+    rest = mixed if "backward" in op.name else (*x[: -len(mixed)], *[1] * len(mixed))
+    return x, rest, rest
+
+
+def _grouped_mm(op: Op, left: Shape, right: Shape, *offsets: Shape) -> Sequence[Shape]:
+    groups = () if len(left) != len(right) else left[:1] if len(left) == 3 else offsets[0]
+    return [(*groups, left[-2], right[-1])]
+
+
+def _upsampled(op: Op, x: Shape) -> Sequence[Shape]:
+    sides = argument(op, "input_size")[2:] if "backward" in op.name else argument(op, "output_size")
+    return [(*x[:2], *sides)]
+
+
+_RULES: dict[str, Callable[..., Sequence[Shape]]] = {
+    **dict.fromkeys((*BATCH_NORMS, *(f"{name}_backward" for name in BATCH_NORMS)), _per_channel),
+    **dict.fromkeys(("mean", "var", "std", "var_mean", "std_mean"), _reduced),
+    **dict.fromkeys(("native_layer_norm", "native_layer_norm_backward"), _layer_norm),
+    "native_group_norm": lambda op, x, *_: (x, *[(x[0], argument(op, "group"))] * 2),
+    "native_group_norm_backward": _per_channel,
+    "_grouped_mm": _grouped_mm,
+    **{name + part: _upsampled for _, name in _torch.UPSAMPLERS for part in ("", "_backward")},
+    "convolution_backward": lambda op, grad, x, weight: (x, weight, grad[1:2]),
+    **{
+        f"{name}_loss_backward": lambda op, grad, x, *_: [x]
+        for name in ("nll", "mse", "huber", "smooth_l1")
+    },
+    **dict.fromkeys(
+        ("nll_loss2d_backward", "binary_cross_entropy_backward"), lambda op, grad, x, *_: [x]
+    ),
+}
+"""The results' shapes from the operands', where a fake kernel would pin a size or refuse."""
+
+
+class Shapes:
+    def __init__(self, symbols: Symbols) -> None:
+        self.symbols = symbols
+        self.outcomes: dict[Any, Outcome] = {}
+        self.places: dict[Any, Any] = {}
+
+    def outcome(self, op: Op) -> Outcome:
+        if not self.symbols.is_open or not _has_sizes(op):
+            return infer(op)
+        key = signature(op), torch.get_default_dtype(), *_torch.kernel_settings().values()
+        if key not in self.outcomes:
+            self.outcomes[key] = self._outcome(op)
+        return self.outcomes[key]
+
+    def _outcome(self, op: Op) -> Outcome:
+        plain = Resizer(self.symbols.values)(op)
+        known, layouts = infer(plain), tuple(view.layout for view in op.operands)
+        if known.operands != tuple(view.layout for view in plain.operands):
+            raise Untraceable(f"{op.name} resizes an operand")
+        items = known.results if isinstance(known.results, list | tuple) else [known.results]
+        is_shaped = any(item.layout.shape for item in leaves(items, Fresh))
+        shapes = iter(self._shapes(op, items) if is_shaped else itertools.repeat(()))
+
+        def general(item: Fresh | Alias) -> Fresh | Alias:
+            shape = next(shapes)
+            if isinstance(item, Fresh):
+                return self._fresh(op, item, shape)
+            if item.offset or item.layout not in known.operands[item.index : item.index + 1]:
+                raise Untraceable(f"{op.name} returns a part of an operand")
+            return Alias(item.index, layouts[item.index], 0)
+
+        return Outcome(map_leaves(general, known.results, (Fresh, Alias)), layouts)  # type: ignore[arg-type]
+
+    def _shapes(self, op: Op, items: Sequence[Any]) -> list[Shape]:
+        """One for each tensor among `items`, which are the op's results."""
+        operands = [view.layout.shape for view in op.operands]
+        if family(op) in _RULES:
+            shapes = zip(_RULES[family(op)](op, *operands), items, strict=False)
+            return [shape for shape, item in shapes if item is not None]
+        if is_pointwise(op) and operands:
+            return [self._broadcast(operands)] * len(items)
+
+        def contiguous(view: View) -> Tensor:
+            shape, _, dtype, device, *_ = view.layout
+            return self._fake(Layout.contiguous(shape, dtype, device), 0)
+
+        with _torch.symbolic_kernels():
+            returned = self._call(op, contiguous)
+        if isinstance(returned, tuple):  # A fake kernel may return what the real one leaves out.
+            returned = [t for t, item in zip(returned, items, strict=True) if item is not None]
+        return [layout_of(tensor).shape for tensor in leaves(returned, Tensor)]
+
+    def _broadcast(self, shapes: Sequence[Shape]) -> Shape:
+        result = []
+        for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+            first, *others = [n for n in sizes if n != 1] or [1]
+            for other in others:
+                self.symbols.pin(first - other)
+            result.append(first)
+        return tuple(reversed(result))
+
+    def _fresh(self, op: Op, item: Fresh, shape: Shape) -> Fresh:
+        real = item.layout
+        if tuple(map(int, shape)) != real.shape:
+            if real.numel:
+                raise Untraceable(f"The fake kernel of {op.name} gives {list(shape)} for {real}")
+            return item  # A result that this device or mode leaves empty.
+
+        def pinned(number: int) -> int:
+            for size in _sizes_in(op):
+                self.symbols.pin(size)
+            return number
+
+        def unexplained(dim: int) -> int:
+            return real.stride[dim] if real.shape[dim] == 1 else pinned(real.stride[dim])
+
+        shape = self._shape(shape)
+        layout = real._replace(shape=shape, stride=strides_like(real, shape, unexplained))
+        # A reduced loss stays on the storage that its elements had.
+        spans = [layout.span, *(view.layout.numel * real.dtype.itemsize for view in op.operands)]
+        fitting = [span for span in spans if int(span) == item.nbytes]
+        return Fresh(layout, fitting[0] if fitting else pinned(item.nbytes))
+
+    def views(self, op: Op, offset: int) -> Any:
+        """What a view op returns, with a `Place` for each tensor. Its operand is at `offset`."""
+        key = signature(op), offset
+        if key not in self.places:
+            self.places[key] = self._views(op, offset)
+        return self.places[key]
+
+    def _views(self, op: Op, offset: int) -> list[Place] | Place:
+        base = op.operands[0].layout
+        if family(op) in ("detach", "alias"):
+            return base, offset
+        with _torch.no_dispatch():
+            plain = Resizer(self.symbols.values)(op)
+            real = self._call(plain, lambda view: hollow(view.layout, None, int(offset)))
+        if op.target is torch.ops.aten.slice.Tensor:
+            general: Any = [self._slice(base, offset, *op.args[1:])]
+        else:
+            with _torch.symbolic_kernels():
+                fakes = self._call(op, lambda view: self._fake(view.layout, offset))
+            general = [
+                (layout_of(fake), from_torch(fake.storage_offset()))
+                for fake in leaves(fakes, Tensor)
+            ]
+        pairs = zip(leaves(real, Tensor), general, strict=True)
+        places = [self._place(op, tensor, *place) for tensor, place in pairs]
+        return places[0] if isinstance(real, Tensor) else places
+
+    def _slice(
+        self,
+        base: Layout,
+        offset: int,
+        dim: int = 0,
+        start: Any = None,
+        end: Any = None,
+        step: int = 1,
+    ) -> Place:
+        """Torch's own rule would pin a size that happens to be the slice's end."""
+        size, at_most = base.shape[dim], self.symbols.at_most
+
+        def clamped(index: int, low: int) -> int:
+            index = index if at_most(0, index) else index + size
+            if not at_most(low, index):
+                return low
+            if type(index) is Size:
+                return index if at_most(index, size) else size
+            return size if index >= 2**62 or at_most(size, index) else index
+
+        start = clamped(start, 0) if start else 0
+        end = size if end is None else clamped(end, start)
+        shape, stride = list(base.shape), list(base.stride)
+        shape[dim], stride[dim] = (end - start + step - 1) // step, stride[dim] * step
+        return base._replace(
+            shape=tuple(shape), stride=tuple(stride)
+        ), offset + start * base.stride[dim]
+
+    def _place(self, op: Op, tensor: Tensor, layout: Layout, offset: int) -> Place:
+        """Fake kernels differ from real ones in the strides that never move a pointer."""
+        real, shape = Layout.of(tensor), self._shape(layout.shape)
+        known = [*layout.stride, *op.operands[0].layout.stride]
+        known += [n * step for n, step in zip(shape, layout.stride, strict=True)]
+        stride = tuple(
+            own
+            if int(own) == step or (n > 1 and real.numel)
+            else next((k for k in known if int(k) == step), step)
+            for n, own, step in zip(real.shape, layout.stride, real.stride, strict=True)
+        )
+        layout = real._replace(shape=shape, stride=stride)
+        if Resizer(self.symbols.values)((layout, offset)) != (real, tensor.storage_offset()):
+            raise Untraceable(f"The fake kernel of {op.name} gives another view than the real one")
+        return self.symbols.ordered(layout), offset
+
+    def _shape(self, shape: Shape) -> Shape:
+        symbols = self.symbols
+        return tuple(n if symbols.at_most(SMALLEST, n) else symbols.pin(n) for n in shape)
+
+    def _fake(self, layout: Layout, offset: int) -> Tensor:
+        shape, stride, start = map_leaves(self._for_torch, (*layout[:2], offset), Size)
+        tensor = torch.empty_strided(shape, stride, dtype=layout.dtype, device=layout.device)
+        if offset:
+            size = self._for_torch(offset + layout.span)
+            tensor = tensor.new_empty(size).as_strided(shape, stride, start)
+        return tensor
+
+    def _for_torch(self, size: int) -> Any:
+        return for_torch(size, self.symbols)
+
+    def _call(self, op: Op, make: Callable[[View], Tensor]) -> Any:
+        args, kwargs = map_arguments(self._for_torch, op.args, op.kwargs, Size)
+        args, kwargs = map_arguments(make, args, kwargs, View)
+        return op.target(*args, **kwargs)
+
+
+def _sizes_in(op: Op) -> Iterator[Size]:
+    yield from leaves((op.args, tuple(op.kwargs.values())), Size)
+    for view in op.operands:
+        yield from leaves(view.layout[:2], Size)
+
+
+def _has_sizes(op: Op) -> bool:
+    return any(True for _ in _sizes_in(op))
