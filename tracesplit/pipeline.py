@@ -94,9 +94,10 @@ def ladder_for(
 ) -> Ladder:
     """Plans a trace with symbols at this call's sizes. Raises `RecordingFailed`."""
     with _planning() as shown:
-        resizer = Resizer(bound[-1], keeps_formulas=True)
-        planner = StepPlanner(program.at(resizer), resizer(cotangents), bound, options, {})
-        planner.measure()  # Where a layout proves wrong, the generated code corrects it.
+        program, cotangents = program.at(resizer := Resizer(bound[-1], True)), resizer(cotangents)
+        planner = confirmed(
+            lambda again: StepPlanner(program, cotangents, bound, options, {}, again)
+        )
         return _ladder(planner, shown, str)
 
 

@@ -142,8 +142,21 @@ PYTHON = {
     "sizes returned": lambda x: (x.sin(), x.shape, {"half": x.shape[0] // 2}),
     "views returned": lambda x: (x[1:], x.exp()[::2].t(), x.sum(1).expand(3, -1)),
     "a cached function": lambda x: x * _doubled(x.shape[0]),
+    "a caught error in a view": lambda x: _or_else(lambda: x.view(-1, 3) * 2, x),
+    "a caught error in an op": lambda x: _or_else(lambda: x + torch.ones(31, 4), x),
+    "a caught division": lambda x: _or_else(lambda: x * (12 // (x.shape[0] // 50)), x),
+    "a division that comes to fail": lambda x: _or_else(lambda: x * (9 % (x.shape[0] - 31)), x),
+    "the same size": lambda x: x * (2 + x.is_same_size(torch.ones(64, 4))),
+    "a fill": lambda x: x * torch.full((4,), x.shape[0]),
     "a negative index": lambda x: x[-30:].sin().sum() + x[x.shape[0] // 2].sum(),
 }
+
+
+def _or_else(function, x):
+    try:
+        return function()
+    except (RuntimeError, ZeroDivisionError):
+        return x.sin()
 
 
 @functools.cache
@@ -249,6 +262,30 @@ def test_another_backward_may_first_come_at_any_size(name, budget):
         return grads if name != "create_graph" else grads[0].div(1e-3).round()
 
     same_at_all(function, [(n, 8) for n in LENGTHS], budget, outcome)
+
+
+@BUDGETS
+@pytest.mark.filterwarnings("ignore:tracesplit. Backward")
+@pytest.mark.filterwarnings("error:tracesplit. Gradients")
+def test_a_later_backward_has_the_strides_of_the_real_kernels(budget):
+    model = nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16), nn.GELU(), nn.Dropout())
+
+    def outcome(run, x):
+        loss = run(x).sum() if len(x) in (300, 400) else run(x).T.square().mean()
+        return torch.autograd.grad(loss, list(model.parameters()))
+
+    same_at_all(model, [(n, 16) for n in (300, 400, 500, 700, 310, 320)], budget, outcome)
+
+
+@pytest.mark.only_on("cpu")
+@pytest.mark.parametrize("antialias", [False, True])
+def test_a_workspace_may_follow_one_side(antialias):
+    def loss(x):
+        return nn.functional.interpolate(x, (64, 64), mode="bicubic", antialias=antialias).sum()
+
+    fast = tracesplit.compile(loss, budget="min")
+    for sides in [(50, 200), (70, 330), (600, 20), (3000, 3), (3, 3000)]:
+        assert step_peak(fast, rand(1, 1, *sides)) <= tracesplit.last_split(fast).peak_bytes
 
 
 def test_saved_tensor_hooks_see_each_calls_sizes():

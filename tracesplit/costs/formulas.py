@@ -6,11 +6,12 @@ measurement.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import torch
 
-from tracesplit.ir import Op
+from tracesplit.ir import Layout, Op
 from tracesplit.ir.operators import family, is_pointwise
 from tracesplit.ir.resizing import Resizer
 from tracesplit.ir.sizes import Size, largest, opaque
@@ -46,8 +47,7 @@ class Formulas:
         return [known[key] for key in keys]
 
     def _general(self, op: Op, cost: Cost, workspace: Callable[..., int]) -> Cost:
-        layouts = [view.layout for view in (*op.operands, *(value.whole for value in op.defines))]
-        counts = sorted({n for each in layouts if type(n := each.numel) is Size}, reverse=True)
+        counts = sorted({n for each in _layouts(op) if type(n := each.numel) is Size}, reverse=True)
         if not counts:
             return cost
         nbytes, values = cost.workspace, self.settled.values
@@ -65,8 +65,19 @@ class Formulas:
             return scaled + attention_tiles(op) + slack
         self.erratic.setdefault(key := (op.work, op.modes.settings), op)
         own = f"s{len(self.settled.values) + list(self.erratic).index(key)}"
+        if "convolution" not in op.name:  # Theirs is known. Others may follow a single side.
+            scaled = largest(scaled, *(self._by_sides(measured, each) for each in _layouts(op)))
         estimate = largest(scaled, generous_workspace(op))
         return opaque(f"({estimate} if {own} == {UNMEASURED} else {own})", measured)
+
+    def _by_sides(self, measured: int, layout: Layout) -> int:
+        """Scaled as if no side had shrunk."""
+        then = self.settled(layout.shape)
+        return -(-measured * math.prod(map(largest, layout.shape, then)) // (math.prod(then) or 1))
+
+
+def _layouts(op: Op) -> list[Layout]:
+    return [view.layout for view in op.operands] + [value.layout for value in op.defines]
 
 
 def _scaled_by_largest(op: Op, measured: int, counts: Sequence[int]) -> int:

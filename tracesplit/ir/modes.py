@@ -1,6 +1,7 @@
 """An op's modes, as the wrappers that the printer and the interpreter put around its target."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -47,12 +48,21 @@ def _wrappers(op: Op) -> Iterator[tuple[Any, ...]]:
         yield conforming, map_leaves(lambda value: value.layout, op.results, Value)
 
 
+_RELAID = (
+    "tracesplit: Gradients may round differently from eager's. At these sizes a kernel's result "
+    'has other strides than were traced, and is copied. mode="live" avoids that.'
+)
+
+
 def conforming(layouts: Any, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Calls an op whose result layouts were not confirmed, and holds it to the traced ones."""
 
     def conform(result: Any, layout: Any) -> Any:
         if isinstance(layout, Layout):
-            return conformed(result, layout)
+            held = conformed(result, layout)
+            if held is not result and not Layout.of(result).addresses_like(layout):
+                warnings.warn(_RELAID, stacklevel=4)
+            return held
         if layout is None:
             return result
         return [conform(*pair) for pair in zip(result, layout, strict=True)]

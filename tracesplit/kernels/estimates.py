@@ -140,6 +140,8 @@ def generous_workspace(op: Op) -> int:
         workspace += sum(4 * each.numel for each in every if each.dtype.itemsize == 2)
     if name in _FLOPS:
         return workspace
+    if "upsample" in name:  # One side is resized at a time.
+        workspace += 4 * math.prod(map(largest, every[0].shape, every[-1].shape))
     workspace += attention_tiles(op)
     for layout in layouts:  # Most kernels copy these, and some copy their result back.
         is_contiguous = layout.addresses_like(Layout.contiguous(layout.shape, *layout[2:4]))

@@ -120,6 +120,7 @@ class Differentiator:
         With symbols it might find a condition that the call does not meet.
         """
         if not self._resizers or self._resizers[-1].keeps_formulas:
+            self._recorder.shapes.learn_from(self._resizers[-1].values if self._resizers else ())
             return contextlib.nullcontext()
         settle_saved_tensors(edge.node for edge in self._edges)
         return self._recorder.symbols.settled_at(self._resizers[-1].values)

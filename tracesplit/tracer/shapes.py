@@ -4,6 +4,7 @@ The numbers come from the same op on plain sizes, as in any trace. A fake kernel
 says how they change with the sizes, and must agree with them.
 """
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -16,67 +17,19 @@ from tracesplit.errors import Untraceable
 from tracesplit.ir import Layout, Op, View
 from tracesplit.ir.layouts import strides_like
 from tracesplit.ir.nodes import signature
-from tracesplit.ir.operators import argument, family, is_pointwise
+from tracesplit.ir.operators import family, is_pointwise
 from tracesplit.ir.resizing import Resizer
 from tracesplit.ir.sizes import Size
 from tracesplit.ir.trees import leaves, map_arguments, map_leaves
 from tracesplit.kernels import infer
-from tracesplit.kernels.facts import Alias, Fresh, Outcome
-from tracesplit.kernels.op_table import BATCH_NORMS
+from tracesplit.kernels.facts import FACTS, Alias, Fresh, Outcome, outcome_key
 from tracesplit.tracer.hollow import hollow, layout_of
+from tracesplit.tracer.shape_rules import RULES, Shape
 from tracesplit.tracer.symbols.integers import for_torch, from_torch
 from tracesplit.tracer.symbols.table import SMALLEST, Symbols
 
-Shape = tuple[int, ...]
 Place = tuple[Layout, int]
 """A layout, and its offset in elements."""
-
-
-def _per_channel(op: Op, x: Shape, *others: Shape) -> Sequence[Shape]:
-    return x, x[1:2], x[1:2], ()
-
-
-def _reduced(op: Op, x: Shape) -> Sequence[Shape]:
-    dims = {dim % len(x) for dim in leaves(argument(op, "dim"), int)} or set(range(len(x)))
-    shape = [1 if dim in dims else n for dim, n in enumerate(x)]
-    kept = [n for dim, n in enumerate(shape) if argument(op, "keepdim") or dim not in dims]
-    return [tuple(kept)] * 2
-
-
-def _layer_norm(op: Op, x: Shape, *others: Shape) -> Sequence[Shape]:
-    mixed = tuple(argument(op, "normalized_shape"))
-    rest = mixed if "backward" in op.name else (*x[: -len(mixed)], *[1] * len(mixed))
-    return x, rest, rest
-
-
-def _grouped_mm(op: Op, left: Shape, right: Shape, *offsets: Shape) -> Sequence[Shape]:
-    groups = () if len(left) != len(right) else left[:1] if len(left) == 3 else offsets[0]
-    return [(*groups, left[-2], right[-1])]
-
-
-def _upsampled(op: Op, x: Shape) -> Sequence[Shape]:
-    sides = argument(op, "input_size")[2:] if "backward" in op.name else argument(op, "output_size")
-    return [(*x[:2], *sides)]
-
-
-_RULES: dict[str, Callable[..., Sequence[Shape]]] = {
-    **dict.fromkeys((*BATCH_NORMS, *(f"{name}_backward" for name in BATCH_NORMS)), _per_channel),
-    **dict.fromkeys(("mean", "var", "std", "var_mean", "std_mean"), _reduced),
-    **dict.fromkeys(("native_layer_norm", "native_layer_norm_backward"), _layer_norm),
-    "native_group_norm": lambda op, x, *_: (x, *[(x[0], argument(op, "group"))] * 2),
-    "native_group_norm_backward": _per_channel,
-    "_grouped_mm": _grouped_mm,
-    **{name + part: _upsampled for _, name in _torch.UPSAMPLERS for part in ("", "_backward")},
-    "convolution_backward": lambda op, grad, x, weight: (x, weight, grad[1:2]),
-    **{
-        f"{name}_loss_backward": lambda op, grad, x, *_: [x]
-        for name in ("nll", "mse", "huber", "smooth_l1")
-    },
-    **dict.fromkeys(
-        ("nll_loss2d_backward", "binary_cross_entropy_backward"), lambda op, grad, x, *_: [x]
-    ),
-}
-"""The results' shapes from the operands', where a fake kernel would pin a size or refuse."""
 
 
 class Shapes:
@@ -84,14 +37,47 @@ class Shapes:
         self.symbols = symbols
         self.outcomes: dict[Any, Outcome] = {}
         self.places: dict[Any, Any] = {}
+        self.searched: Sequence[int] = ()
+
+    def learn_from(self, values: Sequence[int]) -> None:
+        """What real kernels have shown at these values of the symbols counts from now on."""
+        self.searched, self.outcomes = values, {}
+
+    @contextlib.contextmanager
+    def _pinning_on_error(self, op: Op) -> Iterator[None]:
+        """The program may catch the error, which other sizes might not raise."""
+        try:
+            yield
+        except Exception:
+            self._pin(op)
+            raise
+
+    def _pin(self, op: Op) -> None:
+        for size in _sizes_in(op):
+            self.symbols.pin(size)
 
     def outcome(self, op: Op) -> Outcome:
         if not self.symbols.is_open or not _has_sizes(op):
             return infer(op)
         key = signature(op), torch.get_default_dtype(), *_torch.kernel_settings().values()
         if key not in self.outcomes:
-            self.outcomes[key] = self._outcome(op)
+            with self._pinning_on_error(op):
+                self.outcomes[key] = self._with_real_strides(op, self._outcome(op))
         return self.outcomes[key]
+
+    def _with_real_strides(self, op: Op, outcome: Outcome) -> Outcome:
+        seen = self.searched and FACTS.from_run(outcome_key(Resizer(self.searched)(op)))
+        if not seen:
+            return outcome
+        there, back = Resizer(self.searched, True), Resizer(self.symbols.values, True)
+        layouts = (item.layout for item in leaves(seen.results, Fresh))
+
+        def relaid(item: Fresh) -> Fresh:
+            real = next(layouts)
+            stride = strides_like(real, there(item.layout.shape), real.stride.__getitem__)
+            return Fresh(item.layout._replace(stride=back(stride)), item.nbytes)
+
+        return Outcome(map_leaves(relaid, outcome.results, Fresh), outcome.operands)
 
     def _outcome(self, op: Op) -> Outcome:
         plain = Resizer(self.symbols.values)(op)
@@ -99,6 +85,8 @@ class Shapes:
         if known.operands != tuple(view.layout for view in plain.operands):
             raise Untraceable(f"{op.name} resizes an operand")
         items = known.results if isinstance(known.results, list | tuple) else [known.results]
+        if any(isinstance(item, int | float) for item in items):
+            self._pin(op)
         is_shaped = any(item.layout.shape for item in leaves(items, Fresh))
         shapes = iter(self._shapes(op, items) if is_shaped else itertools.repeat(()))
 
@@ -115,8 +103,8 @@ class Shapes:
     def _shapes(self, op: Op, items: Sequence[Any]) -> list[Shape]:
         """One for each tensor among `items`, which are the op's results."""
         operands = [view.layout.shape for view in op.operands]
-        if family(op) in _RULES:
-            shapes = zip(_RULES[family(op)](op, *operands), items, strict=False)
+        if family(op) in RULES:
+            shapes = zip(RULES[family(op)](op, *operands), items, strict=False)
             return [shape for shape, item in shapes if item is not None]
         if is_pointwise(op) and operands:
             return [self._broadcast(operands)] * len(items)
@@ -148,8 +136,7 @@ class Shapes:
             return item  # A result that this device or mode leaves empty.
 
         def pinned(number: int) -> int:
-            for size in _sizes_in(op):
-                self.symbols.pin(size)
+            self._pin(op)
             return number
 
         def unexplained(dim: int) -> int:
@@ -166,7 +153,8 @@ class Shapes:
         """What a view op returns, with a `Place` for each tensor. Its operand is at `offset`."""
         key = signature(op), offset
         if key not in self.places:
-            self.places[key] = self._views(op, offset)
+            with self._pinning_on_error(op):
+                self.places[key] = self._views(op, offset)
         return self.places[key]
 
     def _views(self, op: Op, offset: int) -> list[Place] | Place:

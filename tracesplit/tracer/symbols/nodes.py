@@ -46,6 +46,14 @@ def _arithmetic(operation: Callable[[Any, Any], Any]) -> Callable[..., "Node"]:
     return lambda self, other: self.wrap(operation(self.content, other.content))
 
 
+def _division(operation: Callable[[Any, Any], Any]) -> Callable[..., "Node"]:
+    def divide(self: "Node", divisor: "Node") -> "Node":
+        divisor.eq(divisor.wrap(0)).guard()  # Whether it raises is a condition.
+        return self.wrap(operation(self.content, divisor.content))
+
+    return divide
+
+
 def _on_values(operation: Callable[..., Any]) -> Callable[..., "Node"]:
     """Formulas have no floats, so what leads to one pins its sizes."""
     return lambda *nodes: nodes[0].wrap(operation(*(node.guard() for node in nodes)))
@@ -141,8 +149,9 @@ class Node:
     def clone(self) -> "Node":
         return self
 
-    add, sub, mul, mod = map(_arithmetic, (operator.add, operator.sub, operator.mul, operator.mod))
-    floordiv = int_floordiv = _arithmetic(operator.floordiv)
+    add, sub, mul = map(_arithmetic, (operator.add, operator.sub, operator.mul))
+    mod = _division(operator.mod)
+    floordiv = int_floordiv = _division(operator.floordiv)
     truediv = float_truediv = int_truediv = _on_values(operator.truediv)
     pow = float_pow = pow_by_natural = _on_values(operator.pow)
     sym_float = _on_values(float)
