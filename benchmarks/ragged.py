@@ -109,7 +109,8 @@ class Run:
         logger.addHandler(log)
         logger.setLevel(logging.INFO)
         for number, batch in enumerate(self.batches):
-            for run in list(times)[:: -1 if number % 2 else 1]:
+            # The first to meet a size pays for oneDNN's choice of kernels, so they take turns.
+            for run in [*times, *times][number % 3 :][:3]:
                 times[run].append(self.seconds(run, batch))
             live += tracesplit.last_split(fast).mode == "live"
         logger.removeHandler(log)

@@ -36,8 +36,13 @@ def test_random_programs_match_eager_at_ten_sizes_each(is_chunked):
 @pytest.mark.only_on("cpu")
 @pytest.mark.parametrize(
     "seed",
-    [890, 1798, 3485],
-    ids=["a hook comes first", "masked_select on a transpose", "a sum that eager copies"],
+    [890, 1798, 3485, 8159],
+    ids=[
+        "a hook comes first",
+        "masked_select on a transpose",
+        "a sum that eager copies",
+        "a view of a changed tensor is returned",
+    ],
 )
 def test_rare_live_programs(seed):
     assert random_programs.check_live(seed)

@@ -55,9 +55,9 @@ class Backward:
         watcher.backward = weakref.ref(self)
         weakref.finalize(self, _remove, self.leaf_hooks).atexit = False
 
-    def attach(self, survivors: Iterable[Tensor], roots: list[Tensor]) -> None:
-        """Backward can come in only at what has survived forward. `roots` are where it should."""
-        doors: list[Any] = [*filter(self.owns, dict.fromkeys(t.grad_fn for t in survivors))]
+    def attach(self, survivors: Iterable[Any], roots: list[Tensor]) -> None:
+        """Backward can come in only at the nodes of surviving tensors. It should at `roots`."""
+        doors: list[Any] = [*filter(self.owns, dict.fromkeys(survivors))]
         pending, seen, uses = list(doors), set(doors), Counter[Any]()
         shape: list[Any] = []
         exits: dict[Any, None] = {}

@@ -69,7 +69,7 @@ class Runner:
         summary = Summary(watcher.store.log, cause)
         with watcher.store.lock, _torch.no_torch_function():
             self.check_patterns(watcher, names)
-            _end_forward(Backward(watcher, summary, range(first, _torch.sequence_number())), result)
+            _end_forward(watcher, summary, first, result)
         self.last = summary
         return result
 
@@ -94,16 +94,19 @@ def _saving(watcher: Watcher) -> contextlib.AbstractContextManager[Any]:
     return torch.autograd.graph.saved_tensors_hooks(proxies.pack, proxies.unpack)
 
 
-def _end_forward(backward: Backward, result: Any) -> None:
-    watcher = backward.watcher
+def _end_forward(watcher: Watcher, summary: Summary, first: int, result: Any) -> None:
+    """`first` is the sequence number of the call's first node."""
     store, room, log = watcher.store, watcher.room, watcher.store.log
     outputs = [_torch.innermost(tensor) for _, tensor in fields.tensors_in(result)]
     survivors = [tensor for tensor in (ref() for ref in watcher.results) if tensor is not None]
     watcher.results.clear()
     roots = [tensor for tensor in dict.fromkeys(outputs) if tensor.requires_grad]
     roots = [tensor for tensor in roots if not tensor.dim()] or roots
-    backward.attach((*outputs, *survivors), roots)
-    del survivors
+    # A view of a changed tensor gets its node only when that is asked for.
+    nodes = [tensor.grad_fn for tensor in (*outputs, *survivors)]
+    backward = Backward(watcher, summary, range(first, _torch.sequence_number()))
+    backward.attach(nodes, roots)
+    del survivors, nodes
     _part_from_caller(watcher)
     log.outputs = list(filter(None, map(store.cell_of, storages_of(outputs))))
     _keep_saved_budget(watcher)

@@ -9,6 +9,7 @@ from tracesplit.partitioner.plan import Plan
 from tracesplit.partitioner.problem import Packing, Pool, Problem, Schedule, Task
 from tracesplit.partitioner.search import (
     best_plan,
+    coarse_plans,
     eager_plan,
     peak_plans,
     resume,
@@ -27,6 +28,7 @@ __all__ = [
     "Simulation",
     "Task",
     "best_plan",
+    "coarse_plans",
     "eager_plan",
     "least_time",
     "peak_plans",

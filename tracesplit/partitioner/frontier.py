@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tracesplit.partitioner.blocks import block_seeds
 from tracesplit.partitioner.checkpoints import nested, partly_checkpointed
-from tracesplit.partitioner.descent import lowered, reach, step_for
+from tracesplit.partitioner.descent import STEP, lowered, reach, step_for
 from tracesplit.partitioner.neighbours import neighbours
 from tracesplit.partitioner.plan import LONG, SHORT, Plan, Trial, undominated
 from tracesplit.partitioner.policy import Policy, Seed, like_eager
@@ -34,6 +34,7 @@ _WORTH_ANOTHER = 0.997
 _EXPLORATION = 100_000
 """Tasks simulated, in all, while exploring a short step."""
 _CLOSE = 1.04
+_COARSER = 3
 
 
 class Caps(NamedTuple):
@@ -64,9 +65,12 @@ class Search:
         caps: Caps,
         limit: int | None,
         nearly_free: Callable[[], Iterable[Plan]],
+        is_coarse: bool = False,
     ) -> None:
         """With no limit, it finds the answers to all. `nearly_free` gives the default's plans."""
         self.nearly_free = nearly_free
+        self.is_coarse = is_coarse or problem.length > LONG
+        self.step = step_for(problem, STEP * (_COARSER if is_coarse else 1))
         self.problem, self.caps, self.limit = problem, caps, limit
         self.own_caps = Caps.of(problem, SLOWEST)
         self.lowest = 0.0
@@ -97,7 +101,7 @@ class Search:
         for seed in seeds:
             if self.could_fit(seed.needs):
                 self.offer(Trial(problem, seed.make()))
-        if problem.length <= SHORT:
+        if problem.length <= SHORT and not self.is_coarse:
             self.explore()
         return tuple(self.plans)
 
@@ -116,7 +120,7 @@ class Search:
         while trials:
             self.offer(trials.pop(), fastest)
         has_gained = not self.plans or self.plans[0].peak < checkpointed.plan.peak
-        if seeds and has_gained and problem.length <= LONG:
+        if seeds and has_gained and not self.is_coarse:
             leanest = heapq.nsmallest(3, seeds, key=lambda seed: seed.needs)
             starts = (Trial(problem, seed.make()) for seed in leanest)
             self.descend(min(starts, key=lambda trial: trial.plan[:2]), fastest)
@@ -141,7 +145,7 @@ class Search:
 
     def offer(self, trial: Trial, fastest: float = 0.0) -> None:
         """Eviction overshoots and never takes a move back, so each plan gets a second look."""
-        trials, looks = [trial], 4 if self.problem.length <= LONG else 1
+        trials, looks = [trial], 1 if self.is_coarse else 4
         while self.could_fit(trial.plan.peak) and len(trials) <= looks:
             trials.append(spend_slack(trials[-1], trial.plan.peak))
             if trials[-1].plan.time > _WORTH_ANOTHER * trials[-2].plan.time:
@@ -153,7 +157,7 @@ class Search:
 
     def descend(self, trial: Trial, fastest: float = 0.0) -> None:
         self.offer(trial, fastest)
-        for lower in lowered(trial, step_for(self.problem), self.own_caps.seconds):
+        for lower in lowered(trial, self.step, self.own_caps.seconds):
             if lower.plan.peak < self.lowest:
                 return
             if self.problem.length > SHORT:

@@ -62,6 +62,12 @@ def peak_plans(problem: Problem, caps: Caps = _NO_CAPS) -> tuple[Plan, ...]:
     return _remembered(problem, ("all", caps), lambda: _searched(problem, caps, None))
 
 
+def coarse_plans(problem: Problem, caps: Caps) -> tuple[Plan, ...]:
+    """A sparser frontier, for a fraction of the work."""
+    search = Search(problem, caps, None, tuple, is_coarse=True)
+    return _remembered(problem, ("coarse", caps), search.run)
+
+
 def safe_plans(problem: Problem) -> tuple[Plan, ...]:
     """Nearly free plans, that rerun nothing from an input which eager would not have saved."""
 

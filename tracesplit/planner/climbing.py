@@ -13,8 +13,9 @@ from tracesplit.partitioner.search import NEARLY_FREE
 from tracesplit.planner.ladder import Ladder, Pick
 
 _MOST_LADDERS = 4
-_DRIFT = 2.0
-"""A call whose eager peak is this many times that of any search gets a search of its own."""
+_DRIFT, _MOST_DRIFT = 2.0, 64.0
+"""A call has drifted if its eager peak is more than twice that of any search. Old schedules are
+nearly as good as new ones, so the search is repeated only once such ratios add up to the second."""
 _NEAR = 1.25
 """A share that a search could not meet is not tried again below this multiple of its size."""
 
@@ -24,7 +25,7 @@ Values = tuple[int, ...]
 class Ladders:
     def __init__(self, first: Ladder, options: Options) -> None:
         self.ladders: tuple[Ladder, ...] = (first,)
-        self.options = options
+        self.options, self.drift = options, 0.0
 
     def pick(self, bound: list[Any], granted: int, search: Callable[[], Ladder]) -> Pick | None:
         """None if no plan fits. It estimates, then measures, and only then calls `search`."""
@@ -36,7 +37,7 @@ class Ladders:
                 ceiling = limit if isinstance(limit, int) else known.peak
                 pick = self.fastest(values, lambda ladder: ladder.measure(bound, ceiling))
             if self.needs_search(values, pick, granted):
-                self.ladders = (*self.ladders[1 - _MOST_LADDERS :], search())
+                self.ladders, self.drift = (*self.ladders[1 - _MOST_LADDERS :], search()), 0.0
                 pick = self.fastest(values)
         return pick or self.granted(values, granted)
 
@@ -72,7 +73,10 @@ class Ladders:
             return last is None or last.eager_peak > _NEAR * max(refused, default=0)
         if self.options.has_limit and pick.rung.time <= NEARLY_FREE:
             return False
-        return pick.eager_peak > _DRIFT * max(each.eager_peak for each in self.ladders)
+        ratio = pick.eager_peak / max(1, *(each.eager_peak for each in self.ladders))
+        self.drift += ratio if ratio > _DRIFT else 0
+        # With no limit to keep, the choice of plan is all that there is, so it is not put off.
+        return self.drift > (_MOST_DRIFT if self.options.has_limit else 0)
 
     def refusal(
         self, values: Values, sources: Sequence[str], holds: Callable[[Values], bool]

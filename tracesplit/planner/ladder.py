@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from tracesplit import costs, kernels
+from tracesplit import costs, kernels, partitioner
 from tracesplit.errors import BudgetError
 from tracesplit.ir.loops import Loop
 from tracesplit.ir.resizing import Resizer
@@ -121,11 +121,26 @@ def _candidates(choice: Choice) -> list[Candidate]:
         candidates = [choice.smallest]
     options = choice.options
     if isinstance(options.budget, int | Fraction) and options.saved_budget != "min":
-        candidates += _thinned(choice, choice.frontier, lambda each: each.plan.peak)
+        candidates += _thinned(
+            choice, _around(choice, candidates[0].priced), lambda each: each.plan.peak
+        )
     if isinstance(options.saved_budget, int | Fraction) and options.budget != "min":
         candidates += _thinned(choice, choice.for_both_limits, lambda each: each.plan.saved)
     distinct = {id(each.plan): each for each in candidates}
     return sorted(distinct.values(), key=lambda each: (each.plan.time, each.plan.peak))
+
+
+def _around(choice: Choice, chosen: costs.PricedTrace) -> list[Candidate]:
+    """Searching all chunked versions would take a minute. One more serves longer batches."""
+    by_time = sorted(choice.versions, key=lambda priced: priced.problem.base_time)
+    finer = [priced for priced in by_time if 2 * priced.problem.floor <= chosen.problem.floor]
+    found = [
+        Candidate(plan, priced)
+        for priced in (chosen, *finer[:1])
+        for plan in partitioner.coarse_plans(priced.problem, choice.caps(priced))
+    ]
+    faster = by_time[: by_time.index(chosen)]
+    return found + [Candidate(partitioner.eager_plan(each.problem), each) for each in faster]
 
 
 def _thinned(
