@@ -54,10 +54,10 @@ def _images(config: Any, rng: random.Random) -> Batch:
 
 
 DRAWS = {
-    "llama": _text(4),
+    "llama": _text(6),
     "distilgpt2": _text(2),
     "t5_small": _text(2),
-    "llama_lora": _text(4),
+    "llama_lora": _text(6),
     "resnet50": _images,
 }
 
