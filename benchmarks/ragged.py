@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import math
 import random
 import re
 import time
@@ -147,7 +148,8 @@ class Run:
         loss = self.workload.loss
         eager, checkpoint = (self.peak(run, self.longest) for run in (loss, self.checkpoint))
         exact = self.name not in workloads.WIDE_HEADS
-        budget = checkpoint if exact else checkpoint // 10
+        # Where parameter gradients set both floors, they differ by a few scalars.
+        budget = math.ceil(checkpoint / 2**20) * 2**20 if exact else checkpoint // 10
         shapes = {tuple(t.shape for t in batch.values()) for batch in self.batches}
         yield (
             f"{len(shapes)} shapes. On the longest, eager takes {eager / 2**20:.0f} MiB and "
