@@ -5,6 +5,7 @@ import functools
 import logging
 import operator
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -25,6 +26,7 @@ _functorch = _C._functorch
 
 OpOverload = torch._ops.OpOverload
 ScriptObject = torch.ScriptObject
+ScriptModule = _C.ScriptModule
 schema = operator.attrgetter("_schema")
 
 _SAME_AS_BINDING = frozenset(
@@ -115,8 +117,7 @@ def call_below_modes(op: OpOverload, tensors: Sequence[torch.Tensor], *call: Any
     return op.redispatch(keys & _BELOW_MODES, *call[0], **call[1])
 
 
-def kernel_switches() -> tuple[Any, ...]:
-    """The global switches by which a composite op picks the ops that it calls."""
+def attention_switches() -> tuple[Any, ...]:
     return (
         _C._get_flash_sdp_enabled(),
         _C._get_mem_efficient_sdp_enabled(),
@@ -125,14 +126,18 @@ def kernel_switches() -> tuple[Any, ...]:
         _C._get_overrideable_sdp_enabled(),
         _C._get_sdp_priority_order(),
         _C._get_math_sdp_allow_fp16_bf16_reduction(),
-        _C._get_mkldnn_enabled(),
-        _C._get_cudnn_enabled(),
-        _C._get_deterministic_algorithms(),
     )
 
 
 def _determinism() -> tuple[bool, bool]:
     return _C._get_deterministic_algorithms(), _C._get_deterministic_algorithms_warn_only()
+
+
+def _set_precision(library: str, op: str, precision: str) -> None:
+    """The getter gives an inherited value, and what was inherited must stay so."""
+    _C._set_fp32_precision_setter(library, op, "none")
+    if _C._get_fp32_precision_getter(library, op) != precision:
+        _C._set_fp32_precision_setter(library, op, precision)
 
 
 SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], None]]] = {
@@ -147,38 +152,33 @@ SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], None]]] = {
         _determinism,
         lambda flags: _C._set_deterministic_algorithms(flags[0], warn_only=flags[1]),
     ),
+    **{
+        f"{library}.{op}.precision": (
+            functools.partial(_C._get_fp32_precision_getter, library, op),
+            functools.partial(_set_precision, library, op),
+        )
+        for library in ("cuda", "mkldnn")
+        for op in ("matmul", "conv", "rnn")
+    },
 }
 """The global switches by which an op picks its library and algorithm, with getters and setters."""
 
-_PRECISIONS = [(library, op) for library in ("cuda", "mkldnn") for op in ("matmul", "conv", "rnn")]
+_GETTERS = [get for get, _ in SETTINGS.values()]
+
+
+def settings() -> tuple[Any, ...]:
+    return tuple(map(operator.call, _GETTERS))
 
 
 def kernel_settings() -> dict[str, Any]:
-    return {name: get() for name, (get, _) in SETTINGS.items()}
-
-
-def float32_precisions() -> tuple[str, ...]:
-    return tuple([_C._get_fp32_precision_getter(*place) for place in _PRECISIONS])
+    return dict(zip(SETTINGS, settings(), strict=True))
 
 
 def numeric_switches(is_pointwise: bool) -> tuple[Any, ...]:
-    """The default dtype, and then the settings and precisions that can change an op's result."""
+    """The default dtype, and then the first settings: all that can change the op's result."""
     if is_pointwise:
-        return torch.get_default_dtype(), (torch.get_num_threads(), _C._get_mkldnn_enabled()), ()
-    settings = tuple([get() for get, _ in SETTINGS.values()])
-    return torch.get_default_dtype(), settings, float32_precisions()
-
-
-@contextlib.contextmanager
-def with_float32_precisions(wanted: Sequence[str]) -> Iterator[None]:
-    with contextlib.ExitStack() as undo:
-        for (library, op), now, precision in zip(
-            _PRECISIONS, float32_precisions(), wanted, strict=False
-        ):
-            if now != precision:
-                undo.callback(_C._set_fp32_precision_setter, library, op, now)
-                _C._set_fp32_precision_setter(library, op, precision)
-        yield
+        return torch.get_default_dtype(), torch.get_num_threads(), _C._get_mkldnn_enabled()
+    return torch.get_default_dtype(), *settings()
 
 
 @functools.cache
@@ -221,6 +221,8 @@ def symbolic_kernels() -> Iterator[None]:
         yield
 
 
+PACKING = (_C._VariableFunctions._pack_padded_sequence, _C._VariableFunctions._pad_packed_sequence)
+assert_async = torch._assert_async
 UPSAMPLERS = [(_C._nn, name) for name in dir(_C._nn) if "upsample_" in name]
 """What `F.interpolate` calls."""
 
@@ -266,6 +268,23 @@ has_symbols = operator.attrgetter("_has_symbolic_sizes_strides")
 get_view_kind = _autograd._get_creation_meta
 set_view_kind = _autograd._set_creation_meta
 is_wrapper_subclass: Callable[[Any], bool] = _python_dispatch.is_traceable_wrapper_subclass
+
+
+_Tensor: Any = torch.Tensor
+ABOUT_STORAGE = {
+    _Tensor._version.__get__,
+    _Tensor.is_inference,
+    _Tensor.is_shared,
+    _Tensor.is_pinned,
+}
+ABOUT_TENSOR = {_Tensor._base.__get__, _Tensor._is_view, _Tensor.retains_grad.__get__}
+"""As a function mode sees them."""
+
+
+def hook_unseen(tensor: torch.Tensor, hook: Callable[..., None]) -> None:
+    """A gradient hook that only the tensor's node holds, so that the tensor shows none."""
+    tensor.register_hook(hook)
+    tensor._backward_hooks = None
 
 
 def watches_gradient(tensor: torch.Tensor | None) -> bool:
@@ -531,6 +550,44 @@ def run_backward(
     )
 
 
+def running_grad_calls() -> Iterator[tuple[Sequence[Any], Sequence[Any]]]:
+    """The outputs and inputs of each `autograd.grad` that some thread is waiting in."""
+    for top in sys._current_frames().values():
+        for frame, _ in traceback.walk_stack(top):
+            if frame.f_code is torch.autograd.grad.__code__:
+                yield frame.f_locals["outputs"], frame.f_locals["inputs"]
+
+
+def with_originals(function: Any, original: Callable[[Any], Any], swap: Any) -> Any:
+    """A subclass of a custom Function whose code sees `original(t)` wherever autograd has `t`."""
+
+    def taking_originals(method: Callable[..., Any]) -> Any:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            result = method(
+                *(tuple(map(original, a)) if type(a) is tuple else original(a) for a in args),
+                **kwargs,
+            )
+            for name in ("to_save", "dirty_tensors", "non_differentiable"):
+                if args and isinstance(args[0], CustomNode) and getattr(args[0], name):
+                    setattr(args[0], name, swap(getattr(args[0], name)))
+            return swap(result)
+
+        return staticmethod(run)
+
+    def saved_tensors(ctx: Any) -> tuple[Any, ...]:
+        return tuple(map(original, _C._FunctionBase.saved_tensors.__get__(ctx)))
+
+    own = (
+        n
+        for n in ("forward", "setup_context")
+        if getattr(function, n) is not getattr(torch.autograd.Function, n)
+    )
+    methods = {name: taking_originals(getattr(function, name)) for name in own}
+    subclass = type(function)(function.__name__, (function,), methods)
+    subclass._backward_cls.saved_tensors = property(saved_tensors)
+    return subclass
+
+
 def saved_tensor_hooks() -> Any:
     return _autograd._top_saved_tensors_default_hooks(True)
 
@@ -571,6 +628,7 @@ CHECKPOINT_STEPS = (
     torch.utils.checkpoint,
     f"{_STEPS}_impl" if hasattr(torch.utils.checkpoint, f"{_STEPS}_impl") else _STEPS,
 )
+SELECTIVE_CHECKPOINT = torch.utils.checkpoint._CachingTorchDispatchMode
 CONTROL_FLOW_CAPTURE = (sys.modules["torch._higher_order_ops.utils"], "setup_compilation_env")
 TRANSFORM_ENTRIES = (
     (sys.modules["torch._functorch.vmap"], "_add_batch_dim"),
@@ -581,6 +639,7 @@ TRANSFORM_ENTRIES = (
 
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+MODULE_STATE = (*MODULE_TABLES, "training", "_c")
 GLOBAL_HOOKS = (
     vars(torch.nn.modules.module),
     (
@@ -590,6 +649,26 @@ GLOBAL_HOOKS = (
         "_global_backward_pre_hooks",
     ),
 )
+
+
+MODULE_WALKS = frozenset({"children", "named_children", "modules", "named_modules", "_modules"})
+PROCESS_GROUPS = "torch.distributed.distributed_c10d"
+
+
+def is_patchable(module: str) -> bool:
+    """Whether people change the globals of this part of torch. The rest has caches of its own."""
+    return module.startswith(("torch.nn.", "torch.ao.", "torch.distributions", "torch.functional"))
+
+
+def world() -> tuple[int, int] | None:
+    groups = torch.distributed
+    return (groups.get_rank(), groups.get_world_size()) if groups.is_initialized() else None
+
+
+def script_attributes(module: Any) -> tuple[Any, ...]:
+    """All that the C++ object of a script module holds, and those of its submodules."""
+    pairs = _C._jit_debug_module_iterators(module)["named_attributes_r"]
+    return tuple(item for _, item in pairs if not isinstance(item, ScriptObject))
 
 
 def pytree_node(thing: Any) -> Any:

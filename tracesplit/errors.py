@@ -19,6 +19,10 @@ class Irreversible(TraceError):
     """Tracing has changed state that cannot be put back, so no live call may follow."""
 
 
+class NotYet(TraceError):
+    """This call cannot be traced, but the next may be."""
+
+
 class Overlapping(TraceError):
     """The inputs of a call share memory in a way that its trace does not know. Nothing has run."""
 

@@ -17,6 +17,7 @@ from tracesplit.api.fallback import kind_of
 from tracesplit.api.sized_trace import SizedTrace, Unfit
 from tracesplit.errors import (
     Irreversible,
+    NotYet,
     Overlapping,
     RecordingFailed,
     TraceError,
@@ -148,6 +149,8 @@ class Cache:
         if not isinstance(error, TraceError):
             cause = f"Tracing it raised {error!r:.200}.{Origins.of_error(error)}"
             raise _GoLive(cause, is_certain=False)
+        if isinstance(error, NotYet):
+            raise _GoLive(str(error), by_choice=True)
         self.fallback.refused[kind_of(call)] = str(error)
         raise _GoLive(str(error))
 

@@ -16,8 +16,8 @@ from tracesplit.ir import primitives
 from tracesplit.ir.randomness import default_generator, restored_after
 from tracesplit.kernels.devices import CPU
 from tracesplit.tracer import Call, Program
+from tracesplit.tracer.observer import Observer
 from tracesplit.tracer.state import effects, objects
-from tracesplit.tracer.state.observer import Observer
 from tracesplit.tracer.state.snapshot import Kind, Snapshot
 
 
@@ -106,8 +106,10 @@ class LiveScene:
             self.states.append((generator.set_state, generator.get_state()))
         self.snapshot = Snapshot(call)
         self.note_state()
-        with self.stepping() as ((args, kwargs), _), Observer(self.snapshot, self).watching():
-            call[2](*args, **kwargs)
+        observer = Observer(self.snapshot, self)
+        with self.stepping() as ((args, kwargs), _), contextlib.closing(observer.follower):
+            with observer.watching():
+                call[2](*args, **kwargs)
         things = [node.thing for node in self.snapshot.nodes]
         tensors = [thing for thing in things if isinstance(thing, Tensor)]
         self.devices = tuple({t.device for t in tensors if t.device != CPU}) or (CPU,)

@@ -13,7 +13,9 @@ from tracesplit.ir import Joint, Op, Value, dataflow, primitives
 from tracesplit.ir.loops import Loop, unrolled
 from tracesplit.ir.randomness import GENERATOR_STATE, takes_generator
 from tracesplit.ir.resizing import Resizer
+from tracesplit.ir.sizes import surely_at_most
 from tracesplit.kernels import Cost, devices_of, size_on
+from tracesplit.kernels.checksums import SMALL, WORKSPACE, checking_time
 from tracesplit.kernels.devices import CPU
 from tracesplit.kernels.estimates import copy_time, estimate
 from tracesplit.kernels.measuring import costs_of
@@ -77,6 +79,7 @@ def price(
     number = {value: i for i, value in enumerate(values)}
     costs = tuple(_costs(ops, devices, of_kernels))
     unsaved = set(joint.inputs) - joint.protected
+    large = {value for value in unsaved if not surely_at_most(value.nbytes, SMALL)}
 
     def numbers(items: Collection[Value]) -> tuple[int, ...]:
         return tuple([number[value] for value in items if value in number])
@@ -91,16 +94,19 @@ def price(
         workspace = cost.workspace
         if op.generator is not None and CPU in devices and not takes_generator(op.target):
             workspace += GENERATOR_STATE
+        checks = (checking_time(v.nbytes, v.layout.device) for v in op.reads if v in large)
+        check = 0.0 if op.pinned else sum(checks)
         return Task(
             reads=numbers(op.reads),
             writes=numbers(op.defines),
-            time=cost.time,
+            time=cost.time + check,
             workspace=workspace,
             rerunnable=not op.pinned,
             reuses=tuple(reuses),
             copy_time=copy,
             reads_unsaved=not unsaved.isdisjoint(op.reads),
-            nominal_time=nominal.time,
+            nominal_time=nominal.time + check,
+            check_time=check,
         )
 
     readers = dataflow.readers(joint.ops if joint.forms else ())
@@ -122,6 +128,7 @@ def price(
         is_shared = len(devices) > 1
         overhead = sum(size_on(value, [device]) for value in joint.literals)
         overhead += joint.scalar_bytes if device == CPU else (lasting or {}).get(device, 0)
+        overhead += WORKSPACE * (device != CPU and any(v.layout.device == device for v in large))
         return Pool(
             frozenset(number[v] for v in values if is_shared and v.layout.device == device),
             frozenset(i for i, op in enumerate(ops) if is_shared and device in devices_of([op])),
@@ -165,10 +172,15 @@ def resized(priced: PricedTrace, resizer: Resizer) -> PricedTrace:
     priced = resizer(priced)
     nominal = _costs(priced.ops, devices_of(priced.joint.ops), _estimates)
     tasks = (
-        task._replace(time=task.time * cost.time / (task.nominal_time or 1), nominal_time=cost.time)
-        for task, cost in zip(priced.problem.tasks, nominal, strict=True)
+        _rescaled(task, cost.time) for task, cost in zip(priced.problem.tasks, nominal, strict=True)
     )
     return priced.with_problem(dataclasses.replace(priced.problem, tasks=tuple(tasks)))
+
+
+def _rescaled(task: Task, nominal: float) -> Task:
+    check = task.check_time
+    time = (task.time - check) * nominal / (((task.nominal_time or 0) - check) or 1)
+    return task._replace(time=time + check, nominal_time=nominal + check)
 
 
 def resumed(priced: PricedTrace, available: Collection[Value]) -> PricedTrace:

@@ -97,8 +97,9 @@ def settings(switches: Iterable[tuple[str, Any]]) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         for name, value in switches:
             get, put = _torch.SETTINGS[name]
-            undo.callback(put, get())
-            put(value)
+            if (before := get()) != value:
+                undo.callback(put, before)
+                put(value)
         yield
 
 
@@ -112,16 +113,20 @@ def with_settings(
 @contextlib.contextmanager
 def with_switches(switches: tuple[Any, ...]) -> Iterator[None]:
     """Takes what `_torch.numeric_switches` gave."""
-    dtype, values, precisions = switches
-    if switches == _torch.numeric_switches(not precisions):
+    dtype, *values = switches
+    if switches == _torch.numeric_switches(len(values) < len(_torch.SETTINGS)):
         yield
         return
-    with (
-        default_dtype(dtype),
-        settings(zip(_torch.SETTINGS, values, strict=False)),
-        _torch.with_float32_precisions(precisions),
-    ):
+    with default_dtype(dtype), settings(zip(_torch.SETTINGS, values, strict=False)):
         yield
+
+
+def set_switches(switches: tuple[Any, ...]) -> None:
+    """As `with_switches`, but for good."""
+    torch.set_default_dtype(switches[0])
+    for (get, put), value in zip(_torch.SETTINGS.values(), switches[1:], strict=True):
+        if get() != value:
+            put(value)
 
 
 def awaited(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,6 @@
 """The few functions, besides ATen ops, that traces call."""
 
+import ctypes
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,6 +47,11 @@ def copy_storage(tensor: Tensor) -> Tensor:
     layout = Layout.of(tensor)
     flat = strided(tensor, (layout.span // layout.dtype.itemsize,), (1,)).clone()
     return strided(flat, layout.shape, layout.stride, 0, None, layout.conj, layout.neg)
+
+
+def contents(tensor: Tensor) -> ctypes.Array[ctypes.c_char]:
+    """The memory of a tensor on the CPU, from its first element to its last."""
+    return (ctypes.c_char * Layout.of(tensor).span).from_address(tensor.data_ptr())
 
 
 def filled(

@@ -1,6 +1,7 @@
 """Random ops: a rerun gets the numbers of the first run, and advances no generator."""
 
 import functools
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,8 +17,18 @@ RNG = Variable("rng")
 GENERATOR_STATE = 5056
 """Bytes of the tensor through which the CPU's default generator is read or set."""
 
+
+def held_during_fork(lock: Any) -> Any:
+    """A child process has no thread that would release the lock, so a fork waits for it."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(
+            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+        )
+    return lock
+
+
 # Noting a state and drawing from it must be one step for threads that share a generator.
-_LOCK = threading.RLock()
+_LOCK = held_during_fork(threading.RLock())
 
 
 def default_generator(device: torch.device) -> torch.Generator:
@@ -64,10 +75,6 @@ class Draws:
     def __init__(self, generators: Sequence[torch.Generator]) -> None:
         self.generators = generators
         self.states: dict[str, tuple[int, torch.Generator]] = {}
-
-    def roll_back(self) -> None:
-        for slot, state in reversed(self.states.values()):
-            self.generators[slot].set_state(state.get_state())
 
 
 def draw(

@@ -62,8 +62,8 @@ def outcome_key(op: Op) -> Key:
 
 def cost_keys(ops: Iterable[Op]) -> list[Key]:
     """They have the traced results, since a cost also says whether the real ones are the same."""
-    usual, precisions = _settings(Modes()), _torch.float32_precisions()
-    return [(op.work, _settings(op.modes) if op.has_modes else usual, precisions) for op in ops]
+    usual = _settings(Modes())
+    return [(op.work, _settings(op.modes) if op.has_modes else usual) for op in ops]
 
 
 def _settings(modes: Modes) -> tuple[Any, ...]:

@@ -109,6 +109,8 @@ OVERWRITES_ALL = frozenset(
 
 METADATA_ONLY = frozenset({"set_", "record_stream", "is_same_size", "is_pinned"})
 
+GROWS_ITS_STATE = frozenset({"_fused_moving_avg_obs_fq_helper"})
+"""They resize empty operands, which their fake kernels do not."""
 RESIZES = frozenset({"resize_", "resize_as_", "_resize_output_"})
 
 ADDED_IN_PLACE = frozenset(

@@ -26,6 +26,8 @@ class Task(NamedTuple):
     """It reads an input that eager would let the caller change before backward."""
     nominal_time: float | None = None
     """An estimate from shapes, which is the same in every process. By default it is `time`."""
+    check_time: float = 0.0
+    """The part of `time` that only a rerun pays, to see that its inputs have not changed."""
 
 
 class Columns(NamedTuple):
@@ -124,7 +126,11 @@ class Problem:
 
     @cached_property
     def base_time(self) -> float:
-        return sum(task.time for task in self.tasks[self.start : self.length])
+        return sum(task.time for task in self.tasks[self.start : self.length]) - self.unchecked
+
+    @cached_property
+    def unchecked(self) -> float:
+        return sum(task.check_time for task in self.tasks[self.start : self.length])
 
     @cached_property
     def nominal(self) -> "Problem":

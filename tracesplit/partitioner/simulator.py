@@ -62,7 +62,7 @@ def simulate(problem: Problem, schedule: Schedule, by_saved: bool = False) -> Si
     totals = list(itertools.accumulate(change))
     memory = list(map(operator.add, totals, map(problem.columns.workspace.__getitem__, order)))
 
-    time = sum(map(problem.columns.time.__getitem__, order))
+    time = sum(map(problem.columns.time.__getitem__, order)) - problem.unchecked
     reused = set()
     for position, instance, target in chances:
         # A saved tensor is never overwritten: `retain_graph` or a hook may want it again.

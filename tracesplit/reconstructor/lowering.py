@@ -36,6 +36,33 @@ class Passes:
     """The inputs whose gradients are final at each yield."""
     starts: tuple[Op, ...]
     """For each position of the schedule, the first op that it has become."""
+    reruns: frozenset[Op]
+    plain: Trace
+    """The backward before any of its ops were fused."""
+    variants: dict[Any, Trace] = dataclasses.field(default_factory=dict)
+
+    def careful_backward(self, old: tuple[Value, ...], settings: tuple[Any, ...]) -> Trace:
+        """For when something has changed since forward.
+
+        Reruns get forward's `settings`, and read copies in the place of the saved values in `old`.
+        Those copies follow the saved values.
+        """
+        if (old, settings) not in self.variants:
+            copies = {v: Value(f"{v.name}__old", v.layout, v.nbytes) for v in old}
+
+            def careful(op: Op) -> Op:
+                if op in self.reruns:
+                    own = tuple(dict((*settings, *op.modes.settings)).items())
+                    return op.reading(copies).with_modes(settings=own)
+                is_kernel = leaves(op.results, Value) and not isinstance(op.target, Loop)
+                return op.with_modes(checks_layouts=True) if settings and is_kernel else op
+
+            parameters = dict(self.plain.parameters)
+            parameters["saved"] += tuple(copies.values())
+            ops = tuple(map(careful, self.plain.ops))
+            trace = dataclasses.replace(self.plain, parameters=parameters, ops=ops)
+            self.variants[old, settings] = trace
+        return self.variants[old, settings]
 
 
 def reconstruct(
@@ -72,7 +99,11 @@ def reconstruct(
     backward_trace = Trace("backward", parameters, (RNG, GRADS), tuple(backward), (), symbols)
     if priced.problem.resumed is None:
         check(forward_trace)
-    return Passes(forward_trace, check(backward_trace), spec, saved, stages, tuple(writer.starts))
+    starts, reruns = tuple(writer.starts), frozenset(writer.reruns)
+    check(backward_trace)
+    return Passes(
+        forward_trace, backward_trace, spec, saved, stages, starts, reruns, backward_trace
+    )
 
 
 def _read_before_made(priced: PricedTrace, schedule: Schedule) -> set[Value]:
@@ -93,6 +124,7 @@ class _Writer:
         self.order = schedule.order
         self.reused = simulate(priced.problem, schedule).reused
         self.starts: list[Op] = []
+        self.reruns: list[Op] = []
         self.loops: dict[Loop, Loop] = {}
         self.env: dict[Value, Value] = {}
         self.runs: dict[Value, int] = {}
@@ -135,6 +167,7 @@ class _Writer:
             self.runs.update(dict.fromkeys(self.priced.ops[index].defines, 1))
         ops.append(op)
         self.starts.append(ops[0])
+        self.reruns += ops if is_rerun and not isinstance(op.target, Loop) else ()
         return ops
 
     def loop(self, loop: Loop) -> Loop:

@@ -1,6 +1,7 @@
 """Runs a generated backward, stage by stage or to its end."""
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,8 +10,9 @@ from torch import Tensor
 from tracesplit import _torch
 from tracesplit.errors import RecordingFailed, TraceSplitError, as_original_error
 from tracesplit.ir import Layout, Value, primitives
-from tracesplit.ir.randomness import Draws
+from tracesplit.reconstructor import Passes
 from tracesplit.runtime.step import Resumed, Resumer, Step, plainly
+from tracesplit.runtime.witnesses import Replay
 from tracesplit.tracer import Cotangents, wrappers
 from tracesplit.tracer.wrappers import Structure
 
@@ -24,23 +26,26 @@ class Run:
 
     def __init__(
         self,
-        function: Callable[..., Iterator[None]],
+        passes: Passes,
         structures: Sequence[Structure | None],
         saved: list[Tensor],
         cotangents: list[Tensor],
-        rng: Draws,
+        rng: Replay,
         dtype: torch.dtype,
+        sizes: Sequence[int] = (),
     ) -> None:
+        function = rng.backward_of(passes, saved).function
+        function = functools.partial(function, sizes) if sizes else function
         self.grads: dict[int, list[Tensor]] = {}
         self.structures = structures
         self.dtype = dtype
         self.stages = function(saved, cotangents, rng, self.grads) if any(structures) else iter(())
 
     @staticmethod
-    def of(step: Step, saved: list[Tensor], cotangents: list[Tensor], rng: Draws) -> "Run":
+    def of(step: Step, saved: list[Tensor], cotangents: list[Tensor], rng: Replay) -> "Run":
         """The step's planned backward."""
-        function = step.function(step.passes.backward)
-        return Run(function, step.structures, saved, cotangents, rng, step.dtype)
+        sizes = step.sized.values
+        return Run(step.passes, step.structures, saved, cotangents, rng, step.dtype, sizes)
 
     def take(self, slots: Sequence[int]) -> list[Gradient]:
         """Runs until these inputs' gradients are final, and gives them away."""
@@ -90,7 +95,7 @@ def describe(cotangents: Sequence[Gradient]) -> tuple[list[Tensor], Cotangents]:
 
 @as_original_error()
 def resume(
-    resumer: Resumer, kept: dict[Value, Tensor], rng: Draws, cotangents: list[Gradient], dtype: Any
+    resumer: Resumer, kept: dict[Value, Tensor], rng: Replay, cotangents: list[Gradient], dtype: Any
 ) -> tuple[Run, Resumed]:
     """Starts a backward for whatever cotangents have come. Empties `kept` and `cotangents`."""
     leaves, structures = describe(cotangents)
@@ -108,9 +113,7 @@ def resume(
     saved = [kept[value] for value in resumed.passes.saved]
     kept.clear()
     cotangents.clear()
-    return Run(
-        resumed.passes.backward.function, resumed.backward.structures, saved, leaves, rng, dtype
-    ), resumed
+    return Run(resumed.passes, resumed.backward.structures, saved, leaves, rng, dtype), resumed
 
 
 def is_batched(cotangents: Sequence[Gradient]) -> bool:
@@ -123,7 +126,7 @@ def is_batched(cotangents: Sequence[Gradient]) -> bool:
 def differentiate(
     resumer: Resumer,
     kept: dict[Value, Tensor],
-    rng: Draws,
+    rng: Replay,
     cotangents: Sequence[Gradient],
     dtype: torch.dtype,
     targets: Callable[[], list[Tensor]],
@@ -138,9 +141,7 @@ def differentiate(
     resumed = resumer.backward(structures, leaves, kept, create_graph)
     backward = resumed.backward
     saved = [kept[value] for value in resumed.passes.saved]
-    run = Run(
-        resumed.passes.backward.function, backward.structures, saved, list(leaves), rng, dtype
-    )
+    run = Run(resumed.passes, backward.structures, saved, list(leaves), rng, dtype)
     grads = run.take(range(len(backward.structures)))
     run.finish()
     if resumed.next_order is None or not any(backward.has_history):

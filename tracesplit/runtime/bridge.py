@@ -14,10 +14,12 @@ import torch
 from torch import Tensor
 
 from tracesplit import _torch
-from tracesplit.ir.randomness import Draws
 from tracesplit.runtime.backward import Gradient
 from tracesplit.runtime.chain import Chain
 from tracesplit.runtime.pending import Pending
+from tracesplit.runtime.siblings import refuse_partial_gradients
+from tracesplit.runtime.witnesses import Replay
+from tracesplit.tracer.late_reads import noted
 
 
 def call(chain: Chain, bound: list[Any]) -> Any:
@@ -25,10 +27,13 @@ def call(chain: Chain, bound: list[Any]) -> Any:
     outputs, saved, reserve, rng = step.forward(bound)
     if _torch.transforms_active():
         with _torch.no_transforms():
-            _attach(chain, bound, outputs, saved, reserve, rng)
+            pending = _attach(chain, bound, outputs, saved, reserve, rng)
     else:
-        _attach(chain, bound, outputs, saved, reserve, rng)
-    return step.result(bound, outputs)
+        pending = _attach(chain, bound, outputs, saved, reserve, rng)
+    result = step.result(bound, outputs)
+    if pending is not None and step.convention.late_reads:
+        pending.late_reads = [noted(place, bound) for place in step.convention.late_reads]
+    return result
 
 
 def _attach(
@@ -37,22 +42,26 @@ def _attach(
     outputs: list[Tensor],
     saved: list[Tensor],
     reserve: list[Tensor],
-    rng: Draws,
-) -> None:
-    convention = chain.step.convention
+    rng: Replay,
+) -> Pending | None:
+    convention, pending = chain.step.convention, None
     for position, flag in convention.effects.flags:
         bound[position].requires_grad_(flag or bound[position].requires_grad)
     if chain.exits:
         sources = [*map(bound.__getitem__, chain.sources)]
-        pending = Pending(chain, sources, saved, reserve, rng)
+        if chain.watched:
+            rng.watch(saved, chain.watched)
+        pending = Pending(chain, sources, reserve, rng)
         _make_nodes(pending, sources, outputs, saved)
         if chain.feeds:
             pending.inner = [(weakref.ref(outputs[n]), later) for n, later in chain.feeds.items()]
+            refuse_partial_gradients(chain, outputs)
     for number, kind in chain.views:
         if _torch.view_base(outputs[number]) is not None:
             _torch.set_view_kind(outputs[number], kind)
     if convention.effects.updates or convention.effects.flags:
         chain.step.update_inputs(bound, outputs)
+    return pending
 
 
 def _make_nodes(

@@ -52,12 +52,15 @@ class Chain:
             for i, o in enumerate(convention.returns.outputs)
             if o.view_kind is not None
         ]
-        self.unsaved_inputs = [
-            (i, step.labels[value])
-            for i, value in enumerate(passes.saved)
-            if value in step.labels and value not in step.joint.protected
+        rerun_from = {value for op in passes.reruns for value in op.reads}
+        self.watched = [
+            (i, value.name, step.labels[value], value in step.joint.protected)
+            for i, (value, proxy) in enumerate(
+                zip(passes.saved, passes.plain.parameters["saved"], strict=True)
+            )
+            if value in step.labels and (proxy in rerun_from or value not in step.joint.protected)
         ]
-        """Saved inputs that eager would not have saved, and that the caller may think free."""
+        """The saved inputs that backward reads as forward did, where eager's does not."""
         self.feeds: dict[int, list[int]] = {}
         for first, later in convention.lineage.feeds:
             self.feeds.setdefault(convention.returns.differentiable[first], []).append(later)

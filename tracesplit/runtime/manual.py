@@ -12,11 +12,12 @@ from tracesplit import _torch
 from tracesplit.errors import TraceError, TraceSplitError
 from tracesplit.ir import Layout
 from tracesplit.ir.modes import Diverged
-from tracesplit.ir.randomness import Draws, default_generator
+from tracesplit.ir.randomness import default_generator
 from tracesplit.reconstructor import Saved, environment
 from tracesplit.runtime import backward
 from tracesplit.runtime.backward import Gradient, Run
 from tracesplit.runtime.step import Step
+from tracesplit.runtime.witnesses import Replay
 from tracesplit.tracer import Call, wrappers
 from tracesplit.tracer.state import objects
 
@@ -139,8 +140,9 @@ def _attributes(structure: Any) -> dict[str, Any]:
     return structure.attributes | inner
 
 
-def _draws(step: Step, states: Mapping[str, tuple[int, str, bytes]]) -> Draws:
-    rng = Draws([default_generator(each.device) for each in step.convention.arguments.generators])
+def _draws(step: Step, states: Mapping[str, tuple[int, str, bytes]]) -> Replay:
+    generators = [default_generator(each.device) for each in step.convention.arguments.generators]
+    rng = Replay(generators, step.convention.settings)
     for key, (slot, device, state) in states.items():
         generator = torch.Generator(device)
         generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))

@@ -10,11 +10,12 @@ from torch import Tensor
 from tracesplit import _torch
 from tracesplit.errors import TraceSplitError
 from tracesplit.ir import Value
-from tracesplit.ir.randomness import Draws
 from tracesplit.reconstructor import restored
 from tracesplit.runtime import backward
 from tracesplit.runtime.backward import Finished, Gradient, Run
 from tracesplit.runtime.chain import Chain
+from tracesplit.runtime.witnesses import Replay, changed, unversioned
+from tracesplit.tracer.late_reads import Noted
 
 
 class Arrivals:
@@ -38,20 +39,19 @@ class Pending:
         "inner",
         "is_hooked",
         "is_released",
+        "late_reads",
         "reserve",
         "rng",
         "runs",
         "sources",
-        "watched",
     )
 
     def __init__(
         self,
         chain: Chain,
         sources: list[Tensor],
-        saved: list[Tensor],
         reserve: list[Tensor],
-        rng: Draws,
+        rng: Replay,
     ) -> None:
         self.chain = chain
         self.rng = rng
@@ -63,15 +63,13 @@ class Pending:
         self.exits: list[weakref.ref[Any]] = []
         self.arrived: dict[int, Arrivals] = {}
         self.sources = [(weakref.ref(tensor), tensor.grad_fn) for tensor in sources]
-        self.reserve = [(tensor, _torch.version(tensor)) for tensor in reserve] if reserve else []
-        self.watched = []
-        for index, name in chain.unsaved_inputs:
-            self.watched.append((weakref.ref(saved[index]), _torch.version(saved[index]), name))
+        reserve = [unversioned(each) if each.is_inference() else each for each in reserve]
+        self.reserve = [(tensor, _torch.version(tensor)) for tensor in reserve]
+        self.late_reads: Sequence[Noted] = ()
 
     def unpack(self, holder: Any, is_final: bool) -> list[Tensor]:
-        for reference, version, name in self.watched:
-            if (tensor := reference()) is not None and _torch.version(tensor) != version:
-                raise _changed(name)
+        for each in self.late_reads:
+            each.check()
         saved = list(holder.saved_tensors)
         if is_final:
             holder.maybe_clear_saved_tensors()
@@ -125,12 +123,12 @@ class Pending:
         kept: dict[Value, Tensor] = dict(zip(step.passes.saved, saved or (), strict=False))
         if saved is not None:
             saved.clear()
-        changed = []
+        lost = []
         for value, (tensor, version) in zip(step.joint.reserve, self.reserve, strict=True):
             if _torch.version(tensor) == version:
                 kept.setdefault(value, tensor)
             else:
-                changed.append(step.labels.get(value, value.name))
+                lost.append(step.labels.get(value, value.name))
         try:
             if is_unbounded:
                 listener.unbounded(
@@ -143,8 +141,8 @@ class Pending:
                 )
             run, resumed = backward.resume(step.resumer, kept, self.rng, cotangents, step.dtype)
         except TraceSplitError as error:
-            if changed:
-                raise _changed(changed[0]) from error
+            if lost:
+                raise changed(lost[0]) from error
             raise
         if is_final:
             listener.unplanned(step, structures, resumed.peak)
@@ -219,11 +217,3 @@ def _fit(cotangents: Sequence[Gradient], strides: list[Any]) -> bool:
         elif not _torch.is_ordinary(cotangent) or cotangent.stride() != stride:
             return False
     return True
-
-
-def _changed(name: str) -> TraceSplitError:
-    return TraceSplitError(
-        f"{name} was modified by an inplace operation between forward and backward. Eager would "
-        "not have saved it, but this backward recomputes from it. Pass a clone, change it after "
-        "backward, or raise the budget."
-    )

@@ -14,10 +14,10 @@ from tracesplit import _torch
 from tracesplit.errors import Overlapping
 from tracesplit.ir import Layout, Trace, Value, View, primitives
 from tracesplit.ir.modes import Diverged, default_dtype
-from tracesplit.ir.randomness import Draws
 from tracesplit.ir.resizing import Resizer
 from tracesplit.planner.choice import Choice
 from tracesplit.reconstructor import Passes
+from tracesplit.runtime.witnesses import Replay
 from tracesplit.tracer import Backward, Cotangents, Program, wrappers
 from tracesplit.tracer.outputs import Output
 
@@ -133,7 +133,7 @@ class Step:
             return None
         return [primitives.conformed(*pair) for pair in zip(leaves, layouts, strict=True)]
 
-    def forward(self, bound: list[Any]) -> tuple[list[Tensor], list[Tensor], list[Tensor], Draws]:
+    def forward(self, bound: list[Any]) -> tuple[list[Tensor], list[Tensor], list[Tensor], Replay]:
         """The outputs, the saved tensors, the reserve and the draws.
 
         Raises `Diverged`, with nothing changed, if the data takes another branch than the trace.
@@ -143,16 +143,20 @@ class Step:
         if convention.effects.mutated:
             self.refuse_overlaps(inputs)
         generators = convention.arguments.generators
-        rng = Draws(
+        rng = Replay(
             [torch.Generator(device) if at is None else bound[at] for at, device in generators]
             if generators
-            else ()
+            else (),
+            convention.settings,
         )
+        # A custom op may draw numbers of which `rng` knows nothing.
+        states = [each.clone_state() for each in rng.generators] if convention.branches else ()
         try:
             forward = self.function(self.passes.forward)
             roots, saved, reserve = plainly(self.dtype, forward, inputs, rng)
         except Diverged:
-            rng.roll_back()
+            for generator, state in zip(rng.generators, states, strict=True):
+                generator.set_state(state.get_state())
             raise
         outputs: list[Tensor] = []
         for output in convention.returns.outputs:

@@ -10,7 +10,7 @@ from tracesplit.tracer.gradients import Backward, Cotangents, Differentiator
 from tracesplit.tracer.hollow import active
 from tracesplit.tracer.interception import LOCK
 from tracesplit.tracer.program import Program
-from tracesplit.tracer.state.guards import ambient
+from tracesplit.tracer.switches import ambient
 from tracesplit.tracer.symbols.table import History
 from tracesplit.tracer.tracing import Call, trace
 

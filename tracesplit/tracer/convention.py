@@ -13,6 +13,7 @@ import torch
 
 from tracesplit.errors import TraceError
 from tracesplit.ir import Origin, Value
+from tracesplit.tracer.late_reads import Place
 from tracesplit.tracer.lineage import Lineage
 from tracesplit.tracer.outputs import Output, Update
 from tracesplit.tracer.state.effects import Template
@@ -99,6 +100,9 @@ class Convention:
     effects: Effects
     lineage: Lineage
     default_dtype: torch.dtype
+    late_reads: tuple[Place, ...]
+    settings: tuple[Any, ...]
+    """The kernel switches around forward."""
 
     def bind(self, call: tuple[Any, ...]) -> list[Any]:
         """The objects of a call that has just been traced."""

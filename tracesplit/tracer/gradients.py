@@ -23,7 +23,8 @@ from tracesplit.ir.modes import default_dtype
 from tracesplit.ir.resizing import Resizer
 from tracesplit.ir.sizes import surely_at_most
 from tracesplit.tracer import wrappers
-from tracesplit.tracer.autograd_nodes import contexts_restored, settle_saved_tensors
+from tracesplit.tracer.autograd_nodes import ancestors, contexts_restored, settle_saved_tensors
+from tracesplit.tracer.checks import check_for_nan
 from tracesplit.tracer.hollow import hollow
 from tracesplit.tracer.interception import LOCK, intercepting
 from tracesplit.tracer.recorder import Recorder
@@ -141,7 +142,10 @@ class Differentiator:
         wanted = [target.edge for target in self.targets]
         grads: Sequence[Tensor | None] = [None] * len(wanted)
         if edges and wanted:
-            with contexts_restored(edge.node for edge in edges):
+            with contexts_restored(edge.node for edge in edges), contextlib.ExitStack() as hooks:
+                if recorder.checks_for_nan:
+                    for handle in check_for_nan(ancestors(edge.node for edge in edges)):
+                        hooks.enter_context(handle)
                 grads = _torch.run_backward(edges, seeds, wanted, create_graph)
 
         with recorder.working():
@@ -187,7 +191,7 @@ class Differentiator:
 
     def _storable(self, view: View, like: Layout, made: set[Value], handed: list[View]) -> View:
         """The gradient as `.grad` will hold it. Autograd would copy it outside the plan."""
-        layout = _dense(like)
+        layout = _dense(like._replace(dtype=view.layout.dtype))  # As `grad_dtype` has it.
         end = view.offset + view.layout.span
         is_shared = view.value not in made or any(
             other.value is view.value

@@ -14,13 +14,20 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from tracesplit import _torch
 from tracesplit.errors import Untraceable
-from tracesplit.ir import Layout, Value
+from tracesplit.ir import Layout, Value, primitives
 from tracesplit.ir.randomness import default_generator
 from tracesplit.tracer import wrappers
 from tracesplit.tracer.hollow import Hollow, hollow, layout_of
-from tracesplit.tracer.state.snapshot import Kind, Node, Snapshot
+from tracesplit.tracer.state.guards import Question
+from tracesplit.tracer.state.snapshot import Node, Snapshot
 from tracesplit.tracer.storages import Storages
 from tracesplit.tracer.symbols.table import Symbols
+
+UNKNOWN = (
+    "The program uses a tensor that was made out of the tracer's sight, as by as_subclass, "
+    "nn.Parameter or DLPack, or that it found in a way that cannot be followed. Pass it in as an "
+    "argument"
+)
 
 
 @dataclass(eq=False)
@@ -59,17 +66,20 @@ class Inputs:
         self.generators: list[tuple[torch.Generator, Node | None]] = []
         """Each generator with its place in the state. It has none if the call creates it."""
         self._nodes: dict[Value, Node] = {}
-        self._has_widened = False
+        self.questions: set[Question] = set()
         self._remembered: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}
+        self._originals: dict[int, weakref.ref[Tensor]] = {}
 
     def close(self) -> None:
         """Lets go of the real objects. A backward that is traced later can use no new ones."""
         self.snapshot = None
         self._remembered = {k: (weakref.ref(i.node.thing), i.twin) for k, i in self.by_real.items()}
+        self._originals = {id(twin): real for real, twin in self._remembered.values()}
         self.by_real, self.by_twin, self._nodes = {}, {}, {}
+        self.questions = set()
         self.generators = [(g, None) for g, _ in self.generators]
 
-    def swap(self, tensor: Tensor) -> Tensor:
+    def swap(self, tensor: Tensor, is_from_cpp: bool = False) -> Tensor:
         if type(tensor) is Hollow:
             return tensor
         if known := self.by_real.get(id(tensor)):
@@ -87,7 +97,7 @@ class Inputs:
         if _torch.is_wrapper_subclass(tensor) and not tensor.is_nested:
             node = self.snapshot.find(tensor) if self.snapshot else None
             return tensor if node is None else self._add(node).twin
-        return self._add(self._locate(tensor)).twin
+        return self._add(self._locate(tensor, is_from_cpp)).twin
 
     def literal(self, tensor: Tensor) -> Tensor:
         """The twin of a tensor that the program has just made from Python data."""
@@ -95,13 +105,17 @@ class Inputs:
             return tensor
         if self.snapshot is None:
             raise Untraceable("A backward makes a tensor from Python data. Use torch.full")
-        added = self._add(self.snapshot.hold(tensor, "literal"))
+        is_borrowed = not tensor.untyped_storage().resizable()
+        kept = primitives.copy_storage(tensor) if is_borrowed else tensor
+        added = self._add(self.snapshot.hold(kept, "literal"))
         added.is_literal = True
         return added.twin
 
     def original(self, tensor: Any) -> Any:
-        known = self.by_twin.get(id(tensor))
-        return tensor if known is None else known.node.thing
+        if known := self.by_twin.get(id(tensor)):
+            return known.node.thing
+        real = self._originals.get(id(tensor), lambda: None)()
+        return tensor if real is None else real
 
     def guard_offset(self, value: Value | None) -> None:
         for each in self.by_real.values():
@@ -132,18 +146,20 @@ class Inputs:
         self.generators.append((generator, node))
         return len(self.generators) - 1
 
-    def _locate(self, tensor: Tensor) -> Node:
+    def _locate(self, tensor: Tensor, is_from_cpp: bool) -> Node:
+        """C++ has constants of its own, as TorchScript does. Python's are all in the snapshot."""
         if self.snapshot is None:
             raise Untraceable(
                 "A backward uses a tensor from outside its forward. Save it with save_for_backward"
             )
-        if self.snapshot.find(tensor) is None and not self._has_widened:
-            self._has_widened = True
-            for node in self.snapshot.nodes:  # It grows on the way.
-                if node.kind is Kind.OBJECT and self.snapshot.find(tensor) is None:
-                    self.snapshot.widen(node)
-            self._has_widened = self.snapshot.find(tensor) is None
-        return self.snapshot.find(tensor) or self.snapshot.hold(tensor, "constant")
+        if node := self.snapshot.find(tensor):
+            return node
+        if is_from_cpp and tensor.layout == torch.strided:
+            known = (n.thing for n in self.snapshot.nodes if issubclass(type(n.thing), Tensor))
+            storages = (each.untyped_storage() for each in known if _torch.is_ordinary(each))
+            if all(storage is not tensor.untyped_storage() for storage in storages):
+                return self.snapshot.hold(tensor, "constant")
+        raise Untraceable(UNKNOWN)
 
     def _add(self, node: Node) -> Input:
         real = node.thing
@@ -173,6 +189,8 @@ class Inputs:
                 twin = _torch.direct_apply(_WithHistory)(anchor, [twin])
             else:
                 twin.requires_grad = real.requires_grad
+                if real.requires_grad and real.grad_dtype is not real.dtype:
+                    twin.grad_dtype = real.grad_dtype
             edge = get_gradient_edge(twin) if real.requires_grad else None
         added = Input(node, twin, values, layout_of(twin), edge, _torch.version(twin))
         self.by_real[id(real)] = self.by_twin[id(twin)] = added

@@ -1,7 +1,10 @@
 """Everything that is switched on while a program is traced, and off again whatever happens."""
 
 import contextlib
+import inspect
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
@@ -13,15 +16,18 @@ from torch.utils.checkpoint import CheckpointFunction
 from tracesplit import _torch
 from tracesplit.errors import TraceError, Untraceable
 from tracesplit.ir import primitives
+from tracesplit.ir.randomness import held_during_fork
 from tracesplit.ir.trees import leaves, map_arguments, map_leaves
-from tracesplit.tracer import upsampling
+from tracesplit.tracer import questions, upsampling
+from tracesplit.tracer.checks import check_classes
 from tracesplit.tracer.hollow import Hollow, active
 from tracesplit.tracer.patches import Patch, patched
+from tracesplit.tracer.profiling import ProfileHook
 from tracesplit.tracer.recorder import LIBRARY_RNN, Recorder, Recording
-from tracesplit.tracer.state.profiling import ProfileHook
+from tracesplit.tracer.state.code import Owner, owner_of
 from tracesplit.tracer.symbols.integers import as_integer
 
-LOCK = threading.RLock()
+LOCK = held_during_fork(threading.RLock())
 """One trace at a time: tracing patches torch, and changes the user's objects until it ends."""
 
 _RAW_DATA = (
@@ -39,12 +45,23 @@ _REFUSED: dict[Any, str] = {
     **dict.fromkeys((Tensor.numpy, Tensor.__array__, Tensor.__dlpack__), _RAW_DATA),
     **dict.fromkeys((Tensor.data_ptr, Tensor.apply_, Tensor.map_, Tensor.map2_), _RAW_DATA),
     **dict.fromkeys((Tensor.register_hook, Tensor.retain_grad), _HOOK),
+    **dict.fromkeys(_torch.PACKING, "The program uses a PackedSequence, which the data shapes"),
     Tensor.register_post_accumulate_grad_hook: _HOOK,
     **dict.fromkeys((Tensor.backward, torch.autograd.backward), _BACKWARD),
     **dict.fromkeys((Tensor.grad.__get__, Tensor.grad.__set__), _GRAD),  # type: ignore[union-attr]
 }
 _NEEDS_NO_SWAP = frozenset({Hollow, int, float, bool, type(None)})
+_QUESTIONS = _torch.ABOUT_STORAGE | _torch.ABOUT_TENSOR
+_CALLERS = {
+    ("torch.nn.modules.module", "_apply"): "The program moves or casts a module, as with .to(). "
+    "Do that before the call",
+    ("torch.nn.modules.module", "zero_grad"): "The program clears gradients. Do that outside",
+    ("torch.utils.module_tracker", None): "FlopCounterMode or a ModuleTracker is on, and hooks the "
+    "gradients of every module. Count on the uncompiled model",
+}
+"""Parts of torch that do what is refused, for a reason of their own."""
 _RNNS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+_PLAIN_CONTEXTS = (type(None), contextlib.nullcontext, _torch.SELECTIVE_CHECKPOINT)
 _FROM_PYTHON_DATA = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 
 _SYMPTOMS = {
@@ -72,7 +89,9 @@ class _Swapping(TorchFunctionMode):
         if _torch.in_fake_mode() or (args and _torch.is_fake(args[0])):
             return func(*args, **(kwargs or {}))
         if problem := _REFUSED.get(func):
-            recorder.refuse(problem)
+            recorder.refuse(_cause_in_torch() or problem)
+        if func in _RNNS and isinstance(args[1], Tensor) and not args[1].is_floating_point():
+            recorder.refuse(_REFUSED[_torch.PACKING[0]])
         # The composite would leave a hollow dropout state in a cache that outlives the trace.
         if func in _RNNS and torch.backends.cudnn.is_acceptable(args[0]):
             recorder.refuse(LIBRARY_RNN)
@@ -82,6 +101,14 @@ class _Swapping(TorchFunctionMode):
                 args, kwargs = map_arguments(_swap, args, kwargs, Tensor)
         if func is Tensor.tolist and type(args[0]) is Hollow:
             return _tolist(args[0])
+        if func in _QUESTIONS and type(args[0]) is Hollow:
+            with recorder.working():
+                return questions.answer(recorder, func, args[0])
+        if func is torch.autograd.grad:
+            with recorder.working():
+                questions.check_targets(recorder, leaves(args[1], Tensor))
+        if func is torch.nn.functional.one_hot:
+            check_classes(*args, **kwargs)
         if func is Tensor.storage_offset and type(args[0]) is Hollow:
             recorder.inputs.guard_offset(recorder.slot(args[0]).input)
         if func in (torch.tensor_split, Tensor.tensor_split):
@@ -89,6 +116,14 @@ class _Swapping(TorchFunctionMode):
         if func in _FROM_PYTHON_DATA and args and isinstance(args[-1], list | tuple):
             args, kwargs = _from_values(args, kwargs)
         return recorder.inputs.original(func(*args, **kwargs))
+
+
+def _cause_in_torch() -> str | None:
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        module = frame.f_globals.get("__name__", "")
+        if cause := _CALLERS.get((module, frame.f_code.co_name)) or _CALLERS.get((module, None)):
+            return cause
+    return None
 
 
 def _swap(tensor: Tensor) -> Tensor:
@@ -125,13 +160,29 @@ def _traced_apply(original: Callable[..., Any]) -> Callable[..., Any]:
         recorder = cast(Recorder | None, active.recorder)
         if recorder is None:
             return original(function, *args, **kwargs)
-        args, kwargs = map_arguments(_swap, args, kwargs, Tensor)
         with recorder.kept_whole():
             if function is CheckpointFunction:
                 return _inlined(*args)
-            return original(function, *args, **kwargs)
+            if _is_users(function):
+                with ProfileHook(None):
+                    function = _torch.with_originals(function, recorder.inputs.original, _swapped)
+            return original(
+                function, *_swapped(args), **{k: _swapped(v) for k, v in kwargs.items()}
+            )
 
     return apply
+
+
+def _is_users(function: Any) -> bool:
+    code = getattr(function.forward, "__code__", None)
+    return code is None or owner_of(code.co_filename) is not Owner.TORCH
+
+
+def _swapped(things: Any) -> Any:
+    """Autograd looks at tensors, and at those in a tuple of arguments or results."""
+    if isinstance(things, tuple) and any(isinstance(thing, Tensor) for thing in things):
+        return tuple(_swap(thing) if isinstance(thing, Tensor) else thing for thing in things)
+    return _swap(things) if isinstance(things, Tensor) else things
 
 
 def _inlined(*args: Any) -> Any:
@@ -147,7 +198,13 @@ def _inlined(*args: Any) -> Any:
 def _inline_checkpoint(original: Callable[..., Any]) -> Callable[..., Any]:
     def steps(*args: Any, **kwargs: Any) -> Any:
         recorder = cast(Recorder | None, active.recorder)
-        return original(*args, **kwargs) if recorder is None else around(recorder)
+        if recorder is None:
+            return original(*args, **kwargs)
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        around_forward = given["context_fn"]()[0] if "context_fn" in given else None
+        if not isinstance(around_forward, _PLAIN_CONTEXTS):
+            recorder.refuse("The program gives checkpoint a context_fn, which may change results")
+        return around(recorder)
 
     def around(recorder: Recorder) -> Iterator[None]:
         with recorder.kept_whole():

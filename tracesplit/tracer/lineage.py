@@ -112,8 +112,8 @@ def _check_leaf(leaf: Tensor, boundary: Boundary) -> None:
     if any(type(inner) is not Hollow for inner in wrappers.flatten(leaf)[0]):
         boundary.recorder.refuse(
             "A tensor that requires grad reached autograd without passing through a torch "
-            "function, so its gradient cannot be traced. If it goes to a stored `apply`, "
-            "write MyFunction.apply(...) out at the call"
+            "function, so its gradient cannot be traced. That happens inside TorchScript, and with "
+            "a stored `apply`: write MyFunction.apply(...) out at the call"
         )
     if any(leaf is tensor for tensor in boundary.tensors):
         boundary.recorder.refuse(

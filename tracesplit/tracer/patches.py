@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tracesplit import _torch
+from tracesplit.ir.randomness import held_during_fork
 
 Patch = tuple[Any, str, Callable[[Any], Any]]
 """The owner, the attribute's name, and a function from what was there to its replacement."""
 
-_LOCK = threading.Lock()
+_LOCK = held_during_fork(threading.Lock())
 _ABSENT = object()
 _originals: dict[tuple[Any, str], Any] = {}
 _in_force: dict[tuple[Any, str], list[Callable[[Any], Any]]] = {}
@@ -30,6 +31,11 @@ def patched(patches: tuple[Patch, ...]) -> Iterator[None]:
             for owner, name, patch in patches:
                 _in_force[owner, name].remove(patch)
                 _install(owner, name)
+
+
+def is_patched(table: Any, name: str) -> bool:
+    """Whether this name, of a class or among a module's globals, is ever replaced here."""
+    return any(name == n and (table is o or table is vars(o)) for o, n in list(_in_force))
 
 
 def _install(owner: Any, name: str) -> None:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tracesplit import _torch
-from tracesplit.errors import TraceError, Untraceable
+from tracesplit.errors import NotYet, TraceError, Untraceable
 from tracesplit.ir import Layout, Op, Value, View, primitives
 from tracesplit.ir.randomness import default_generator, reseed
 from tracesplit.ir.sizes import Size
@@ -33,10 +33,11 @@ from tracesplit.tracer.hollow import (
 )
 from tracesplit.tracer.inputs import Inputs
 from tracesplit.tracer.origins import Origins
+from tracesplit.tracer.profiling import ProfileHook
 from tracesplit.tracer.shapes import Shapes
-from tracesplit.tracer.state.profiling import ProfileHook
 from tracesplit.tracer.storages import Slot
 from tracesplit.tracer.streams import METHODS, SYNCHRONIZE, Streams
+from tracesplit.tracer.switches import checks_for_nan
 from tracesplit.tracer.symbols.integers import SYMBOLIC, for_torch, from_torch
 from tracesplit.tracer.value_guards import ValueGuards
 
@@ -75,12 +76,15 @@ class Recorder:
         """The kernel switches as they were when this recording began."""
         self.scalar_bytes = 0
         """Autograd saves the Python numbers in tensor arithmetic as real tensors."""
+        self.borrowed: list[tuple[Tensor, Op, Slot]] = []
+        """Tensors on the memory of NumPy arrays, each with its op and its storage in the trace."""
+        self.checks_for_nan = checks_for_nan()
         self.refusal: Exception | None = None
 
-    def refuse(self, problem: str) -> NoReturn:
+    def refuse(self, problem: str, kind: type[TraceError] = TraceError) -> NoReturn:
         """Raises a TraceError, and remembers it in case the traced code catches it."""
         where = self.origins.current().source
-        error = TraceError(f"{problem}.{f' (at {where})' if where else ''}")
+        error = kind(f"{problem}.{f' (at {where})' if where else ''}")
         self.refusal = self.refusal or error
         raise error
 
@@ -151,8 +155,11 @@ class Recorder:
         if name == "lift_fresh":
             if self.origins.in_backward and type(args[0]) is Tensor and not args[0].dim():
                 return self.fill(Layout.of(args[0]), args[0].item(), "literal")
-            return self.record(aten.clone.default, (self.inputs.literal(args[0]),), {})
-        args, kwargs = map_arguments(self.inputs.swap, args, kwargs, Tensor)
+            made = self.record(aten.clone.default, (self.inputs.literal(args[0]),), {})
+            if not args[0].untyped_storage().resizable():
+                self.borrowed.append((args[0], self.ops[-1], self.slot(made)))
+            return made
+        args, kwargs = map_arguments(lambda t: self.inputs.swap(t, True), args, kwargs, Tensor)
         if self.symbols.values:
             args, kwargs = map_arguments(from_torch, args, kwargs, SYMBOLIC)
         if op_table.reads_offset(op, args, kwargs):
@@ -258,6 +265,8 @@ class Recorder:
         operands: list[Tensor] = leaves((args, tuple(kwargs.values())), Tensor)
         written: list[Tensor] = leaves(op_table.written(op, args, kwargs), Tensor)
         writes: tuple[tuple[Value, Value], ...] = ()
+        if name in op_table.GROWS_ITS_STATE and not all(t.numel() for t in written):
+            self.refuse("An observer gives its buffers their shape in its first call", NotYet)
         if written:
             for tensor, layout in zip(operands, outcome.operands, strict=True):
                 if layout.shape != layout_of(tensor).shape:
@@ -290,6 +299,9 @@ class Recorder:
         if op_table.is_random(op, args, kwargs):
             generator = generator or default_generator(draft.defines[0].layout.device)
             draft = draft.replace(generator=self.inputs.generator_slot(generator))
+        elif op.namespace not in ("aten", "prims") and not self.origins.in_backward:
+            for device in {tensor.device for tensor in operands}:  # It may draw, undeclared.
+                self.inputs.generator_slot(default_generator(device))
         self.append(self.in_its_modes(draft))
         return returned
 

@@ -11,7 +11,7 @@ from tracesplit import _torch
 from tracesplit.errors import Untraceable
 from tracesplit.ir.sizes import evaluated, names_for
 from tracesplit.tracer.hollow import Hollow
-from tracesplit.tracer.inputs import Inputs
+from tracesplit.tracer.inputs import UNKNOWN, Inputs
 from tracesplit.tracer.state import objects
 from tracesplit.tracer.state.effects import Template
 from tracesplit.tracer.state.guards import Exports
@@ -79,10 +79,20 @@ class Encoder:
                     f"The program makes a {type(tensor).__name__}, a tensor subclass without "
                     "__tensor_flatten__. Make it outside the compiled function"
                 )
-            return _constant(tensor)
-        index = len(self.tensors)
+            raise Untraceable(UNKNOWN)
+        index, attributes = len(self.tensors), vars(tensor) if type(tensor) is Hollow else {}
         self.tensors.append(tensor)
-        return lambda bound, tensors, built: tensors[index]
+        self._known[id(tensor)] = tensor, lambda bound, tensors, built: tensors[index]
+        if not attributes:
+            return self._known[id(tensor)][1]
+        own = self.encode(dict(attributes))
+
+        def with_attributes(bound: list[Any], tensors: list[Any], built: dict[int, Any]) -> Any:
+            if isinstance(tensors[index], torch.Tensor):
+                vars(tensors[index]).update(own(bound, tensors, built))
+            return tensors[index]
+
+        return with_attributes
 
     def _call(self, function: Callable[..., Any], *args: Any) -> Template:
         parts = [self.encode(arg) for arg in args]

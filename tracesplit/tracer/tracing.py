@@ -1,5 +1,6 @@
 """Runs a callable once on hollow tensors, and gathers what the tracer's parts have seen."""
 
+import contextvars
 import sys
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -8,10 +9,11 @@ from typing import Any
 import torch
 
 from tracesplit import _torch
-from tracesplit.errors import RecordingFailed, as_original_error
-from tracesplit.ir import Joint
-from tracesplit.ir.interpreter import needed_for
-from tracesplit.tracer import fields, wrappers
+from tracesplit.errors import NotYet, RecordingFailed, TraceError, as_original_error
+from tracesplit.ir import Joint, primitives
+from tracesplit.ir.interpreter import needed_for, plain_kernels
+from tracesplit.ir.modes import set_switches
+from tracesplit.tracer import fields, questions, wrappers
 from tracesplit.tracer.changing_integers import Integers
 from tracesplit.tracer.convention import (
     Argument,
@@ -25,20 +27,25 @@ from tracesplit.tracer.convention import (
 from tracesplit.tracer.hollow import Hollow
 from tracesplit.tracer.inputs import Input, Inputs
 from tracesplit.tracer.interception import LOCK, intercepting
+from tracesplit.tracer.late_reads import LateReads
 from tracesplit.tracer.lineage import lineage_of
+from tracesplit.tracer.observer import Observer
 from tracesplit.tracer.origins import Origins
 from tracesplit.tracer.outputs import Boundary
+from tracesplit.tracer.profiling import can_borrow, without_profiler
 from tracesplit.tracer.program import Program
 from tracesplit.tracer.recorder import Recorder
 from tracesplit.tracer.state import effects, guards, objects
-from tracesplit.tracer.state.observer import Observer
 from tracesplit.tracer.state.snapshot import Snapshot
+from tracesplit.tracer.switches import ambient, first_change
 from tracesplit.tracer.symbols.table import History, Symbols
 from tracesplit.tracer.templates import Encoder
 from tracesplit.tracer.value_guards import ValueGuards
 
 Call = tuple[tuple[Any, ...], dict[str, Any], Callable[..., Any]]
 """The arguments, the keyword arguments and the function."""
+
+_FUNCTION_MODES = objects.Probe(lambda: tuple(_torch.function_modes()))
 
 
 def trace(
@@ -51,46 +58,72 @@ def trace(
 
     Tensors on the meta device count as being on `device`. `outputs` are the fields to return.
     """
+    if not can_borrow():
+        raise NotYet(
+            "A profiler holds Python's profile hook, which tracing needs. Make the first calls "
+            "before torch.profiler starts, or do without with_stack=True."
+        )
     with LOCK:
         tracing = _Tracing(call, device, symbols or Symbols(History()))
-        try:
-            try:
-                with intercepting(tracing.recorder):
-                    tracing.forward(call, outputs)
-                    tracing.backward()
-            finally:
-                with _torch.no_torch_function():
-                    effects.undo(tracing.snapshot)
-                    tracing.observer.hidden.check(tracing.snapshot)
-            with _torch.no_torch_function():
-                return tracing.program()
-        finally:
-            tracing.recorder.integers = None
-            tracing.recorder.origins.close()
-            tracing.snapshot.close()
+        return without_profiler(tracing.run, call, outputs)
 
 
 class _Tracing:
     def __init__(self, call: Call, device: torch.device | None, symbols: Symbols) -> None:
         with _torch.no_torch_function():
             self.snapshot = snapshot = Snapshot(call)
+            if _torch.function_mode_count():
+                snapshot.hold(_FUNCTION_MODES, "the function modes")
         origins = Origins(snapshot.module_paths)
         self.recorder = Recorder(Inputs(snapshot, device, symbols), origins)
         self.recorder.integers = self.integers = Integers(snapshot, symbols)
         self.observer = Observer(snapshot, self.recorder)
         self.exports = guards.Exports()
 
+    def run(self, call: Call, outputs: Collection[str] | None) -> Program:
+        switches = _torch.numeric_switches(False)
+        try:
+            try:
+                with intercepting(self.recorder):
+                    contextvars.copy_context().run(self.forward, call, outputs)
+                    self.backward()
+            finally:
+                try:
+                    self.undo(switches)
+                except KeyboardInterrupt:
+                    self.undo(switches)
+                    raise
+            with _torch.no_torch_function():
+                return self.program()
+        finally:
+            self.recorder.integers = None
+            self.recorder.origins.close()
+            self.snapshot.close()
+
+    def undo(self, switches: tuple[Any, ...]) -> None:
+        self.observer.follower.close()
+        with _torch.no_torch_function():
+            set_switches(switches)
+            effects.undo(self.snapshot)
+            self.observer.outside.check(self.snapshot)
+
     def forward(self, call: Call, outputs: Collection[str] | None) -> None:
         recorder, integers = self.recorder, self.integers
         integers.catch_up()
         recorder.origins.top = sys._getframe()
+        switches, context = ambient(), dict(contextvars.copy_context())
         with self.observer.watching():
             result = call[2](*integers.args, **integers.kwargs)
         recorder.integers = None
+        if name := first_change(switches, ambient()) or _changed_variable(context):
+            recorder.refuse(f"The program leaves {name} changed. Set it outside the call")
         with recorder.working():
             _check_memoised(self.snapshot, recorder)
+            _check_borrowed(recorder)
             self.changes = effects.changes(self.snapshot)
-            self.counters = self.observer.counters()
+            made = [result, *(change.contents for change in self.changes)]
+            questions.about_ids(recorder, self.snapshot, self.observer.identified.values(), made)
+            self.counters = self.observer.follower.counters()
             integers.forget(self.counters)
             encoder = Encoder(self.snapshot, recorder.inputs, self.exports)
             result = fields.selected(result, outputs)
@@ -106,6 +139,8 @@ class _Tracing:
                 self.lineage, self.autograd, self.differentiable = lineage_of(self.boundary)
 
     def backward(self) -> None:
+        late = LateReads(self.snapshot)
+        self.observer.on_call = late.note
         with as_original_error(), self.observer.watching():
             try:
                 self.autograd.backward(self.lineage.usual)
@@ -121,6 +156,8 @@ class _Tracing:
                     f"A backward changes {path}, which a trace cannot repeat. "
                     "Change it in forward, or in a hook on a parameter"
                 )
+            self.late_reads = late.places(self.exports)
+            self.observer.on_call = None
 
     def program(self) -> Program:
         recorder, exports, boundary = self.recorder, self.exports, self.boundary
@@ -136,8 +173,9 @@ class _Tracing:
             symbols.expressions(),
             symbols.sources,
         )
+        has_effects, asked = bool(self.replays), recorder.inputs.questions
         guard = guards.generate(
-            self.snapshot, exports, read, self.counters, bool(self.replays), formulas
+            self.snapshot, exports, read, self.counters, has_effects, formulas, asked
         )
         convention = Convention(
             guard,
@@ -149,6 +187,8 @@ class _Tracing:
             changes,
             self.lineage,
             recorder.default_dtype,
+            self.late_reads,
+            _torch.settings(),
         )
         forward = self.forward_trace(arguments, [each for each in inputs if each.is_literal])
         recorder.inputs.close()
@@ -205,13 +245,32 @@ class _Tracing:
         )
 
 
+def _changed_variable(before: dict[contextvars.ContextVar[Any], Any]) -> str:
+    now = contextvars.copy_context()
+    changed = (v for v in now if v not in before or before[v] is not now[v])
+    return next((f"the context variable {variable.name}" for variable in changed), "")
+
+
+def _check_borrowed(recorder: Recorder) -> None:
+    """A trace has a copy of an array that went through `from_numpy`, so they must stay equal."""
+    while recorder.borrowed:
+        tensor, copy, slot = recorder.borrowed.pop()
+        with plain_kernels():
+            now, then = map(primitives.contents, (tensor, recorder.inputs.real(copy.reads[0])))
+        if now.raw != then.raw or slot.value is not copy.results:
+            raise TraceError(
+                "The program changes memory that a NumPy array and a tensor share. Clone the "
+                f"tensor first. (at {copy.origin.source})"
+            )
+
+
 def _check_memoised(snapshot: Snapshot, recorder: Recorder) -> None:
     """A trace recomputes what an `lru_cache` would keep, which is the same only for a constant."""
     inputs = {
         v for each in recorder.inputs.by_real.values() if not each.is_literal for v in each.values
     }
     for node in snapshot.nodes:
-        if hasattr(type(node.thing), "cache_clear"):
+        if type(node.thing) is objects.CACHE:
             cached = objects.instances_in(node.thing, Hollow)
             ops = needed_for(recorder.ops, [recorder.slot(tensor).value for tensor in cached])
             if any(op.generator is not None or not inputs.isdisjoint(op.reads) for op in ops):

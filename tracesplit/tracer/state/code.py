@@ -5,6 +5,7 @@ import enum
 import functools
 import itertools
 import os
+import re
 import sysconfig
 from collections import Counter
 from dataclasses import dataclass
@@ -17,11 +18,13 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 
 _REFLECTION = frozenset(
-    {"getattr", "setattr", "hasattr", "vars", "__dict__", "attrgetter", "__reduce_ex__"}
-    | {"globals", "eval", "format", "format_map"}
+    {"__dict__", "attrgetter", "methodcaller", "__reduce_ex__", "globals", "eval", "exec"}
+    | {"__getattr__", "__getattribute__", "__setattr__", "__delattr__"}
 )
-_ATTRIBUTE_HOOKS = frozenset({"__getattr__", "__getattribute__", "__setattr__", "__delattr__"})
+_FIELD = re.compile(r"\.(\w+)(?=[^{}]*})")
+"""An attribute in a format string."""
 _COMPARISONS = frozenset({"IS_OP", "COMPARE_OP", "CONTAINS_OP"})
+_STORES = tuple(f"{a}_{b}" for a in ("STORE", "DELETE") for b in ("ATTR", "GLOBAL", "DEREF"))
 _NAME_OPS = frozenset({*dis.hasname, *dis.hasfree})
 
 
@@ -39,10 +42,17 @@ def owner_of(filename: str) -> Owner:
         return Owner.TRACESPLIT
     if filename.startswith(_TORCH):
         return Owner.TORCH
-    is_installed = "site-packages" in filename or "dist-packages" in filename
-    if filename.startswith("<frozen") or (filename.startswith(_STANDARD) and not is_installed):
+    is_package = "site-packages" in filename or "dist-packages" in filename
+    if filename.startswith("<frozen") or (filename.startswith(_STANDARD) and not is_package):
         return Owner.PYTHON
     return Owner.USER
+
+
+def is_installed(module: object) -> bool:
+    """Whether it is a library, and not the user's own script or package."""
+    names = getattr(module, "__dict__", {})
+    filename = names.get("__file__") or ("" if names.get("__spec__") is None else "<frozen")
+    return "-packages" in filename or owner_of(filename) is not Owner.USER
 
 
 @dataclass(frozen=True)
@@ -50,11 +60,14 @@ class Reach:
     names: frozenset[str]
     """Attributes, globals and cells that it mentions, and strings that could name one."""
     globals: frozenset[str]
+    stores: frozenset[str]
+    """Those of its names that it may assign or delete."""
     imports: frozenset[str]
+    """With a leading dot for each level of a relative import."""
     counted: frozenset[str]
     """Names that it mentions only as `name += constant`."""
     is_reflective: bool
-    """It can read attributes by computed names."""
+    """It can read attributes by computed names, in a way that no spy sees."""
     tests_for_int: bool
     """As in `type(n) is int`, which is the one way to tell a symbol from a number."""
 
@@ -64,7 +77,10 @@ def reach_of(code: CodeType) -> Reach:
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     mentions = Counter(step.argval for step in steps if step.opcode in _NAME_OPS)
     constants = [c for item in code.co_consts for c in (item if type(item) is tuple else (item,))]
-    mentions.update(c for c in constants if isinstance(c, str) and c.isidentifier())
+    texts = [c for c in constants if isinstance(c, str)]
+    strings = [*filter(str.isidentifier, texts), *_FIELD.findall(" ".join(texts))]
+    strings += [text for text in texts if "modules" in code.co_names and " " not in text]
+    mentions.update(strings)
     increments = Counter(filter(None, (_incremented(steps, i) for i in range(len(steps) - 3))))
     is_reflective = not _REFLECTION.isdisjoint(code.co_names) or any(
         step.opname == "MATCH_CLASS" for step in steps
@@ -72,9 +88,14 @@ def reach_of(code: CodeType) -> Reach:
     return Reach(
         names=frozenset({*mentions, *code.co_names, *code.co_freevars}),
         globals=frozenset(s.argval for s in steps if s.opname.endswith(("_GLOBAL", "_NAME"))),
-        imports=frozenset(s.argval for s in steps if s.opname == "IMPORT_NAME"),
+        stores=frozenset(strings).union(s.argval for s in steps if s.opname.startswith(_STORES)),
+        imports=frozenset(
+            "." * level.argval + step.argval
+            for level, step in zip(steps, steps[2:], strict=False)
+            if step.opname == "IMPORT_NAME"
+        ),
         counted=frozenset(name for name, n in increments.items() if mentions[name] == 2 * n),
-        is_reflective=is_reflective and code.co_name not in _ATTRIBUTE_HOOKS,
+        is_reflective=is_reflective,
         tests_for_int="type" in code.co_names and _compares_with_int(steps),
     )
 

@@ -14,40 +14,11 @@ import torch
 from tracesplit import _torch
 from tracesplit.ir import Layout
 from tracesplit.tracer.state import objects
-from tracesplit.tracer.state.snapshot import Edge, Kind, Node, Snapshot, referent
+from tracesplit.tracer.state.snapshot import Edge, Kind, Node, Snapshot, referent_getter
+from tracesplit.tracer.switches import ambient, first_change
 
-_LONGEST_SPELLED_OUT = 8
-
-
-def ambient() -> tuple[Any, ...]:
-    """The global switches that decide which ops a program runs, and their workspace."""
-    return (
-        torch.get_default_dtype(),
-        _autocast() if _torch.any_autocast() else None,
-        _function_modes() if _torch.function_mode_count() else None,
-        _torch.vmap_levels() if _torch.transforms_active() else (),
-        _torch.kernel_switches(),
-        torch.get_num_threads(),
-    )
-
-
-_AMBIENT_NAMES = (
-    "the default dtype",
-    "autocast",
-    "the default device",
-    "vmap",
-    "torch.backends",
-    "the number of threads",
-)
-
-
-def _autocast() -> tuple[Any, ...]:
-    kinds = [kind for kind in _torch.autocast_device_types() if torch.is_autocast_enabled(kind)]
-    return torch.is_autocast_cache_enabled(), [(k, torch.get_autocast_dtype(k)) for k in kinds]
-
-
-def _function_modes() -> list[Any]:
-    return [(type(mode), getattr(mode, "device", None)) for mode in _torch.function_modes()]
+_MOST_LINES = 20_000
+"""Of one function. Python's compiler takes some kilobytes for each."""
 
 
 @dataclass(frozen=True)
@@ -63,9 +34,8 @@ class Guard:
 
     def explain(self, call: tuple[Any, ...]) -> str:
         """What differs in a call that this guard rejects."""
-        for name, traced, current in zip(_AMBIENT_NAMES, self.ambient, ambient(), strict=True):
-            if traced != current:
-                return f"{name} changed"
+        if name := first_change(self.ambient, ambient()):
+            return f"{name} changed"
         result = self.check(call)
         return self.reason(result) if isinstance(result, int) else ""
 
@@ -99,6 +69,14 @@ class Formulas(NamedTuple):
         return re.sub(r"\bs([0-9]+)", lambda match: self.sources[int(match[1])], text)
 
 
+class Question(NamedTuple):
+    """Something that the program has asked about objects of the state."""
+
+    ask: Callable[..., Any]
+    nodes: tuple[Node, ...]
+    subject: str
+
+
 def _counter_name(part: Node, key: str) -> str:
     return f"count{part.index}_{list(part.before).index(key)}"
 
@@ -110,6 +88,7 @@ def generate(
     counters: Collection[tuple[Node, str]],
     has_effects: bool,
     formulas: Formulas,
+    questions: Collection[Question],
 ) -> Guard:
     """`read` has the tensors that the program used, and whether their storage offsets matter."""
     writer = _GuardWriter(exports, read, counters, formulas)
@@ -118,6 +97,10 @@ def generate(
             writer.edge(step)
         else:
             writer.start(step, is_call=step is snapshot.call)
+    for ask, nodes, subject in questions:
+        answer = writer.constant(ask(*(node.thing for node in nodes)))
+        asked = f"{writer.constant(ask)}({', '.join(f'n{node.index}' for node in nodes)})"
+        writer.fail_if(f"{asked} != {answer}", f"{subject} of {nodes[0].path} changed")
     distinct = [
         f"n{node.index}"
         for node in snapshot.nodes
@@ -163,7 +146,6 @@ class _GuardWriter:
             "differs": objects.differs,
             "field": objects.field,
             "cell": objects.cell,
-            "referent": referent,
             "describe": _DESCRIBE,
             "context": objects.context_of,
             "batching": _torch.batch_position,
@@ -195,18 +177,17 @@ class _GuardWriter:
 
     def finish(self, result: str) -> Guard:
         """A check that fails or raises is known by its line."""
-        body = "".join(f"        {line}\n" for line in self.lines)
-        text = (
-            f"def check(n0):\n    try:\n{body}"
-            "    except Exception as error:\n        return error.__traceback__.tb_lineno - 3\n"
-            f"    return {result}\n"
-        )
-        exec(compile(text, "<tracesplit guard>", "exec"), self.namespace)
-        return Guard(
-            ambient(),
-            self.namespace.pop("check"),
-            zlib.compress(json.dumps(self.reasons).encode(), 1),
-        )
+        if len(self.lines) > _MOST_LINES:
+            check = _in_pieces([*self.lines, f"result = {result}"], self.namespace)
+        else:
+            body = "".join(f"        {line}\n" for line in self.lines)
+            text = (
+                f"def check(n0):\n    try:\n{body}    except Exception as error:\n"
+                f"        return error.__traceback__.tb_lineno - 3\n    return {result}\n"
+            )
+            exec(compile(text, "<tracesplit guard>", "exec"), self.namespace)
+            check = self.namespace.pop("check")
+        return Guard(ambient(), check, zlib.compress(json.dumps(self.reasons).encode(), 1))
 
     def start(self, node: Node, is_call: bool) -> None:
         """Binds a part, or an object that the trace holds, and checks its shape."""
@@ -221,11 +202,13 @@ class _GuardWriter:
             self.tensor(node)
         elif node.kind is Kind.NAMESPACE:
             self.emit(f"{name} = {self.constant(thing)}", "")
-            if isinstance(thing, type):
-                view = self.constant(vars(thing))
-                self.fail_if(
-                    f"len(v{node.index} := {view}) != {len(node.before)}", f"{changed} attributes"
-                )
+            table = vars(thing) if isinstance(thing, type) else thing
+            self.emit(f"v{node.index} = {self.constant(table)}", "")
+            if absent := node.absent - table.keys():  # An import may have added some.
+                test = f"not v{node.index}.keys().isdisjoint({self.constant(absent)})"
+                self.fail_if(test, f"{node.path or table.get('__name__')} has a new name")
+            elif isinstance(thing, type) and thing is not torch.Tensor:
+                self.fail_if(f"len(v{node.index}) != {len(table)}", f"{changed} attributes")
         elif node.parent is not None and node.kind is Kind.ATTRIBUTES:
             fetched = f"({name} := n{node.parent.index}.__dict__)"
             test = f"{fetched}.keys() != {self.shared(frozenset(node.before))}"
@@ -242,7 +225,11 @@ class _GuardWriter:
         if not node.before:
             self.fail_if(name if kind is base else f"{exact}.__len__({name})", reason)
             return
-        if issubclass(base, dict):
+        if issubclass(base, dict) and referent_getter(
+            node.thing
+        ):  # Its keys have their own checks.
+            self.emit(f"{values} = tuple({exact}.values({name}))", reason)
+        elif issubclass(base, dict):
             are_names = all(type(key) is str for key in node.before)
             keys = (self.shared if are_names else self.constant)(tuple(node.before))
             self.fail_if(f"tuple({exact}.keys({name})) != {keys}", reason)
@@ -252,12 +239,10 @@ class _GuardWriter:
         else:
             fetched = name if kind in (list, tuple) else f"tuple({exact}.__iter__({name}))"
             self.fail_if(f"len({values} := {fetched}) != {len(node.before)}", reason)
-        contents = tuple(node.before.values())
-        has_symbols = any(part is node for part, _ in self.formulas.integers)
-        is_long = len(contents) > _LONGEST_SPELLED_OUT and not has_symbols
-        if is_long and all(map(objects.is_value, contents)):
+        if node.is_bulk and not any(part is node for part, _ in self.formulas.integers):
             self.in_bulk.add(node)
-            self.fail_if(f"differs(tuple({values}), {self.constant(contents)})", reason)
+            contents = self.constant(tuple(node.before.values()))
+            self.fail_if(f"differs(tuple({values}), {contents})", reason)
 
     def fetch(self, edge: Edge) -> str:
         part, name = edge.part, f"n{edge.part.index}"
@@ -270,8 +255,8 @@ class _GuardWriter:
         if part.kind is Kind.FIELDS:
             return f"field({name}, {self.constant(edge.key)})"
         if part.kind is Kind.REFERENT:
-            return f"referent({name})"
-        table = f"v{part.index}" if isinstance(part.thing, type) else name
+            return f"{self.constant(referent_getter(part.thing))}({name})"
+        table = f"v{part.index}" if part.kind is Kind.NAMESPACE else name
         return f"{table}[{self.constant(edge.key)}]"
 
     def edge(self, edge: Edge) -> None:
@@ -313,7 +298,7 @@ class _GuardWriter:
 
     def tensor(self, node: Node) -> None:
         name, tensor, path = f"n{node.index}", node.thing, node.path
-        if not isinstance(tensor, torch.Tensor):
+        if not issubclass(type(tensor), torch.Tensor):
             return
         if self.is_under_vmap:
             batching = self.constant(_torch.batch_position(tensor))
@@ -335,6 +320,25 @@ class _GuardWriter:
         test = f"{name}.stride() != {stride} or {name}.is_neg() != {tensor.is_neg()}"
         if tensor.is_complex():
             test += f" or {name}.is_conj() != {tensor.is_conj()}"
+        if tensor.requires_grad and tensor.is_leaf:
+            test += f" or {name}.grad_dtype is not {self.constant(tensor.grad_dtype)}"
         if self.read[node]:
             test += f" or {name}.storage_offset() != {tensor.storage_offset()}"
-        self.fail_if(test, f"{path} has other strides")
+        self.fail_if(test, f"{path} has other strides or another grad_dtype")
+
+
+def _in_pieces(lines: list[str], constants: dict[str, Any]) -> Callable[..., Any]:
+    starts = range(0, len(lines), _MOST_LINES)
+    texts = ("\n" * at + "\n".join(lines[at : at + _MOST_LINES]) for at in starts)
+    pieces = [compile(text, "<tracesplit guard>", "exec") for text in texts]
+
+    def check(call: tuple[Any, ...]) -> Any:
+        names = {"n0": call}
+        try:
+            for piece in pieces:
+                exec(piece, constants, names)
+        except Exception as error:
+            return error.__traceback__.tb_next.tb_lineno - 1  # type: ignore[union-attr]
+        return names["result"]
+
+    return check

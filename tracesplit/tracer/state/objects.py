@@ -15,7 +15,8 @@ import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
-from typing import Any
+from operator import is_not
+from typing import Any, NamedTuple
 
 import torch
 
@@ -29,13 +30,12 @@ CONTAINERS = (OrderedDict, dict, list, tuple, deque, set, frozenset)
 _HEAP_TYPE = 1 << 9
 
 _VALUES = (
-    *(type(None), bool, int, float, complex, str, bytes, range, type(...), enum.Enum),
+    *(type(None), bool, int, float, complex, str, bytes, range, type(...)),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, pathlib.PurePath),
 )
-_OPAQUE = (
-    *(type, types.ModuleType, types.CodeType, logging.Logger),
-    *(_torch.OpOverload, type(torch.ops.aten.add)),
-)
+_OPAQUE = (type, types.ModuleType, types.CodeType, _torch.OpOverload, type(torch.ops.aten.add))
+BUFFERS = (array.array, bytearray, memoryview, ctypes.c_int.__mro__[-2])
+CHANGE_IN_PLACE = (*BUFFERS, _torch.ScriptModule)
 
 _FIELDS: dict[type, tuple[str, ...]] = {
     types.FunctionType: ("__code__", "__defaults__", "__kwdefaults__"),
@@ -52,16 +52,32 @@ _FIELDS: dict[type, tuple[str, ...]] = {
 }
 """What built-in types hold outside `__dict__`."""
 
+
+class Probe(NamedTuple):
+    """Stands for state that only a call can read."""
+
+    read: Callable[[], Any]
+
+
 REFERENCES: dict[type, Callable[[Any], Any]] = {
+    Probe: lambda probe: probe.read(),
+    logging.Logger: lambda log: (log.getEffectiveLevel(), log.disabled, log.manager.disable),
+    _torch.ScriptModule: _torch.script_attributes,
     weakref.ReferenceType: lambda reference: reference(),
+    **dict.fromkeys(weakref.ProxyTypes, lambda proxy: proxy.__repr__.__self__),
     contextvars.ContextVar: lambda variable: variable.get(MISSING),
     **dict.fromkeys(
         (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items())),
         lambda view: gc.get_referents(view)[0],
     ),
-    **dict.fromkeys((array.array, bytearray, memoryview, ctypes.c_int.__mro__[-2]), bytes),
+    **dict.fromkeys(BUFFERS, bytes),
 }
 """Objects that stand for one other object."""
+
+_SEEN_INTO: tuple[Any, ...] = (
+    *(*CONTAINERS, *_FIELDS, torch.Tensor, torch.Generator, types.SimpleNamespace),
+    *(weakref.ReferenceType, *weakref.ProxyTypes),
+)
 
 
 def is_numpy(thing: Any, name: str) -> bool:
@@ -70,7 +86,11 @@ def is_numpy(thing: Any, name: str) -> bool:
 
 def is_value(thing: Any) -> bool:
     """Whether the object is immutable, and as good as any equal one."""
-    if isinstance(thing, str | int | float) and not isinstance(thing, enum.Enum):
+    if type(thing) in _VALUES or type(thing) in weakref.ProxyTypes:
+        return type(thing) in _VALUES
+    if isinstance(thing, enum.Enum):
+        return is_value(thing.value) and all(name[0] == "_" for name in vars(thing))
+    if isinstance(thing, str | int | float):
         return not getattr(thing, "__dict__", None)
     return isinstance(thing, _VALUES) or is_numpy(thing, "generic") or is_numpy(thing, "dtype")
 
@@ -92,9 +112,9 @@ def _is_data(thing: Any) -> bool:
 
 def has_hidden_state(thing: Any) -> bool:
     """Whether the object may hold more than its items, fields and attributes."""
-    if isinstance(thing, (*CONTAINERS, *_FIELDS, torch.Tensor, types.SimpleNamespace)):
-        return False
-    if isinstance(thing, weakref.ReferenceType | torch.Generator):
+    if isinstance(thing, enum.Enum | logging.Logger):  # There is only one of each.
+        return True
+    if issubclass(type(thing), _SEEN_INTO):
         return False
     bases = type(thing).__mro__[:-1]
     return not bases or any(is_native(base) for base in bases)
@@ -115,7 +135,7 @@ def differs(a: Any, b: Any) -> bool:
     if isinstance(a, float | complex):
         return repr(a) != repr(b)
     if isinstance(a, tuple | list):
-        return len(a) != len(b) or any(map(differs, a, b))
+        return len(a) != len(b) or (any(map(is_not, a, b)) and any(map(differs, a, b)))
     if isinstance(a, dict):
         return differs(list(a.items()), list(b.items()))
     if is_numpy(a, "ndarray") or is_numpy(a, "generic"):
@@ -124,7 +144,7 @@ def differs(a: Any, b: Any) -> bool:
 
 
 def container_type(thing: Any) -> Any:
-    return next((base for base in CONTAINERS if isinstance(thing, base)), None)
+    return next((base for base in CONTAINERS if issubclass(type(thing), base)), None)
 
 
 def items(container: Any) -> dict[Any, Any]:
@@ -213,6 +233,15 @@ def children(thing: Any) -> dict[Any, Any]:
     return fields | (attributes(thing) or {})
 
 
+def cached_results(cache: Any) -> list[Any]:
+    """Those of an `lru_cache`. The collector lists them among its keys and its own parts."""
+    inside = [each for each in gc.get_referents(cache) if each is not vars(cache)]
+    table = next(each for each in reversed(inside) if type(each) is dict)
+    others = {id(table), id(cache.__wrapped__), *map(id, table)}
+    results = (each for each in (*inside, *table.values()) if id(each) not in others)
+    return [each for each in results if not has_hidden_state(each)]
+
+
 def cell(function: types.FunctionType, index: int) -> Any:
     try:
         return (function.__closure__ or ())[index].cell_contents
@@ -248,10 +277,20 @@ def set_numpy_state(thing: Any, state: Any) -> None:
         getattr(thing, "bit_generator", thing).state = state
 
 
+CACHE = type(functools.cache(len))
+
+
 def context_of(tensor: Any) -> Any:
     """A subclass's attribute names and static context, copied so that later changes show."""
     names, context = tensor.__tensor_flatten__()
     return list(names), copy.copy(context) if isinstance(context, dict | list) else context
+
+
+def integers_in(thing: Any, depth: int = 4) -> list[int]:
+    if depth and type(thing) in (tuple, list, dict, set):
+        inside = (*thing, *thing.values()) if type(thing) is dict else thing
+        return [number for item in inside for number in integers_in(item, depth - 1)]
+    return [thing] if type(thing) is int else []
 
 
 def instances_in(thing: Any, kind: type, depth: int = 4) -> list[Any]:

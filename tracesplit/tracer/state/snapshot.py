@@ -11,6 +11,7 @@ import inspect
 import operator
 import sys
 import types
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -22,9 +23,12 @@ from tracesplit import _torch
 from tracesplit.errors import TraceError
 from tracesplit.tracer.state import objects
 from tracesplit.tracer.state.code import Owner, owner_of
+from tracesplit.tracer.state.spies import SPIES
 
 MAX_NESTING = 100
-MAX_OBJECTS = 1_000_000
+MAX_OBJECTS = 100_000
+"""Not counting the numbers and strings in a container that has nothing else."""
+LONGEST_SPELLED_OUT = 8
 
 
 class Kind(enum.Enum):
@@ -53,8 +57,20 @@ class Node:
     positions: dict[Any, int] = field(default_factory=dict)
     followed: set[Any] = field(default_factory=set)
     parts: list["Node"] = field(default_factory=list)
+    is_open: bool = False
+    """Of attributes or globals: code may read and write them by names that nobody has seen."""
+    absent: frozenset[str] = frozenset()
+    """Of a namespace: the names that the code looked for in vain, or might have."""
+    name: str = ""
+    """The attribute, global or cell that leads to it, or to the container that it is in."""
     state: Any = None
     """For a NumPy generator."""
+
+    @property
+    def is_bulk(self) -> bool:
+        """Whether it is a long container of constants, which are compared all at once."""
+        is_long = self.kind is Kind.ITEMS and len(self.before) > LONGEST_SPELLED_OUT
+        return is_long and all(map(objects.is_value, self.before.values()))
 
 
 class Edge(NamedTuple):
@@ -73,10 +89,24 @@ class Edge(NamedTuple):
         return self.part.positions[self.key]
 
 
-def referent(thing: Any) -> Any:
-    if isinstance(thing, torch.Tensor):
-        return _torch.unwrapped(thing)
-    return next(get(thing) for kind, get in objects.REFERENCES.items() if isinstance(thing, kind))
+def referent_getter(thing: Any) -> Callable[[Any], Any] | None:
+    kind = type(thing)
+    if issubclass(kind, torch.Tensor):
+        return _torch.unwrapped if _torch.is_batched(thing) else None
+    if issubclass(kind, dict):
+        return None if all(map(objects.is_value, dict.keys(thing))) else _keys
+    return next((get for base, get in objects.REFERENCES.items() if issubclass(kind, base)), None)
+
+
+def _keys(table: Any) -> tuple[Any, ...]:
+    return tuple(objects.items(table))
+
+
+def _names(thing: Any) -> dict[str, Any]:
+    names = dict(vars(thing) if isinstance(thing, type) else thing)
+    for name in [name for name, spy in SPIES.items() if names.get(name) is spy]:
+        del names[name]
+    return names
 
 
 def _fields(thing: Any) -> dict[str, Any]:
@@ -91,8 +121,8 @@ READERS: dict[Kind, Callable[[Any], dict[Any, Any]]] = {
     Kind.ATTRIBUTES: dict,
     Kind.FIELDS: _fields,
     Kind.CELLS: objects.cells,
-    Kind.REFERENT: lambda thing: {None: referent(thing)},
-    Kind.NAMESPACE: lambda thing: dict(vars(thing) if isinstance(thing, type) else thing),
+    Kind.REFERENT: lambda thing: {None: (referent_getter(thing) or _keys)(thing)},
+    Kind.NAMESPACE: _names,
 }
 
 
@@ -101,11 +131,15 @@ class Snapshot:
         self.nodes: list[Node] = []
         self.steps: list[Node | Edge] = []
         """Every node without a parent, part and edge, each after what it is reached through."""
-        self.names: set[str] = {*_torch.MODULE_TABLES, "training", "forward", "__wrapped__"}
+        self.names: set[str] = {*_torch.MODULE_STATE, "forward", "__call__", "__wrapped__"}
+        self.stored: set[str] = set()
+        """Those of the names that the code may assign."""
         self.modules: list[types.ModuleType] = []
         """Modules that were reached as values, so that any code might use them."""
+        self.codes: set[int] = set()
+        """The ids of the code of the functions in it."""
         self._objects: dict[int, Node] = {}
-        self._namespaces: dict[int, Node] = {}
+        self.namespaces: dict[int, Node] = {}
         self._waiting: dict[str, list[Node]] = defaultdict(list)
         self._todo: list[tuple[Node, Any]] = []
         self._labels = _parameter_names(call[2])
@@ -135,17 +169,26 @@ class Snapshot:
 
     def hold(self, thing: Any, path: str) -> Node:
         """Adds an object that nothing leads to. The trace will keep it alive."""
+        if known := self.find(thing):
+            return known
         node = self._object(thing, path, None, 0)
         self.steps.append(node)
         self._take_apart(node)
         self._drain()
         return node
 
+    def hold_any(self, thing: Any, path: str) -> None:
+        if isinstance(thing, types.ModuleType):
+            self.add_module(thing)
+            self._drain()
+        elif not objects.is_value(thing) and not objects.is_opaque(thing):
+            self.hold(thing, path)
+
     def namespace(self, thing: Any) -> Node:
-        if id(thing) not in self._namespaces:
+        if id(thing) not in self.namespaces:
             path = thing.__name__ if isinstance(thing, type) else ""
-            self._namespaces[id(thing)] = self._node(Kind.NAMESPACE, thing, path, None)
-        return self._namespaces[id(thing)]
+            self.namespaces[id(thing)] = self._node(Kind.NAMESPACE, thing, path, None)
+        return self.namespaces[id(thing)]
 
     def follow(self, part: Node, keys: Iterable[Any]) -> None:
         self._todo += [(part, key) for key in sorted(keys, reverse=True) if key in part.before]
@@ -161,21 +204,30 @@ class Snapshot:
     def widen(self, node: Node) -> None:
         """Follows all attributes of an object, named or not."""
         for part in node.parts:
-            if part.kind is Kind.ATTRIBUTES and len(part.followed) < len(part.before):
+            if part.kind is Kind.ATTRIBUTES and not part.is_open:
+                part.is_open = True
                 self._todo += [(part, key) for key in reversed(part.before)]
         self._drain()
+
+    def add_module(self, module: types.ModuleType) -> None:
+        if module not in self.modules:
+            self.modules.append(module)
+            space = self.namespace(vars(module))
+            self._todo += [(space, name) for name in self.names & space.before.keys()]
 
     def _node(self, kind: Kind, thing: Any, path: str, parent: Node | None) -> Node:
         node = Node(len(self.nodes), kind, thing, path, parent, parent.depth if parent else 0)
         self.nodes.append(node)
-        if len(self.nodes) > MAX_OBJECTS:
+        node.name = parent.name if parent else ""
+        if kind is Kind.OBJECT:
+            return node
+        node.before = READERS[kind](thing)
+        is_whole = kind not in (Kind.ATTRIBUTES, Kind.NAMESPACE) and not node.is_bulk
+        if len(self.steps) + len(self._todo) + len(node.before) * is_whole > 3 * MAX_OBJECTS:
             raise TraceError(
                 f"The function reaches more than {MAX_OBJECTS:,} objects, {path} among them. "
                 "Pass it only the batch that it needs."
             )
-        if kind is Kind.OBJECT:
-            return node
-        node.before = READERS[kind](thing)
         if kind in (Kind.ITEMS, Kind.CELLS):
             node.positions = {key: position for position, key in enumerate(node.before)}
         self.steps.append(node)
@@ -183,7 +235,7 @@ class Snapshot:
             parent.parts.append(node)
         if kind is Kind.ATTRIBUTES:
             self._follow_by_name(node, wide=bool(parent and _torch.pytree_node(parent.thing)))
-        elif kind is not Kind.NAMESPACE:
+        elif is_whole or (kind is Kind.ITEMS and _has_named_integers(node)):
             self._todo += [(node, key) for key in reversed(node.before)]
         return node
 
@@ -217,9 +269,7 @@ class Snapshot:
             if isinstance(thing, type):
                 self._visit_class(thing)
             elif isinstance(thing, types.ModuleType) and part.kind is not Kind.NAMESPACE:
-                self.modules.append(thing)
-                space = self.namespace(vars(thing))
-                self._todo += [(space, name) for name in self.names & space.before.keys()]
+                self.add_module(thing)
         elif known := self.find(thing):
             self.steps.append(Edge(part, key, thing, known, path))
             self._refuse_cycle(part, known)
@@ -231,12 +281,21 @@ class Snapshot:
                     f"An argument is nested more than {MAX_NESTING} deep. Pass a flatter structure."
                 )
             node = self._object(thing, path, part, depth)
+            if part.kind in (Kind.ATTRIBUTES, Kind.NAMESPACE, Kind.CELLS) or part is self.call:
+                node.name = str(key)
             self.steps.append(Edge(part, key, thing, node, path, is_first=True))
             self._take_apart(node)
 
     def _take_apart(self, node: Node) -> None:
         thing, path = node.thing, node.path
+        if referent_getter(thing):
+            self._node(Kind.REFERENT, thing, path, node)
+            if not isinstance(thing, dict | torch.Tensor) or type(thing) in weakref.ProxyTypes:
+                return
         self._visit_class(type(thing))
+        if type(thing) is objects.CACHE:
+            for result in objects.cached_results(thing):
+                self.hold_any(result, f"{path}(...)")
         if isinstance(thing, torch.nn.Module):
             node.depth = 0
         if isinstance(thing, operator.attrgetter):
@@ -249,21 +308,14 @@ class Snapshot:
         if _fields(thing):
             self._node(Kind.FIELDS, thing, path, node)
         if isinstance(thing, types.FunctionType) and thing.__closure__:
+            self.codes.add(id(thing.__code__))
             self._node(Kind.CELLS, thing, path, node)
-        is_batched = isinstance(thing, torch.Tensor) and _torch.is_batched(thing)
-        if is_batched or isinstance(thing, tuple(objects.REFERENCES)):
-            self._node(Kind.REFERENT, thing, path, node)
 
     def _visit_class(self, kind: type) -> None:
-        for base in kind.__mro__:
-            if id(base) in self._namespaces:
-                continue
-            if is_users(base):
+        for base in (*kind.__mro__, *inspect.getmro(type(kind))):
+            is_module = issubclass(base, torch.nn.Module) and "_traced_fields" not in vars(base)
+            if id(base) not in self.namespaces and (is_module or is_users(base)):
                 self._follow_by_name(self.namespace(base))
-            elif issubclass(base, torch.nn.Module) and isinstance(
-                vars(base).get("forward"), types.FunctionType
-            ):
-                self._todo.append((self.namespace(base), "forward"))
 
     def _refuse_cycle(self, part: Node, known: Node) -> None:
         node: Node | None = part
@@ -290,6 +342,11 @@ class Snapshot:
         if key in _torch.MODULE_TABLES or key in ("__self__", "__func__", "_original"):
             return part.path
         return f"{part.path}.{key}" if part.path else str(key)
+
+
+def _has_named_integers(part: Node) -> bool:
+    """Such as keyword arguments, of which some may become symbols."""
+    return isinstance(part.thing, dict) and len(part.before) <= 8 * LONGEST_SPELLED_OUT
 
 
 def _is_module_table(part: Node) -> bool:
