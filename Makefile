@@ -65,6 +65,7 @@ sweep: $(READY)
 	$(BIN)/python -m tests.operator_samples
 	$(BIN)/python -m tests.random_programs 10000
 	$(BIN)/python -m tests.random_sizes 2000
+	$(BIN)/python -m tests.random_state 10000
 	$(BIN)/pytest --sweep -m sweep
 	$(BIN)/python -m tests.operator_samples live
 	$(BIN)/python -m tests.random_programs 10000 0 live

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from tests import random_programs, random_sizes
+from tests import random_programs, random_sizes, random_state
 from tests.oracles import on_cpu_only
 
 pytestmark = pytest.mark.slow
@@ -46,6 +46,11 @@ def test_random_programs_match_eager_at_ten_sizes_each(is_chunked):
 )
 def test_rare_live_programs(seed):
     assert random_programs.check_live(seed)
+
+
+@pytest.mark.only_on("cpu")
+def test_random_paths_to_python_state_never_go_stale():
+    assert [random_state.check(seed) for seed in range(300)] == ["traced"] * 300
 
 
 def test_a_transposed_output_with_gaps_keeps_its_chunked_peak():

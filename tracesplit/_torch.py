@@ -555,7 +555,12 @@ def running_grad_calls() -> Iterator[tuple[Sequence[Any], Sequence[Any]]]:
     for top in sys._current_frames().values():
         for frame, _ in traceback.walk_stack(top):
             if frame.f_code is torch.autograd.grad.__code__:
-                yield frame.f_locals["outputs"], frame.f_locals["inputs"]
+                yield _roots(frame.f_locals["outputs"]), _roots(frame.f_locals["inputs"])
+
+
+def _roots(given: Any) -> list[Any]:
+    edge = torch.autograd.graph.GradientEdge
+    return pytree.tree_leaves(given, is_leaf=lambda item: isinstance(item, edge))
 
 
 def with_originals(function: Any, original: Callable[[Any], Any], swap: Any) -> Any:

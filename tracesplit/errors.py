@@ -59,6 +59,14 @@ class RecordingFailed(Exception):
         self.error = error
 
 
+def changed_input(name: str) -> TraceSplitError:
+    return TraceSplitError(
+        f"{name} was modified between forward and backward, by an inplace operation or through "
+        ".data or NumPy. Eager would not have saved it, but this backward recomputes from it. Pass "
+        "a clone, change it after backward, or raise the budget."
+    )
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """The allocators of the CPU and of MPS raise a plain RuntimeError."""
     if isinstance(error, MemoryError | torch.OutOfMemoryError):

@@ -5,6 +5,7 @@ A first call, a plan for other cotangents and an unplanned backward differ only 
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
@@ -29,6 +30,7 @@ from tracesplit.planner import (
     Planner,
     Rung,
     StepPlanner,
+    chunked_to_fit,
     confirmed,
 )
 from tracesplit.reconstructor import Passes, reconstruct
@@ -55,13 +57,17 @@ def prepare(
     lasting: dict[torch.device, int] = {}
 
     def planner_for(options: Options, history: History | None = None) -> StepPlanner:
+        may_go_live = history is not None and options.mode == "auto" and options.exact
+        shrink = None if options.exact else functools.partial(chunked_to_fit, options.budget)
+        brief = tracer.Brief(options.outputs, may_go_live, shrink)
+
         def record(again: bool) -> StepPlanner:
             shown.stage = progress.TRACING
             with as_recording_failure():
                 if history is None:
-                    program = tracer.trace(call, device, options.outputs)
+                    program = tracer.trace(call, device, brief)
                 else:
-                    program = tracer.generalised(call, history, options.outputs)
+                    program = tracer.generalised(call, history, brief)
             shown.stage = progress.MEASURING
             usual, bound = program.convention.lineage.usual, program.convention.bind(call)
             return StepPlanner(program, usual, bound, options, lasting, granted=granted)

@@ -10,6 +10,7 @@ from torch import nn
 
 import tracesplit
 from benchmarks.memory import allocations, peak_of
+from benchmarks.planning import simulation
 from tests.live.steps import ROWS, WIDTH, Chain, assert_trains_inside, rows, trained
 from tests.oracles import assert_identical, rand, step_peak
 
@@ -209,3 +210,9 @@ def test_a_thousand_steps_leak_nothing_with_the_collector_off(has_backward):
         assert objects_after(1000) - before < 100
     finally:
         gc.enable()
+
+
+def test_a_loop_whose_state_autograd_does_not_save_keeps_a_share():
+    run, batch = simulation(100)
+    eager = step_peak(run, **batch)
+    assert step_peak(tracesplit.compile(run, budget="30%", mode="live"), **batch) <= 0.31 * eager

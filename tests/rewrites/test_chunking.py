@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 import tracesplit
 from benchmarks.memory import peak_of
-from tests.oracles import distance, is_close_below, on_cpu_only, rand, rng_states
+from tests.oracles import distance, is_close_below, on_cpu_only, rand, rng_states, step_peak
 
 BATCH, LENGTH, WIDTH, WORDS = 3, 67, 16, 1500  # No chunk size divides 67.
 LOGITS = BATCH * LENGTH * WORDS * 4
@@ -327,3 +327,19 @@ def test_outputs_needs_named_fields():
     for bad in ({"outputs": "loss"}, {"outputs": []}, {"exact": 0}):
         with pytest.raises((TypeError, ValueError)):
             tracesplit.compile(**bad)
+
+
+@pytest.mark.parametrize("read", [torch.isfinite, lambda loss: (loss > 0).item()])
+@pytest.mark.parametrize("rows", [(512, 512), (512, 500, 490)])
+def test_the_budget_holds_while_a_guard_on_a_chunked_value_is_worked_out(read, rows):
+    head = nn.Linear(16, 2048)
+
+    def function(x, labels):
+        loss = nn.functional.cross_entropy(head(x), labels)
+        assert read(loss)
+        return loss
+
+    fast = tracesplit.compile(function, budget=2**21, exact=False, mode="traced")
+    for count in rows:
+        head.zero_grad()
+        assert step_peak(fast, torch.randn(count, 16), torch.randint(2048, (count,))) <= 2**21

@@ -174,7 +174,7 @@ def test_an_input_that_eager_would_not_save_is_used_only_under_a_limit():
     def function(x):
         return sum((x + i).sin().sum() for i in range(6))
 
-    leaf = rand(4096)
+    leaf = rand(8192)  # A small one would be copied.
     x = leaf + 0
     free, tight = tracesplit.compile(function)(x), tracesplit.compile(function, budget="min")(x)
     x.zero_()

@@ -94,7 +94,7 @@ def test_architecture(name):
     model, batch = auto.from_config(small_config(name)).train(), make_batch()
     eager_peak, expected = _step(model, model, batch)
     budget = int(0.6 * eager_peak)
-    peak, actual = _step(model, tracesplit.compile(model, budget=budget), batch)
+    peak, actual = _step(model, tracesplit.compile(model, budget=budget, mode="traced"), batch)
     assert_identical(actual, expected)
     assert peak <= budget
 

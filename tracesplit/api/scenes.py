@@ -107,9 +107,9 @@ class LiveScene:
         self.snapshot = Snapshot(call)
         self.note_state()
         observer = Observer(self.snapshot, self)
-        with self.stepping() as ((args, kwargs), _), contextlib.closing(observer.follower):
-            with observer.watching():
-                call[2](*args, **kwargs)
+        following = contextlib.closing(observer.follower)
+        with self.stepping() as ((args, kwargs), _), following, observer.watching():
+            call[2](*args, **kwargs)
         things = [node.thing for node in self.snapshot.nodes]
         tensors = [thing for thing in things if isinstance(thing, Tensor)]
         self.devices = tuple({t.device for t in tensors if t.device != CPU}) or (CPU,)

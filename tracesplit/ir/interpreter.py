@@ -9,6 +9,7 @@ from torch import Tensor
 from tracesplit import _torch
 from tracesplit.ir import primitives
 from tracesplit.ir.dataflow import dead_after
+from tracesplit.ir.loops import Loop
 from tracesplit.ir.modes import expanded
 from tracesplit.ir.nodes import Op, Value, View
 from tracesplit.ir.randomness import RNG, Draws
@@ -38,12 +39,30 @@ def needed_for(ops: Sequence[Op], wanted: Iterable[Value]) -> list[Op]:
     return kept[::-1]
 
 
-def call(op: Op, env: Mapping[Value, Tensor], rng: Draws | None = None) -> Any:
+def call(op: Op, env: Mapping[Value, Tensor], rng: Draws | None = None, chunk: int = 0) -> Any:
+    def operand(view: View) -> Tensor:
+        if view.step:
+            view = View(view.value, view.layout, view.offset + chunk * view.step)
+        return primitives.apply_view(view, env[view.value])
+
     target, args = expanded(op)
-    args, kwargs = map_arguments(
-        lambda view: primitives.apply_view(view, env[view.value]), args, op.kwargs, View
-    )
+    args, kwargs = map_arguments(operand, args, op.kwargs, View)
+    if isinstance(target, Loop):
+        return _run_loop(target, args)
     return target(*(rng if arg is RNG else arg for arg in args), **kwargs)
+
+
+def _run_loop(loop: Loop, args: Sequence[Tensor]) -> list[Tensor]:
+    env = dict(zip(loop.parameters, args, strict=True))
+    outer = {*env, *(value for op in loop.setup for value in op.defines)}
+    sweeps = ((sweep.ops, chunk) for sweep in loop.sweeps for chunk in range(sweep.count))
+    for ops, chunk in ((loop.setup, 0), *sweeps, (loop.finish, 0)):
+        for op, dead in zip(ops, dead_after(ops, {*outer, *loop.results}), strict=True):
+            env.update((new, env[old]) for old, new in op.writes)
+            env.update(pairs(op.results, call(op, env, chunk=chunk)))
+            for value in dead:
+                del env[value]
+    return [env[value] for value in loop.results]
 
 
 def pairs(results: Any, returned: Any) -> Iterator[tuple[Value, Any]]:

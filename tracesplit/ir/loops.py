@@ -31,7 +31,7 @@ class Loop:
     __name__ = "loop"
 
     def __call__(self, *args: Any) -> Any:
-        raise NotImplementedError("A loop runs only as generated code.")
+        raise NotImplementedError("A loop runs as generated code, or in the interpreter.")
 
     @property
     def ops(self) -> tuple[Op, ...]:

@@ -16,6 +16,7 @@ from tracesplit.ir.randomness import GENERATOR_STATE
 from tracesplit.kernels.needs import storages_of
 from tracesplit.live import regions
 from tracesplit.live.watcher import Watcher
+from tracesplit.tracer.checks import check_classes
 from tracesplit.tracer.patches import Patch
 
 _REGISTER_HOOK = Tensor.register_hook
@@ -108,12 +109,22 @@ def _with_dynamo(original: Callable[..., Any]) -> Callable[..., Any]:
     return environment
 
 
+def _checking_classes(original: Callable[..., Any]) -> Callable[..., Any]:
+    def one_hot(*args: Any, **kwargs: Any) -> Any:
+        if is_watched():
+            check_classes(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    return one_hot
+
+
 _ON_TENSORS = ("data_ptr", "numpy", "__dlpack__", "apply_", "map_", "map2_")
 
 PATCHES: tuple[Patch, ...] = (
     *((Tensor, name, _exposing) for name in _ON_TENSORS),
     *((UntypedStorage, name, _exposing) for name in ("data_ptr", "resize_")),
     *((Tensor, name, _watching_hooks) for name in ("register_hook", "retain_grad")),
+    (torch.nn.functional, "one_hot", _checking_classes),
     (torch, "get_rng_state", _counting_state),
     (*_torch.CONTROL_FLOW_CAPTURE, _with_dynamo),
     (*_torch.FUNCTION_APPLY, _as_one_op),

@@ -19,6 +19,7 @@ from tracesplit.live.log import Cell, Entry
 from tracesplit.live.recorder import Rerun
 from tracesplit.live.store import FREED, Stamp, Store, latest, on_storage
 from tracesplit.live.watcher import Watcher
+from tracesplit.live.witnesses import Witnesses
 from tracesplit.tracer import wrappers
 
 
@@ -46,6 +47,7 @@ class Proxies:
     def __init__(self, watcher: Watcher) -> None:
         self.watcher, self.recorder = watcher, watcher.recorder
         self.store, self.room = watcher.store, watcher.room
+        self.witnesses = Witnesses(self.store)
 
     @_torch.hidden_from_dynamo
     def pack(self, tensor: Tensor) -> Any:
@@ -55,6 +57,7 @@ class Proxies:
             with self.store.lock:
                 cell = self.store.cell_of(tensor.untyped_storage())
                 if cell is None or not cell.size:
+                    self.witnesses.protected.add(tensor.untyped_storage())
                     return Stamp.of(tensor)
                 return Proxy(self.store, self.recorder.filled(cell), tensor)
 
@@ -128,6 +131,7 @@ class Proxies:
         return env[wanted.value]
 
     def _find(self, cell: Cell, env: dict[Value, Tensor], reader: Entry) -> bool:
+        self.witnesses.hear(cell, reader)
         with _torch.no_dispatch():
             tensor = self.store.tensor_of(cell)
         if tensor is None:

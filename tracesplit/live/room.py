@@ -25,6 +25,9 @@ _PATIENCE = 6
 _GIVING_UP = 40
 """After this many, a limit in bytes is refused."""
 _FEW_RERUNS = 2000
+_FEW_PARKED = 4
+"""A share is out of reach early in any forward. To give up the start of a loop's state then would
+pin each later state in turn."""
 
 
 class Room:
@@ -230,7 +233,10 @@ class Room:
     def retire_parked(self, pool: Pool, level: float) -> None:
         """The last resort, since what was made from them can then never be dropped."""
         store = self.store
-        for *_, cell in sorted(self.parked, key=lambda item: -item[2].size):
+        cells = {c: None for *_, c in self.parked if c in store.held and not c.can_rebuild}
+        if self.position is None and not self.limits.is_bytes and len(cells) <= _FEW_PARKED:
+            return
+        for cell in sorted(cells, key=lambda cell: -cell.size):
             if pool.live > level and cell in store.held and not cell.can_rebuild:
                 if store.retire(cell, at_any_price=True):
                     self.script = None

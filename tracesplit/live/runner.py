@@ -121,6 +121,8 @@ def _end_forward(watcher: Watcher, summary: Summary, first: int, result: Any) ->
     room.limits.gradients = max((_bytes_on(device, new) for device in room.counted()), default=0)
     room.held_at_turn = room.fullest().held
     room.publish()
+    if proxies := watcher.proxies and watcher.proxies():
+        proxies.witnesses.take()
     log.saved = [cell for cell in _saved(watcher) if cell.device == log.device]
     log.wanted = [c for e in log.entries for c in e.made if c.proxies and c.device == log.device]
     log.wanted += [cell for cell in log.saved if not cell.proxies and cell not in store.held]

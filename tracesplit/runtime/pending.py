@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from tracesplit import _torch
-from tracesplit.errors import TraceSplitError
+from tracesplit.errors import TraceSplitError, changed_input
 from tracesplit.ir import Value
 from tracesplit.reconstructor import restored
 from tracesplit.runtime import backward
 from tracesplit.runtime.backward import Finished, Gradient, Run
 from tracesplit.runtime.chain import Chain
-from tracesplit.runtime.witnesses import Replay, changed, unversioned
+from tracesplit.runtime.witnesses import Replay, unversioned
 from tracesplit.tracer.late_reads import Noted
 
 
@@ -142,7 +142,7 @@ class Pending:
             run, resumed = backward.resume(step.resumer, kept, self.rng, cotangents, step.dtype)
         except TraceSplitError as error:
             if lost:
-                raise changed(lost[0]) from error
+                raise changed_input(lost[0]) from error
             raise
         if is_final:
             listener.unplanned(step, structures, resumed.peak)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tracesplit import _torch
-from tracesplit.errors import TraceSplitError
+from tracesplit.errors import changed_input
 from tracesplit.ir import Trace, Value
 from tracesplit.ir.randomness import Draws
 from tracesplit.kernels.checksums import SMALL, Witness
@@ -51,7 +51,7 @@ class Replay(Draws):
             if witness is None or not witness.sees_change(saved[index]):
                 continue
             if witness.copy is None:
-                raise changed(label)
+                raise changed_input(label)
             if is_protected:  # Eager's own backward ops read what it has now.
                 old[passes.backward.parameters["saved"][index]] = witness.restored(saved[index])
             else:
@@ -75,11 +75,3 @@ def unversioned(tensor: Tensor) -> Tensor:
         return tensor.data
     place = tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
     return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(*place)
-
-
-def changed(name: str) -> TraceSplitError:
-    return TraceSplitError(
-        f"{name} was modified between forward and backward, by an inplace operation or through "
-        ".data or NumPy. Eager would not have saved it, but this backward recomputes from it. Pass "
-        "a clone, change it after backward, or raise the budget."
-    )

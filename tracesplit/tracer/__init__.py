@@ -4,6 +4,7 @@ Tracing runs no kernel of the step, but for the slices that compute values which
 leaves the arguments, the generators and all other state as they were, even if it fails.
 """
 
+from tracesplit.tracer.brief import Brief
 from tracesplit.tracer.convention import Convention
 from tracesplit.tracer.generalising import generalised
 from tracesplit.tracer.gradients import Backward, Cotangents, Differentiator
@@ -17,6 +18,7 @@ from tracesplit.tracer.tracing import Call, trace
 __all__ = [
     "LOCK",
     "Backward",
+    "Brief",
     "Call",
     "Convention",
     "Cotangents",

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from tracesplit import _torch
 
+ONE_HOT = torch.nn.functional.one_hot
+
 
 def check_classes(tensor: Tensor, num_classes: int = -1) -> None:
     """Takes the arguments of `one_hot`."""

@@ -8,6 +8,7 @@ from tracesplit.errors import Irreversible, is_out_of_memory
 from tracesplit.ir import Op
 from tracesplit.ir.nodes import signature
 from tracesplit.ir.resizing import Resizer
+from tracesplit.tracer.brief import Brief
 from tracesplit.tracer.origins import Origins
 from tracesplit.tracer.program import Program
 from tracesplit.tracer.symbols.table import History, Symbols
@@ -19,13 +20,11 @@ _MOST_PINNED = 2
 """A size may be pinned by chance, as when it is just that of a table."""
 
 
-def generalised(
-    call: Call, history: History, outputs: Collection[str] | None, fixed: Collection[str] = ()
-) -> Program:
+def generalised(call: Call, history: History, brief: Brief, fixed: Collection[str] = ()) -> Program:
     """The trace has symbols for what has changed since the calls in `history`, if it can."""
     symbols = Symbols(history, fixed)
     try:
-        program = trace(call, None, outputs, symbols)
+        program = trace(call, None, brief, symbols)
     except Exception as error:
         if not symbols.values or isinstance(error, Irreversible) or is_out_of_memory(error):
             raise
@@ -38,7 +37,7 @@ def generalised(
     is_general = program is not None and len(pins) < len(symbols.values)
     if program and is_general and history.witness and not _difference(program, history.witness):
         return program
-    history.witness = plain = trace(call, None, outputs)  # It raises the program's own errors.
+    history.witness = plain = trace(call, None, brief)  # It raises the program's own errors.
     if program and not is_general:
         history.times_pinned += 1
         history.takes_sizes = history.times_pinned < _MOST_PINNED
@@ -46,10 +45,10 @@ def generalised(
     if program and not (cause := _difference(program, plain)):
         return program
     if pins:  # A pinned symbol is not seen to equal its number, which can cost a copy.
-        return generalised(call, history, outputs, {*fixed, *pins})
+        return generalised(call, history, brief, {*fixed, *pins})
     logger.info("%s cannot be symbolic: %s", ", ".join(symbols.sources), cause)
     history.takes_sizes, history.takes_integers = symbols.has_integers, False
-    return generalised(call, history, outputs) if history.takes_sizes else plain
+    return generalised(call, history, brief) if history.takes_sizes else plain
 
 
 def _difference(general: Program, plain: Program) -> str:

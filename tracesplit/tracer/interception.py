@@ -19,7 +19,7 @@ from tracesplit.ir import primitives
 from tracesplit.ir.randomness import held_during_fork
 from tracesplit.ir.trees import leaves, map_arguments, map_leaves
 from tracesplit.tracer import questions, upsampling
-from tracesplit.tracer.checks import check_classes
+from tracesplit.tracer.checks import ONE_HOT, check_classes
 from tracesplit.tracer.hollow import Hollow, active
 from tracesplit.tracer.patches import Patch, patched
 from tracesplit.tracer.profiling import ProfileHook
@@ -107,7 +107,7 @@ class _Swapping(TorchFunctionMode):
         if func is torch.autograd.grad:
             with recorder.working():
                 questions.check_targets(recorder, leaves(args[1], Tensor))
-        if func is torch.nn.functional.one_hot:
+        if func is ONE_HOT:
             check_classes(*args, **kwargs)
         if func is Tensor.storage_offset and type(args[0]) is Hollow:
             recorder.inputs.guard_offset(recorder.slot(args[0]).input)

@@ -71,7 +71,7 @@ class Outside:
         self.sealed: list[Node] = []
         self.numpy: Any = sys.modules.get("numpy.random")
         self.numpy_state = self.numpy.get_state() if self.numpy else None
-        self.place = ""
+        self.place, self.is_alone = "", threading.active_count() == 1
 
     def note_builtin(self, frame: types.FrameType, event: str, function: Any) -> None:
         owner, name = owner_of(frame.f_code.co_filename), function.__name__
@@ -141,7 +141,7 @@ class Outside:
         """Undoes and refuses the changes that show only afterwards."""
         edges = (step for step in snapshot.steps if isinstance(step, Edge))
         errors = [error for edge in edges if (error := _undone(edge, self.place))]
-        if (self.place or threading.active_count() == 1) and self.has_drawn():
+        if (self.place or self.is_alone) and self.has_drawn():
             self.numpy.set_state(self.numpy_state)
             errors.append(TraceError(_NUMPY + self.place))
         if not self.numpy and "numpy.random" in sys.modules and "random" in snapshot.names:
@@ -176,7 +176,7 @@ def _is_sealed(thing: Any) -> bool:
         p for p, base in zip(packages, kind.__mro__, strict=True) if objects.is_native(base)
     )
     is_value = kind.__hash__ not in (None, object.__hash__)
-    is_function = callable(thing) and hasattr(thing, "__name__")
+    is_function = hasattr(kind, "__get__") or (callable(thing) and hasattr(thing, "__name__"))
     is_known = native in _INERT or "torch" in packages or "numpy" in packages
     return not (is_value or is_function or is_known)
 

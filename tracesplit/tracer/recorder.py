@@ -20,6 +20,7 @@ from tracesplit.ir.sizes import Size
 from tracesplit.ir.trees import leaves, map_arguments, map_leaves
 from tracesplit.kernels import infer, op_table
 from tracesplit.kernels.facts import Alias, Fresh
+from tracesplit.tracer.brief import Brief
 from tracesplit.tracer.changing_integers import Integers
 from tracesplit.tracer.hollow import (
     ANY_SIZE,
@@ -42,6 +43,7 @@ from tracesplit.tracer.symbols.integers import SYMBOLIC, for_torch, from_torch
 from tracesplit.tracer.value_guards import ValueGuards
 
 MAX_OPS = 200_000
+MAX_OPS_BEFORE_LIVE = 50_000
 
 LIBRARY_RNN = (
     "cuDNN's recurrent layers keep state that a trace cannot hold. Compile the code around the "
@@ -60,13 +62,14 @@ _PLAIN_SIZES = {aten.size.default: "shape", aten.stride.default: "stride"}
 class Recorder:
     wait_names = METHODS
 
-    def __init__(self, inputs: Inputs, origins: Origins) -> None:
+    def __init__(self, inputs: Inputs, origins: Origins, brief: Brief) -> None:
+        self.most_ops = min(MAX_OPS, MAX_OPS_BEFORE_LIVE) if brief.may_go_live else MAX_OPS
         self.inputs = inputs
         self.origins = origins
         self.symbols, self.shapes = inputs.symbols, Shapes(inputs.symbols)
         self.symbols.place = lambda: origins.current().source
         self.integers: Integers | None = None
-        self.guards = ValueGuards()
+        self.guards = ValueGuards(brief.shrink)
         self.streams = Streams()
         self.storages = inputs.storages
         self.ops: list[Op] = []
@@ -98,9 +101,9 @@ class Recorder:
         return self.slot(tensor).view(tensor)
 
     def append(self, op: Op) -> None:
-        if len(self.ops) >= MAX_OPS:
+        if len(self.ops) >= self.most_ops:
             self.refuse(
-                f"The trace has more than {MAX_OPS:,} ops. "
+                f"The trace has more than {self.most_ops:,} ops. "
                 "Compile the body of the loop, not the loop"
             )
         op = op.replace(origin=self.origins.current())

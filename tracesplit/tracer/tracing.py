@@ -14,6 +14,7 @@ from tracesplit.ir import Joint, primitives
 from tracesplit.ir.interpreter import needed_for, plain_kernels
 from tracesplit.ir.modes import set_switches
 from tracesplit.tracer import fields, questions, wrappers
+from tracesplit.tracer.brief import Brief
 from tracesplit.tracer.changing_integers import Integers
 from tracesplit.tracer.convention import (
     Argument,
@@ -51,12 +52,12 @@ _FUNCTION_MODES = objects.Probe(lambda: tuple(_torch.function_modes()))
 def trace(
     call: Call,
     device: torch.device | None = None,
-    outputs: Collection[str] | None = None,
+    brief: Brief | None = None,
     symbols: Symbols | None = None,
 ) -> Program:
     """Traces forward and backward. The arguments and all other state are left as they were.
 
-    Tensors on the meta device count as being on `device`. `outputs` are the fields to return.
+    Tensors on the meta device count as being on `device`.
     """
     if not can_borrow():
         raise NotYet(
@@ -64,18 +65,21 @@ def trace(
             "before torch.profiler starts, or do without with_stack=True."
         )
     with LOCK:
-        tracing = _Tracing(call, device, symbols or Symbols(History()))
-        return without_profiler(tracing.run, call, outputs)
+        brief = brief or Brief()
+        tracing = _Tracing(call, device, symbols or Symbols(History()), brief)
+        return without_profiler(tracing.run, call, brief.outputs)
 
 
 class _Tracing:
-    def __init__(self, call: Call, device: torch.device | None, symbols: Symbols) -> None:
+    def __init__(
+        self, call: Call, device: torch.device | None, symbols: Symbols, brief: Brief
+    ) -> None:
         with _torch.no_torch_function():
             self.snapshot = snapshot = Snapshot(call)
             if _torch.function_mode_count():
                 snapshot.hold(_FUNCTION_MODES, "the function modes")
         origins = Origins(snapshot.module_paths)
-        self.recorder = Recorder(Inputs(snapshot, device, symbols), origins)
+        self.recorder = Recorder(Inputs(snapshot, device, symbols), origins, brief)
         self.recorder.integers = self.integers = Integers(snapshot, symbols)
         self.observer = Observer(snapshot, self.recorder)
         self.exports = guards.Exports()

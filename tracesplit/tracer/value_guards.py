@@ -16,6 +16,8 @@ from tracesplit.errors import Untraceable
 from tracesplit.ir import Op, Value, interpreter
 from tracesplit.ir.nodes import Expectation
 from tracesplit.ir.randomness import Draws, keyed, preserved
+from tracesplit.ir.resizing import Resizer
+from tracesplit.tracer.brief import Shrink
 from tracesplit.tracer.inputs import Inputs
 
 _MOST_KEPT = 4
@@ -25,7 +27,8 @@ _SMALL = 1024
 
 
 class ValueGuards:
-    def __init__(self) -> None:
+    def __init__(self, shrink: Shrink | None = None) -> None:
+        self.shrink = shrink
         self.count = 0
         self.ops: list[Op] = []
         self.reads_before: list[int] = []
@@ -64,7 +67,15 @@ class ValueGuards:
                 "no data. Create that tensor on a real device"
             )
         known |= {value: self.small[value] for value in sources if value in self.small}
-        env = self.run(piece, known, {*keep, *reader.reads}, inputs.real_generators())
+        wanted = [*keep, *reader.reads]
+        if self.shrink is None:
+            env = self.run(piece, known, set(wanted), inputs.real_generators())
+        else:
+            settled = Resizer(tuple(inputs.symbols.values))
+            piece, known, plain, self.kept = settled((piece, known, wanted, self.kept))
+            piece = list(self.shrink(piece, dict.fromkeys(plain), reader))
+            env = self.run(piece, known, set(plain), inputs.real_generators())
+            env = {value: env[own] for value, own in zip(wanted, plain, strict=True)}
         with interpreter.plain_kernels():
             result = interpreter.call(reader, env)
         self.kept = {value: env[value] for value in keep}

@@ -77,6 +77,7 @@ class Follower:
         space = snapshot.namespace(table)
         if owner is Owner.USER and not reach.globals.isdisjoint({"globals", "eval", "exec"}):
             space.is_open = True
+            self._follow_names(table, reach.names)
             snapshot.follow(space, {n for n in space.before if not n.startswith("__")})
         self._follow_names(table, reach.globals)
         self._follow_names(vars(builtins), reach.globals - space.before.keys() - SPIES.keys())

@@ -7,6 +7,7 @@ snapshot, and effects are found by comparing it with the state after the call.
 """
 
 import enum
+import functools
 import inspect
 import operator
 import sys
@@ -300,6 +301,8 @@ class Snapshot:
             node.depth = 0
         if isinstance(thing, operator.attrgetter):
             self.mention(name for text in thing.__reduce__()[1] for name in text.split("."))
+        elif type(thing) is functools.partial and thing.func in (getattr, hasattr):
+            self.mention(name for name in thing.args if type(name) is str)
         attributes = objects.attributes(thing)
         if attributes is not None and not getattr(type(thing), "_hides_attributes", False):
             self._node(Kind.ATTRIBUTES, attributes, path, node)
