@@ -341,7 +341,7 @@ def test_changing_an_input_that_a_rerun_reads_raises():
     x, shift = rand(128, 64), torch.randn(128, 64)
     loss = tracesplit.compile(lambda: (x + shift).sin().sum(), saved_budget=0, mode="live")()
     shift += 1
-    with pytest.raises(RuntimeError, match=r"modified by an inplace.*rerun aten.add.*test_prog"):
+    with pytest.raises(RuntimeError, match=r"aten.add.*test_prog.*modified.*inplace"):
         loss.backward()
 
 
