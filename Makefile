@@ -41,7 +41,7 @@ test-torch:
 	$(if $(TORCH),,$(error Name a version, as in TORCH=2.14.1))
 	$(PYTHON) -m venv $(OTHER)
 	grep -v '^torch==' constraints.txt > $(OTHER)/constraints.txt
-	$(OTHER)/bin/pip install --quiet -c $(OTHER)/constraints.txt "torch==$(TORCH)" networkx \
+	$(OTHER)/bin/pip install --quiet -c $(OTHER)/constraints.txt "torch==$(TORCH)" networkx psutil \
 		transformers scipy expecttest pytest pytest-xdist
 	$(OTHER)/bin/pip install --quiet --no-deps -e .
 	OMP_NUM_THREADS=1 $(OTHER)/bin/pytest -n 2 $(CORE:%=tests/%)

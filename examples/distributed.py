@@ -21,14 +21,14 @@ def ddp(compile=tracesplit.compile) -> torch.nn.Module:
     return DistributedDataParallel(compile(tiny.llama(), budget="60%"), bucket_cap_mb=0.02)
 
 
-def fsdp(compile=tracesplit.compile) -> torch.nn.Module:
-    """Each block is compiled and then sharded. Its limit is on what it holds for backward."""
-    model, mesh = tiny.llama(), init_device_mesh("cpu", (dist.get_world_size(),))
+def fsdp(compile=tracesplit.compile, limit="auto", layers=3) -> torch.nn.Module:
+    """Each block is compiled and then sharded. One limit is on all of them."""
+    budget = tracesplit.Budget(limit)
+    model, mesh = tiny.llama(layers), init_device_mesh("cpu", (dist.get_world_size(),))
     policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
-    layers = model.model.layers
-    for number, layer in enumerate(layers):
-        layers[number] = compile(layer, saved_budget="25%")
-        fully_shard(layers[number], mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+    for layer in model.model.layers:
+        compile(layer, budget=budget, inplace=True)
+        fully_shard(layer, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
     return fully_shard(model, mesh=mesh, mp_policy=policy)
 
 

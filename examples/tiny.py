@@ -1,5 +1,6 @@
 """The model and the data that the examples share. Nothing is downloaded."""
 
+import tokenizers
 import torch
 import transformers as hf
 
@@ -37,3 +38,18 @@ def collate(rows: list[torch.Tensor]) -> dict[str, torch.Tensor]:
 
 def batches(count: int, seed: int = 0) -> torch.utils.data.DataLoader:
     return torch.utils.data.DataLoader(texts(4 * count, seed), batch_size=4, collate_fn=collate)
+
+
+def tokenizer() -> hf.PreTrainedTokenizerFast:
+    """It knows the words "w3" to "w255"."""
+    names = ["<pad>", "<s>", "</s>", *(f"w{number}" for number in range(3, WORDS))]
+    words = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({n: i for i, n in enumerate(names)}, "<pad>")
+    )
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    return hf.PreTrainedTokenizerFast(tokenizer_object=words, **special)
+
+
+def sentences(count: int, seed: int = 0) -> list[str]:
+    return [" ".join(f"w{word}" for word in row.tolist()) + " " for row in texts(count, seed)]

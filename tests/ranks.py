@@ -1,6 +1,7 @@
 """What each of two ranks checks. `test_distributed.py` starts it through torchrun."""
 
 import contextlib
+import functools
 import re
 import sys
 
@@ -98,8 +99,33 @@ def accumulating(compile):
     return [parameter.grad for parameter in model.parameters()]
 
 
+def shared():
+    """Twelve blocks under one Budget, which holds for the whole step of each rank."""
+    for mode in ("traced", "live"):
+        build = functools.partial(distributed.fsdp, layers=12)
+        limit = step_peak(plain := build(eager)) // 2
+        model = build(functools.partial(tracesplit.compile, mode=mode), limit)
+        inputs = batch()
+        for _ in range(3):
+            model.zero_grad()
+            assert peak_of(lambda m=model, i=inputs: m(**i).loss.backward()) <= limit
+        assert step_peak(model) > 0.5 * limit
+        seen = [
+            (torch.manual_seed(0), m.zero_grad(), distributed.train(m, True))
+            for m in (model, plain)
+        ]
+        assert seen[0][2] == seen[1][2]
+
+
+def with_saved_budgets(compile):
+    def each(layer, budget, inplace):
+        return compile(layer, saved_budget="25%", inplace=inplace)
+
+    return distributed.fsdp(each)
+
+
 def fsdp():
-    model, plain = same_losses(distributed.fsdp), distributed.fsdp(eager)
+    model, plain = same_losses(with_saved_budgets), distributed.fsdp(eager)
     peaks = [step_peak(each) for each in (model, plain)]
     splits = [tracesplit.last_split(layer) for layer in model.model.layers]
     limits = [split.report().to_dict()["saved_budget_bytes"] for split in splits]
@@ -129,11 +155,11 @@ def tensor():
 def live():
     """Each of the three with live calls. The ranks drop different values."""
 
-    def compile(model, **limits):
+    def compile(model, inplace=False, **limits):
         limits = limits if dist.get_rank() else dict.fromkeys(limits, "min")
-        return tracesplit.compile(model, mode="live", **limits)
+        return tracesplit.compile(model, mode="live", inplace=inplace, **limits)
 
-    for build in (distributed.ddp, distributed.fsdp, distributed.tensor):
+    for build in (distributed.ddp, with_saved_budgets, distributed.tensor):
         model, plain = same_losses(build, compile), build(eager)
         assert step_peak(model) <= 0.8 * step_peak(plain)
 

@@ -6,6 +6,7 @@ from tracesplit.api.functions import compile, last_split, split
 from tracesplit.api.results import Split
 from tracesplit.api.verification import Verification, verify
 from tracesplit.errors import BudgetError, TraceError, TraceSplitError
+from tracesplit.options import Budget
 from tracesplit.report import Report
 from tracesplit.report.saved_values import SavedValue
 from tracesplit.runtime.manual import Gradients
@@ -15,6 +16,7 @@ __version__ = "0.1.0"
 _pickles.keep_old_paths()
 
 __all__ = [
+    "Budget",
     "BudgetError",
     "Gradients",
     "Report",

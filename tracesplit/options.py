@@ -3,7 +3,7 @@
 import difflib
 import numbers
 import re
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, Literal
 
@@ -20,6 +20,38 @@ _PATTERNS = (str, type(torch.ops.aten.mm), type(torch.ops.aten.mm.default))
 _SPELLINGS = 'Give bytes as an int, a size such as "1.5GiB", a share such as "40%", or "min".'
 
 
+class Budget:
+    """One limit on the peak of all the calls that are given this object as their `budget`.
+
+    It holds from the first forward of a step to its last backward, on each device. `limit` is
+    spelled as a budget is. A share is of the peak that the calls together have in eager.
+    """
+
+    def __init__(self, limit: int | str) -> None:
+        if limit is None:
+            raise TypeError(f"Budget needs a limit. {_SPELLINGS}")
+        self._given, self._limit = limit, "auto" if _is_auto(limit) else _limit("budget", limit)
+        self._ledgers: dict[torch.device, Any] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Budget, (self._given,)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Budget":
+        """Copies of a compiled block share their original's budget."""
+        return self
+
+    def __repr__(self) -> str:
+        return f"tracesplit.Budget({self._given!r})"
+
+
+def _is_auto(given: Any) -> bool:
+    return isinstance(given, str) and given.strip().lower() == "auto"
+
+
+Budget.__module__ = "tracesplit"
+_AUTO = Budget("auto")
+
+
 @dataclass(frozen=True)
 class Options:
     budget: Limit = None
@@ -30,6 +62,9 @@ class Options:
     outputs: tuple[str, ...] | None = None
     executor: str = "torch"
     mode: str = "auto"
+    inplace: bool = False
+    shared: Budget | None = None
+    """Given as `budget`. While a call is planned, `budget` is then the room that it has."""
 
     def __post_init__(self) -> None:
         if self.executor == "inductor" and self.exact:
@@ -39,16 +74,21 @@ class Options:
 
     @staticmethod
     def parse(given: dict[str, Any]) -> "Options":
-        known = [field.name for field in fields(Options)]
+        known = list(_PARSERS)
         for name in given.keys() - known:
             close = difflib.get_close_matches(name, known, n=1)
             hint = f"Did you mean {close[0]!r}?" if close else f"The options are {known}."
             raise TypeError(f"{name!r} is not an option of tracesplit. {hint}")
-        return Options(**{name: _PARSERS[name](name, value) for name, value in given.items()})
+        budget, shared = given.get("budget"), None
+        if isinstance(budget, Budget) or _is_auto(budget):
+            is_own = isinstance(budget, Budget) and budget._limit != "auto"
+            given, shared = given | {"budget": None}, budget if is_own else _AUTO
+        parsed = {name: _PARSERS[name](name, value) for name, value in given.items()}
+        return Options(**parsed, shared=shared)
 
     @property
     def has_limit(self) -> bool:
-        return self.budget is not None or self.saved_budget is not None
+        return any(each is not None for each in (self.budget, self.saved_budget, self.shared))
 
 
 def _limit(name: str, given: Any) -> Limit:
@@ -133,6 +173,7 @@ _PARSERS: dict[str, Any] = {
     "outputs": _fields,
     "executor": _executor,
     "mode": _mode,
+    "inplace": _flag,
 }
 
 

@@ -76,7 +76,7 @@ def prepare(
 
     with _planning() as shown:
         planner = planner_for(options, history)
-        if planner.settled.values:
+        if planner.settled.values or options.shared:
             return _ladder(planner, shown, lambda: planner.way_out(planner_for))
         try:
             return _step(planner, shown)

@@ -11,9 +11,10 @@ from typing import Any, NoReturn
 import torch
 
 from tracesplit import _torch, kernels, live, pipeline
-from tracesplit.api import fallback
+from tracesplit.api import fallback, sharing
 from tracesplit.api.cached_trace import CachedTrace, Path, PlainTrace, warn_once, warn_unbounded
 from tracesplit.api.fallback import kind_of
+from tracesplit.api.shared_trace import SharedTrace, within
 from tracesplit.api.sized_trace import SizedTrace, Unfit
 from tracesplit.errors import (
     Irreversible,
@@ -26,6 +27,7 @@ from tracesplit.errors import (
 from tracesplit.ir.modes import Diverged
 from tracesplit.options import Options
 from tracesplit.planner import Ladder
+from tracesplit.planner.shared import Visit
 from tracesplit.runtime import bridge
 from tracesplit.runtime.step import Step
 from tracesplit.tracer import LOCK, Call, History, active, ambient
@@ -57,18 +59,19 @@ class Cache:
         self.warned: set[Any] = set()
         self.fallback = fallback.Fallback(options)
         self.runner = live.Runner(options, functools.partial(warn_once, self.warned))
+        self.sharer = None if options.shared is None else sharing.Sharer(options.shared)
         self.history = History()
         self.granted = 0
         """The largest limit that a share has come to."""
         self.times_traced = 0
         self.calls = 0
 
-    def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def call(
+        self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], module: Any = None
+    ) -> Any:
         if _torch.is_tracing_with_dynamo():
-            return torch.compiler.disable(self.call)(function, args, kwargs)
-        if not torch.is_grad_enabled() or active.recorder is not None or _is_disabled():
-            return function(*args, **kwargs)
-        if _torch.dispatch_mode_count() and live.is_watched():  # The outer call's limits apply.
+            return torch.compiler.disable(self.call)(function, args, kwargs, module)
+        if is_plain_call():
             return function(*args, **kwargs)
         state = ambient()
         if state[3] is None or _torch.forward_ad_active():
@@ -76,32 +79,49 @@ class Cache:
             return function(*args, **kwargs)
         self.calls += 1
         call = args, kwargs, function
+        if self.sharer is not None:
+            visit = self.sharer.visit(call, module)
+            result = self.run(call, state, visit)
+            if hasattr(visit, "offer"):
+                self.sharer.stay(visit, result)
+            return result
+        if type(budget := self.options.budget) is not int or self.options.saved_budget is not None:
+            return self.run(call, state)
+        first, result = _torch.sequence_number(), self.run(call, state)
+        if (last := self.last) is not None and _torch.saved_tensor_hooks() is None:
+            key = budget, last.device
+            sharing.warn_of_several(key, result, first, last.held, last.peak, self.warned)
+        return result
+
+    def run(self, call: Call, state: Any, visit: Visit | None = None) -> Any:
         if self.options.mode == "live":
-            return self.run_live(call, 'It was compiled with mode="live".')
+            return self.run_live(call, visit, 'It was compiled with mode="live".')
         self.fallback.note_refusals(self.runner.history.refusals)
         if self.fallback.erratic and (cause := self.fallback.erratic.get(kind_of(call))):
-            return self.run_live(call, cause, by_choice=True)
+            return self.run_live(call, visit, cause, by_choice=True)
         try:
-            return self.run_traced(call, state)
+            return self.run_traced(call, state, visit)
         except _GoLive as signal:
             cause, by_choice, is_certain = signal.cause, signal.by_choice, signal.is_certain
         if is_certain:
             warn_once(self.warned, "live", fallback.warning(cause, self.options))
-        result = self.run_live(call, cause, by_choice)
+        result = self.run_live(call, visit, cause, by_choice)
         if not by_choice:
             self.fallback.refused[kind_of(call)] = cause
         warn_once(self.warned, "live", fallback.warning(cause, self.options))
         return result
 
-    def run_live(self, call: Call, cause: str, by_choice: bool = False) -> Any:
+    def run_live(self, call: Call, visit: Visit | None, cause: str, by_choice: bool = False) -> Any:
         args, kwargs, function = call
         self.fallback.latest_choice = fallback.size_of(call) if by_choice else math.inf
-        result = self.runner.call(function, args, kwargs, cause)
+        result = self.runner.call(function, args, kwargs, cause, visit)
         self.last = self.runner.last
+        if self.sharer is not None and self.last is not None:
+            self.sharer.devices = (self.last.device,)
         self.granted = max(self.granted, self.runner.history.granted or 0)
         return result
 
-    def run_traced(self, call: Call, state: Any) -> Any:
+    def run_traced(self, call: Call, state: Any, visit: Visit | None) -> Any:
         paths: list[Path] = []
         for _ in range(_MOST_ATTEMPTS):
             traces = self.traces
@@ -112,8 +132,13 @@ class Cache:
                 if isinstance(bound, int):
                     continue
                 try:
-                    chain = trace.chain_for(bound, self.granted)
-                    result = bridge.call(chain, bound)
+                    if visit is None:
+                        chain = trace.chain_for(bound, self.granted)
+                        result = bridge.call(chain, bound)
+                    else:
+                        assert isinstance(trace, SharedTrace) and self.sharer is not None
+                        self.sharer.devices = trace.devices
+                        chain, result = trace.run(bound, visit)
                 except Unfit as cause:
                     logger.info("sizes are no longer symbolic: %s", cause)
                     self.history.takes_sizes = False
@@ -133,7 +158,7 @@ class Cache:
                 return call[2](*call[0], **call[1])
             with LOCK:
                 if traces is self.traces:
-                    self.add(call, paths)
+                    self.add(call, paths, visit)
                     paths = []
         message = (
             "The program branches on a value that differs each time it is computed from the same "
@@ -154,7 +179,7 @@ class Cache:
         self.fallback.refused[kind_of(call)] = str(error)
         raise _GoLive(str(error))
 
-    def add(self, call: Call, paths: list[Path]) -> None:
+    def add(self, call: Call, paths: list[Path], visit: Visit | None) -> None:
         if refusal := self.fallback.refused.get(kind_of(call)):
             raise _GoLive(refusal)
         cause, is_auto = self.cause(call, paths), self.options.mode == "auto"
@@ -166,12 +191,14 @@ class Cache:
                 self.fallback.erratic[kind_of(call)] = cause
             raise _GoLive(cause, by_choice=True)
         logger.info("tracing %s: %s", getattr(call[2], "__qualname__", "a callable"), cause)
+        options = self.options if visit is None else within(self.options, visit)
         try:
-            planned = pipeline.prepare(call, self.options, None, self.history, self.granted)
+            planned = pipeline.prepare(call, options, None, self.history, self.granted)
         except (RecordingFailed, TraceError) as error:
             failure = error.error if isinstance(error, RecordingFailed) else error
         else:
             kind: Any = SizedTrace if isinstance(planned, Ladder) else PlainTrace
+            kind = kind if visit is None else SharedTrace
             return self.keep(kind(planned, call, self.options, self.warned), cause)
         self.refuse(call, failure)
 
@@ -201,5 +228,10 @@ class Cache:
         return self.traces[0].guard.explain(call) if self.traces else "it is the first call"
 
 
-def _is_disabled() -> bool:
+def is_plain_call() -> bool:
+    """Whether a compiled callable just runs. Inside another one, that one's limits apply."""
+    if not torch.is_grad_enabled() or active.recorder is not None:
+        return True
+    if _torch.dispatch_mode_count() and live.is_watched():
+        return True
     return os.environ.get("TRACESPLIT_DISABLE", "0") not in ("", "0")

@@ -90,13 +90,15 @@ class _Listener:
 
     def __init__(self, trace: weakref.ref[CachedTrace], options: Options, warned: set[Any]) -> None:
         self.trace, self.options, self.warned = trace, options, warned
+        self.room: float | None = None
+        """Under a shared budget, that of the latest call."""
 
     def unplanned(self, step: Step, cotangents: Cotangents, peak: int) -> None:
         if (trace := self.trace()) is not None:
             trace.wanted = cotangents
-        limit = step.choice.limit("peak")
+        limit = step.choice.limit("peak") if self.room is None else self.room
         is_other = subset(cotangents) != subset(step.cotangents)
-        if limit is not None and (is_other or peak > limit):
+        if limit is not None and peak > limit:
             cause = "from other outputs" if is_other else "with other strides in its cotangents"
             warn_once(
                 self.warned,
@@ -123,4 +125,6 @@ def warn_once(warned: set[Any], key: Any, message: str) -> None:
 
 def warn_unbounded(warned: set[Any], cause: str) -> None:
     message = f"The budget does not apply under {cause}. The results are still right."
+    if cause == "create_graph":
+        message += " To bound it, move autograd.grad inside the compiled function."
     warn_once(warned, "unbounded", message)

@@ -2,19 +2,17 @@
 
 import copy
 import functools
-import inspect
 import sys
 import types
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 
-from tracesplit import _torch
 from tracesplit.api.cache import Cache
+from tracesplit.api.methods import watched_methods
+from tracesplit.api.twins import Forward, Twin, is_in_place, plain_forward, twin_of
 from tracesplit.options import Options
 
 
@@ -49,109 +47,84 @@ class CompiledFunction:
         return f"tracesplit.compile({self.__wrapped__!r})"
 
 
-@dataclass
-class _Twin:
-    """What a compiled module does not share with its original."""
-
-    cache: Cache
-    given: dict[str, Any]
-    forward: Callable[..., Any] | None = None
-
-
-class _Forward:
-    """`forward` of a compiled module. An assignment to it must not reach the shared `__dict__`."""
-
-    def __init__(self, base: type[nn.Module]) -> None:
-        @functools.wraps(base.forward)
-        def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if _torch.is_tracing_with_dynamo():  # It would misjudge the test below.
-                return torch.compiler.disable(forward)(self, *args, **kwargs)
-            twin = _twin_of(self)
-            if twin is None or vars(self._original) is not vars(self):  # A copy, or a new instance.
-                return base.forward(self, *args, **kwargs)
-            return twin.cache.call(self._original.forward, args, kwargs)
-
-        self.function = forward
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        if instance is None:
-            return self.function
-        twin = _twin_of(instance)
-        assigned = twin.forward if twin else vars(instance).get("forward")
-        return assigned or types.MethodType(self.function, instance)
-
-    def __set__(self, instance: Any, forward: Callable[..., Any] | None) -> None:
-        if twin := _twin_of(instance):
-            # Accelerate removes its wrappers by following `__wrapped__`, which leads past ours.
-            plain = types.MethodType(inspect.unwrap(self.function), instance)
-            twin.forward = None if forward == plain else forward
-        else:
-            vars(instance)["forward"] = forward
-
-    def __delete__(self, instance: Any) -> None:
-        self.__set__(instance, None)
-
-
-def _twin_of(module: Any) -> _Twin | None:
-    try:
-        return object.__getattribute__(module, "_twin")
-    except AttributeError:
-        return None
-
-
 _twin_classes: weakref.WeakValueDictionary[type, type] = weakref.WeakValueDictionary()
 
 
-def _twin_class(base: type[nn.Module]) -> type:
+def _twin_class(base: type[nn.Module], own: dict[str, Any]) -> type:
+    """`own` gives each instance its `_twin` and its `_original`."""
+
     def reduce(self: Any, protocol: int) -> Any:
-        if twin := _twin_of(self):
-            return _load_compiled, (self._original, twin.given)
-        return object.__new__, (base,), self.__getstate__()
+        if (twin := twin_of(self)) is None:
+            return object.__new__, (base,), self.__getstate__()
+        return _load_compiled, (self._original, twin.given)
 
     def deepcopy(self: Any, memo: dict[int, Any]) -> Any:
-        if twin := _twin_of(self):
+        if (twin := twin_of(self)) is None:
+            return copy.deepcopy(_alias(self, base), memo)
+        if not is_in_place(self):
             return compile_target(copy.deepcopy(self._original, memo), twin.given)
-        plain = object.__new__(base)
-        vars(plain).update(vars(self))
-        return copy.deepcopy(plain, memo)
+        memo[id(self)] = copied = object.__new__(base)
+        copied.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return compile_target(copied, twin.given)
 
     def replicate(self: Any) -> Any:
         """`nn.DataParallel` makes new replicas for each call. They share the traces and limits."""
-        if twin := _twin_of(self):
+        if twin := twin_of(self):
             replica = self._original._replicate_for_data_parallel()
-            return _twin_for(replica, _Twin(twin.cache, twin.given))
+            return _twin_for(replica, Twin(twin.cache, twin.given))
         return base._replicate_for_data_parallel(self)
 
-    if (known := _twin_classes.get(base)) is None:
-        namespace = {
-            "__slots__": ("_twin", "_original"),
-            "__module__": base.__module__,
-            "__qualname__": base.__qualname__,
-            "__doc__": base.__doc__,
-            "__reduce_ex__": reduce,
-            "__deepcopy__": deepcopy,
-            "_replicate_for_data_parallel": replicate,
-            "_traced_fields": ("_original",),
-            "forward": _Forward(base),
-        }
-        metaclass: Any = type(base)
-        known = _twin_classes[base] = metaclass(base.__name__, (base,), namespace)
-    return known
+    namespace = {
+        **watched_methods(base),
+        "__module__": base.__module__,
+        "__qualname__": base.__qualname__,
+        "__doc__": base.__doc__,
+        "__reduce_ex__": reduce,
+        "__deepcopy__": deepcopy,
+        "_replicate_for_data_parallel": replicate,
+        "forward": Forward(base),
+    }
+    metaclass: Any = type(base)
+    return metaclass(base.__name__, (base,), namespace | own)
 
 
 def compile_target(target: Any, given: dict[str, Any]) -> Any:
-    options, target = Options.parse(given), uncompiled(target)
+    options = Options.parse(given)
+    if not options.inplace:
+        target = uncompiled(target)
     if not isinstance(target, nn.Module):
+        if options.inplace:
+            raise TypeError(f"inplace=True needs a module, not {target!r}.")
         return CompiledFunction(target, options, given)
-    return _twin_for(target, _Twin(Cache(options), given))
+    own = Twin(Cache(options), given)
+    return _in_place(target, own) if options.inplace else _twin_for(target, own)
 
 
-def _twin_for(module: nn.Module, own: _Twin) -> Any:
-    twin: Any = object.__new__(_twin_class(type(module)))
-    object.__setattr__(twin, "__dict__", vars(module))
+def _twin_for(module: nn.Module, own: Twin) -> Any:
+    if (kind := _twin_classes.get(base := type(module))) is None:
+        slots = {"__slots__": ("_twin", "_original"), "_traced_fields": ("_original",)}
+        kind = _twin_classes[base] = _twin_class(base, slots)
+    twin: Any = _alias(module, kind)
     object.__setattr__(twin, "_original", module)
     object.__setattr__(twin, "_twin", own)
     return twin
+
+
+def _in_place(module: nn.Module, own: Twin) -> nn.Module:
+    """The module gets a class of its own, which holds what a twin has in its slots."""
+    if twin := twin_of(module):
+        twin.cache, twin.given = own.cache, own.given
+        return module
+    base = type(module)
+    attributes = {"__slots__": (), "_twin": own, "_original": _alias(module, base)}
+    module.__class__ = _twin_class(base, attributes | {"_traced_fields": ()})
+    return module
+
+
+def _alias(module: nn.Module, kind: type) -> Any:
+    alias: Any = object.__new__(kind)
+    object.__setattr__(alias, "__dict__", vars(module))
+    return alias
 
 
 def _load_compiled(target: Any, given: dict[str, Any]) -> Any:
@@ -167,17 +140,17 @@ def uncompiled(target: Any) -> Any:
         return target.__wrapped__
     if isinstance(target, types.MethodType) and isinstance(target.__func__, CompiledFunction):
         return types.MethodType(target.__func__.__wrapped__, target.__self__)
-    return target._original if isinstance(target, nn.Module) and _twin_of(target) else target
+    return target._original if isinstance(target, nn.Module) and twin_of(target) else target
 
 
 def parts_of(compiled: Any) -> tuple[Cache, Callable[..., Any], dict[str, Any]]:
     """The cache of something that `compile` returned, the function that it traces, its options."""
     if isinstance(compiled, nn.Module):
-        if twin := _twin_of(compiled):
-            return twin.cache, uncompiled(compiled).forward, twin.given
+        if twin := twin_of(compiled):
+            return twin.cache, plain_forward(compiled), twin.given
         compiled = compiled.forward
     if isinstance(compiled, types.MethodType):
-        if _twin_of(compiled.__self__) and not isinstance(compiled.__func__, CompiledFunction):
+        if twin_of(compiled.__self__) and not isinstance(compiled.__func__, CompiledFunction):
             return parts_of(compiled.__self__)
         compiled = compiled.__func__
     if not isinstance(compiled, CompiledFunction):

@@ -50,15 +50,20 @@ class LiveOutlook:
 
     def fits(self, options: Options, size: int) -> bool:
         choice, budget = self.choice, options.budget
-        if options.saved_budget is not None and self.kept:
+        if (options.saved_budget is not None or options.shared) and self.kept:
             return False
         if budget is None or budget == "min":
-            return budget is None or choice.chosen.priced is choice.versions[0]
+            is_free = budget is None and options.shared is None
+            return is_free or len(choice.versions) == 1 or _is_whole(choice)
         eager = choice.eager.plan.peak
         if isinstance(budget, Fraction):
             return budget >= 1 or self.floor * _MARGIN <= budget * eager
         growth = _MARGIN * max(size / self.size, 1) ** 2  # As attention grows with a length.
         return eager * growth <= budget or self.floor * growth <= budget
+
+
+def _is_whole(choice: Choice) -> bool:
+    return choice.options.shared is None and choice.chosen.priced is choice.versions[0]
 
 
 class Traced(Protocol):

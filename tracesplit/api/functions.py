@@ -10,6 +10,7 @@ from torch import nn
 from tracesplit import _torch, pipeline
 from tracesplit.api.callables import compile_target, parts_of, uncompiled
 from tracesplit.api.results import LiveSplit, Split
+from tracesplit.api.sharing import alone
 from tracesplit.errors import TraceError, as_original_error, is_out_of_memory
 from tracesplit.live import Summary
 from tracesplit.options import Options
@@ -40,6 +41,7 @@ def compile(target: Any = _NO_TARGET, /, **options: Any) -> Any:
 
     Options:
         budget: Limit on the step's peak: bytes, `"1.5GiB"`, `"40%"` of eager's, or `"min"`.
+            `"auto"` takes what the device has free, and a `Budget` is shared with other calls.
             The default is the least peak within 2% of eager's time.
         saved_budget: Limit on the bytes held between the passes, in the same spellings.
         save: Module patterns or ATen ops that are never rerun.
@@ -49,6 +51,7 @@ def compile(target: Any = _NO_TARGET, /, **options: Any) -> Any:
         executor: `"torch"`, or `"inductor"` to fuse ops, which needs `exact=False`.
         mode: `"traced"`, `"live"` to run the Python on every call, or `"auto"`, which traces
             where it can.
+        inplace: If True, the module itself is changed and returned.
     """
     if target is _NO_TARGET:
         Options.parse(options)
@@ -79,6 +82,8 @@ def split(
         raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}.")
     plain = uncompiled(target)
     parsed = Options.parse(options if plain is target else parts_of(target)[2] | options)
+    if parsed.shared is not None:
+        parsed = alone(parsed, (tuple(args), dict(kwargs or {}), plain))
     if options.get("mode") == "live":
         raise TraceError('split needs a trace. With mode="live", run a step and ask last_split.')
     is_bare = isinstance(plain, nn.Module) and not _torch.has_hooks(plain)

@@ -17,7 +17,7 @@ from tracesplit.planner import Ladder, Ladders, Pick, Rung
 from tracesplit.runtime.chain import Chain
 from tracesplit.tracer import LOCK, Call, Cotangents
 
-_MOST_SIZES = 32
+MOST_SIZES = 32
 
 
 class Unfit(Exception):
@@ -48,11 +48,11 @@ class SizedTrace(CachedTrace):
     def chain_for(self, bound: list[Any], granted: int) -> Chain:
         if self.wanted is not None or self.has_unbounded_backward:
             with LOCK:
-                self.switch(bound)
+                self.switch(bound, self.options)
         if (chain := self.recent.get((self.cotangents, bound[-1]))) is None:
             with LOCK:
                 chain = self.chain_of(self.pick(bound, granted), bound, granted)
-                recent = list(self.recent.items())[1 - _MOST_SIZES :]
+                recent = list(self.recent.items())[1 - MOST_SIZES :]
                 self.recent = dict([*recent, ((self.cotangents, bound[-1]), chain)])
         return chain
 
@@ -82,6 +82,7 @@ class SizedTrace(CachedTrace):
         general = fused if fused and holds(pick.values, pick.peak) else plain
         settle = functools.partial(pipeline.settled, general.step, pick.values, granted)
         step = general.step.at(Resizer(bound[-1]), settle)
+        step.held = pick.saved
         step.peak, step.eager_peak, limit = pick.peak, pick.eager_peak, pick.limits["peak"]
         share = limit if isinstance(self.options.budget, Fraction) and isinstance(limit, int) else 0
         return general.at(step, share)
@@ -93,20 +94,25 @@ class SizedTrace(CachedTrace):
         step, holds = pipeline.fused(plain.step, pick, bound)
         return _Code(plain, Chain(step, self.listener), holds)
 
-    def switch(self, bound: list[Any]) -> None:
-        if self.has_unbounded_backward:
+    def switch(self, bound: list[Any], options: Options) -> None:
+        if self.has_unbounded_backward and self.program.symbols.values:
             raise Unfit("backward has create_graph or batched cotangents")
         wanted, self.wanted = self.wanted, None
         if wanted is None:
             return
-        cotangents = tuple(map(_general, wanted, self.program.autograd.natural))
+        cotangents = self.general_cotangents(wanted)
         if cotangents not in self.plans:
             try:
-                ladders = Ladders(self.search(cotangents, bound)(), self.options)
+                ladder = pipeline.ladder_for(self.program, cotangents, bound, options)
             except RecordingFailed as failure:
+                if not self.program.symbols.values:
+                    return
                 raise Unfit(f"backward raised {failure.error!r:.200}") from None
-            self.plans[cotangents] = ladders, self.program.symbols.test()
+            self.plans[cotangents] = Ladders(ladder, self.options), self.program.symbols.test()
         self.cotangents = cotangents
+
+    def general_cotangents(self, wanted: Cotangents) -> Cotangents:
+        return tuple(map(_general, wanted, self.program.autograd.natural))
 
 
 def _general(real: Any, natural: Any) -> Any:

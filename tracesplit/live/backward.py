@@ -163,7 +163,8 @@ class Backward:
             are_new = tuple([leaf.grad is None for leaf in self.leaves])
             state = scripts.state_of(store), _torch.numeric_switches(False), limits.share
             self.key = self.key, wanted, are_new, state, event, room.fullest().live
-            if (script := history.scripts.get(self.key)) is not None:
+            script = history.scripts.get(self.key)
+            if script is not None and (not limits.is_bytes or script.log.peak <= limits.ceiling):
                 room.follower, self.summary.log = scripts.Follower(script, store), script.log
                 return
             room.script = scripts.Script(store.log)

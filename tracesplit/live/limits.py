@@ -36,6 +36,8 @@ class Limits:
         self.budget, self.history = budget, history
         self.ceiling: float = budget if isinstance(budget, int) else math.inf
         """An op that would pass this is refused."""
+        self.target = math.inf
+        """Values are dropped to stay below this too."""
         self.share = float(budget) if isinstance(budget, Fraction) else history.least_share
         self.gradients = 0
         """The bytes of the leaves' gradients, below which no step ends."""
@@ -52,7 +54,7 @@ class Limits:
     def aim(self, pool: Pool, coming: int) -> float:
         """The most that should be live. A share is of eager's peak so far, which can only rise."""
         if self.budget is None or self.is_bytes:
-            return self.ceiling
+            return min(self.ceiling, self.target)
         share = self.share * max(pool.eager_peak, pool.eager + coming)
         return max(share, pool.peak, self.gradients + coming)
 

@@ -23,11 +23,13 @@ from tracesplit.live.names import Names
 from tracesplit.live.proxies import Proxies
 from tracesplit.live.recorder import Recorder
 from tracesplit.live.room import Room
+from tracesplit.live.sharing import limits_for, make_way
 from tracesplit.live.store import Store
 from tracesplit.live.summary import Summary
 from tracesplit.live.watcher import Watcher
 from tracesplit.options import Options
 from tracesplit.planner.choice import remedy, shortfall
+from tracesplit.planner.shared import Visit
 from tracesplit.tracer import fields
 from tracesplit.tracer.origins import Origins
 from tracesplit.tracer.patches import patched
@@ -43,13 +45,18 @@ class Runner:
         self.history = History(warn)
         self.last: Summary | None = None
 
-    def call(self, function: Callable[..., Any], args: Any, kwargs: Any, cause: str) -> Any:
+    def call(
+        self, function: Callable[..., Any], args: Any, kwargs: Any, cause: str, visit: Visit | None
+    ) -> Any:
         options, history = self.options, self.history
         if options.budget == "min" and not history.least_share and self.last is not None:
             history.least_share = self.last.least_share()
         names = Names(function, args, kwargs)
         origins = Origins(names.path_of)
-        room = Room(Store(), Limits(options.budget, history))
+        room = Room(
+            Store(),
+            Limits(options.budget, history) if visit is None else limits_for(visit, history),
+        )
         arguments = {id(s) for s in storages_of(leaves((args, tuple(kwargs.values())), Tensor))}
         watcher = Watcher(Recorder(room, options, arguments), origins)
         origins.top, first = sys._getframe(), _torch.sequence_number()
@@ -69,7 +76,7 @@ class Runner:
         summary = Summary(watcher.store.log, cause)
         with watcher.store.lock, _torch.no_torch_function():
             self.check_patterns(watcher, names)
-            _end_forward(watcher, summary, first, result)
+            _end_forward(watcher, summary, first, result, visit)
         self.last = summary
         return result
 
@@ -94,7 +101,9 @@ def _saving(watcher: Watcher) -> contextlib.AbstractContextManager[Any]:
     return torch.autograd.graph.saved_tensors_hooks(proxies.pack, proxies.unpack)
 
 
-def _end_forward(watcher: Watcher, summary: Summary, first: int, result: Any) -> None:
+def _end_forward(
+    watcher: Watcher, summary: Summary, first: int, result: Any, visit: Visit | None
+) -> None:
     """`first` is the sequence number of the call's first node."""
     store, room, log = watcher.store, watcher.room, watcher.store.log
     outputs = [_torch.innermost(tensor) for _, tensor in fields.tensors_in(result)]
@@ -110,6 +119,9 @@ def _end_forward(watcher: Watcher, summary: Summary, first: int, result: Any) ->
     _part_from_caller(watcher)
     log.outputs = list(filter(None, map(store.cell_of, storages_of(outputs))))
     _keep_saved_budget(watcher)
+    if visit is not None:
+        kept = sum(cell.size for cell in _saved(watcher) if cell not in store.held)
+        make_way(room, visit, backward.leaves, kept, _bytes_on(visit.ledger.devices[0], roots))
 
     room.limits.end_forward(room.fullest())
     if not room.limits.is_bytes and room.fullest().peak > room.limits.most(room.fullest()):

@@ -7,7 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from tracesplit import partitioner
+from tracesplit.kernels.devices import CPU
 from tracesplit.live.log import Cell, Entry, Life, Log, Moment
 from tracesplit.live.recorder import NAMED_BY_SAVE
 from tracesplit.partitioner import Plan, Problem, Task
@@ -22,6 +25,18 @@ class Summary:
     def __init__(self, log: Log, cause: str) -> None:
         self.log, self.cause = log, cause
         self._problem: tuple[int, Problem] | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self.log.device or CPU
+
+    @property
+    def peak(self) -> int:
+        return self.log.peak
+
+    @property
+    def held(self) -> int:
+        return sum(cell.size for cell in self.log.saved)
 
     @property
     def problem(self) -> Problem:

@@ -9,13 +9,14 @@ from typing import NamedTuple
 from tracesplit import costs, partitioner
 from tracesplit.costs import PricedTrace
 from tracesplit.errors import BudgetError
-from tracesplit.ir import Op
+from tracesplit.ir import Op, Value
 from tracesplit.ir.resizing import Resizer
 from tracesplit.options import Limit, Options, format_bytes
 from tracesplit.partitioner import Caps, Plan, Simulation
 from tracesplit.partitioner.frontier import SLOWEST
 from tracesplit.partitioner.plan import undominated
 from tracesplit.partitioner.search import NEARLY_FREE
+from tracesplit.planner.own_checkpoints import within_their_time
 
 
 class Candidate(NamedTuple):
@@ -44,6 +45,8 @@ class Choice:
     """The largest limit that a share has come to in earlier calls."""
     given: Candidate | None = None
     """A plan that was chosen from formulas, with no search at these sizes."""
+    checkpoints: tuple[frozenset[Value], ...] = ()
+    """As in `Program`."""
 
     @property
     def base_time(self) -> float:
@@ -104,6 +107,10 @@ class Choice:
     def nearly_free(self) -> Candidate:
         candidates = self.safe_plans(self.versions[0])
         slowest = max(self.base_time * NEARLY_FREE, candidates[-1].plan.time)
+        if self.checkpoints:
+            plan = within_their_time(self.versions[0], self.checkpoints)
+            candidates.append(Candidate(plan, self.versions[0]))
+            slowest = max(slowest, plan.time)
         for priced in self.versions[1:]:
             if priced.problem.base_time <= slowest and not priced.reads_unsaved_inputs():
                 candidates += self.safe_plans(priced)
@@ -207,7 +214,10 @@ def shortfall(option: str, limit: int, least: int) -> str:
 
 
 def remedy(option: str) -> str:
-    return f' Raise the limit, pass {option}="min", or use a smaller batch.'
+    """Accelerate's search for a batch size looks for the first sentence's last words."""
+    return (
+        f' The step is out of memory. Raise the limit, pass {option}="min", or use a smaller batch.'
+    )
 
 
 def in_bytes(limit: Limit, eager: int) -> int | str | None:

@@ -37,9 +37,12 @@ class Ladders:
                 ceiling = limit if isinstance(limit, int) else known.peak
                 pick = self.fastest(values, lambda ladder: ladder.measure(bound, ceiling))
             if self.needs_search(values, pick, granted):
-                self.ladders, self.drift = (*self.ladders[1 - _MOST_LADDERS :], search()), 0.0
+                self.add(search())
                 pick = self.fastest(values)
         return pick or self.granted(values, granted)
+
+    def add(self, ladder: Ladder) -> None:
+        self.ladders, self.drift = (*self.ladders[1 - _MOST_LADDERS :], ladder), 0.0
 
     def fastest(
         self, values: Values, workspaces: Callable[[Ladder], Values] = lambda ladder: ()

@@ -5,7 +5,7 @@ those, and adds up each schedule's in one pass.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import CodeType
 from typing import NamedTuple
 
@@ -36,6 +36,8 @@ class Curve(NamedTuple):
 
     changes: tuple[tuple[int, ...], ...]
     held: tuple[int, ...]
+    at_turn: tuple[int, ...]
+    """What is live between the passes, outputs included."""
 
     def peak(self, table: Sequence[int]) -> int:
         return max([max(itertools.accumulate(map(table.__getitem__, c))) for c in self.changes])
@@ -44,16 +46,27 @@ class Curve(NamedTuple):
         return max(map(table.__getitem__, self.held))
 
 
-def curve_of(general: Problem, plain: Problem, schedule: Schedule, table: Table) -> Curve:
-    """`plain` is the general problem at any one size. Lifetimes are the same at all."""
+def curve_of(
+    general: Problem,
+    plain: Problem,
+    schedule: Schedule,
+    table: Table,
+    freed: Mapping[int, int] | None = None,
+) -> Curve:
+    """`plain` is the general problem at any one size. Lifetimes are the same at all.
+
+    `freed` gives positions after which storages die that would otherwise be held.
+    """
     simulation, (order, boundary) = partitioner.simulate(plain, schedule), schedule
     reusing = [(at, dict(plain.tasks[order[at]].reuses)[old]) for at, old in simulation.reused]
-    curves, held = [], []
+    deaths = [(i, (freed or {}).get(i.storage, i.death)) for i in simulation.instances]
+    carried = [i.storage for i in simulation.instances if i.birth < boundary <= i.death]
+    curves, held, at_turn = [], [], []
     for part in general.by_pool or [general]:
         changes = [0] * (len(order) + 2)
         changes[0] += part.overhead
         changes[boundary] += part.incoming
-        spans = [(i.birth, i.death, part.sizes[i.storage]) for i in simulation.instances]
+        spans = [(i.birth, min(death, i.death), part.sizes[i.storage]) for i, death in deaths]
         spans += [(at, at, part.tasks[index].workspace) for at, index in enumerate(order)]
         spans += [(at, at, -part.sizes[storage]) for at, storage in reusing]
         for first, last, size in spans:
@@ -62,4 +75,5 @@ def curve_of(general: Problem, plain: Problem, schedule: Schedule, table: Table)
                 changes[last + 1] -= size
         curves.append(tuple(map(table.number, changes[:-1])))
         held.append(table.number(sum(part.sizes[storage] for storage in simulation.kept)))
-    return Curve(tuple(curves), tuple(held))
+        at_turn.append(table.number(part.overhead + sum(map(part.sizes.__getitem__, carried))))
+    return Curve(tuple(curves), tuple(held), tuple(at_turn))

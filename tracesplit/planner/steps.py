@@ -129,7 +129,10 @@ class StepPlanner:
         while True:
             versions = (costs.price(joint, self.lasting) for joint in self.versions)
             versions = (costs.with_overrides(priced, save, recompute) for priced in versions)
-            self.choice = Choice(tuple(versions), self.eager(), self.options, self.granted)
+            own = self.settled(self.program.checkpoints)
+            self.choice = Choice(
+                tuple(versions), self.eager(), self.options, self.granted, None, own
+            )
             plan, priced = chosen = self.choice.chosen
             if not self.has_data:
                 return chosen

@@ -23,8 +23,12 @@ from tracesplit.tracer.late_reads import noted
 
 
 def call(chain: Chain, bound: list[Any]) -> Any:
-    step = chain.step
-    outputs, saved, reserve, rng = step.forward(bound)
+    return attached(chain, bound, chain.step.forward(bound))
+
+
+def attached(chain: Chain, bound: list[Any], results: Any) -> Any:
+    """What a call returns, from the results of `Step.forward`."""
+    step, (outputs, saved, reserve, rng) = chain.step, results
     if _torch.transforms_active():
         with _torch.no_transforms():
             pending = _attach(chain, bound, outputs, saved, reserve, rng)

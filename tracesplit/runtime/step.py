@@ -15,6 +15,7 @@ from tracesplit.errors import Overlapping
 from tracesplit.ir import Layout, Trace, Value, View, primitives
 from tracesplit.ir.modes import Diverged, default_dtype
 from tracesplit.ir.resizing import Resizer
+from tracesplit.kernels.devices import devices_of
 from tracesplit.planner.choice import Choice
 from tracesplit.reconstructor import Passes
 from tracesplit.runtime.witnesses import Replay
@@ -93,6 +94,8 @@ class Step:
         self.passes = passes
         self.resumer = resumer
         self.peak, self.eager_peak = choice.chosen.plan.peak, choice.eager.plan.peak
+        self.held = choice.chosen.plan.saved
+        self.device = devices_of(choice.chosen.priced.joint.forward)[0]
         self.joint = choice.chosen.priced.joint
         self.dtype = convention.default_dtype
         self.labels = convention.arguments.labels

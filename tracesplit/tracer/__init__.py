@@ -13,7 +13,7 @@ from tracesplit.tracer.interception import LOCK
 from tracesplit.tracer.program import Program
 from tracesplit.tracer.switches import ambient
 from tracesplit.tracer.symbols.table import History
-from tracesplit.tracer.tracing import Call, trace
+from tracesplit.tracer.tracing import Call, rehearse, trace
 
 __all__ = [
     "LOCK",
@@ -28,5 +28,6 @@ __all__ = [
     "active",
     "ambient",
     "generalised",
+    "rehearse",
     "trace",
 ]

@@ -160,7 +160,7 @@ def _traced_apply(original: Callable[..., Any]) -> Callable[..., Any]:
         recorder = cast(Recorder | None, active.recorder)
         if recorder is None:
             return original(function, *args, **kwargs)
-        with recorder.kept_whole():
+        with recorder.kept_whole(function is CheckpointFunction):
             if function is CheckpointFunction:
                 return _inlined(*args)
             if _is_users(function):
@@ -207,7 +207,7 @@ def _inline_checkpoint(original: Callable[..., Any]) -> Callable[..., Any]:
         return around(recorder)
 
     def around(recorder: Recorder) -> Iterator[None]:
-        with recorder.kept_whole():
+        with recorder.kept_whole(is_checkpoint=True):
             yield
 
     return steps

@@ -19,6 +19,8 @@ class Program:
     kept_by_live: frozenset[Value]
     """What a live call could not drop: it is made in a custom Function or under a checkpoint, or
     Python holds it in a list."""
+    checkpoints: tuple[frozenset[Value], ...]
+    """For each of the program's own checkpoints, the values that it makes."""
 
     def at(self, resizer: Resizer) -> "Program":
         return replace(resizer(self), autograd=self.autograd.at(resizer))

@@ -74,6 +74,7 @@ class Recorder:
         self.storages = inputs.storages
         self.ops: list[Op] = []
         self.kept_by_live: set[Value] = set()
+        self.checkpoints: list[range] = []
         self.default_dtype = torch.get_default_dtype()
         self.settings: dict[str, Any] = {}
         """The kernel switches as they were when this recording began."""
@@ -111,10 +112,12 @@ class Recorder:
         self.ops.append(op)
 
     @contextlib.contextmanager
-    def kept_whole(self) -> Iterator[None]:
+    def kept_whole(self, is_checkpoint: bool = False) -> Iterator[None]:
         first = len(self.ops)
         yield
         self.kept_by_live.update(value for op in self.ops[first:] for value in op.defines)
+        if is_checkpoint and torch.is_grad_enabled() and not self.origins.in_backward:
+            self.checkpoints.append(range(first, len(self.ops)))
 
     def note_lists(self, things: Iterable[Any]) -> None:
         with self.working():

@@ -1,5 +1,6 @@
 """Runs a callable once on hollow tensors, and gathers what the tracer's parts have seen."""
 
+import contextlib
 import contextvars
 import sys
 from collections.abc import Callable, Collection
@@ -9,7 +10,14 @@ from typing import Any
 import torch
 
 from tracesplit import _torch
-from tracesplit.errors import NotYet, RecordingFailed, TraceError, as_original_error
+from tracesplit.errors import (
+    Irreversible,
+    NotYet,
+    RecordingFailed,
+    TraceError,
+    TraceSplitError,
+    as_original_error,
+)
 from tracesplit.ir import Joint, primitives
 from tracesplit.ir.interpreter import needed_for, plain_kernels
 from tracesplit.ir.modes import set_switches
@@ -70,6 +78,22 @@ def trace(
         return without_profiler(tracing.run, call, brief.outputs)
 
 
+def rehearse(call: Call, used: set[int]) -> None:
+    """Traces as far as it can, and adds to `used` the id of each input that an op has read."""
+    with LOCK, contextlib.suppress(TraceError):
+        tracing = _Tracing(call, None, Symbols(History()), Brief(may_go_live=True))
+        inputs = tracing.recorder.inputs.by_real
+        try:
+            if can_borrow():
+                without_profiler(tracing.rehearse, call)
+        except Exception as error:  # The real call raises it again.
+            if isinstance(error, Irreversible):
+                raise TraceSplitError(str(error)) from error
+        finally:
+            read = {value for op in tracing.recorder.ops for value in op.reads}
+            used.update(key for key, each in inputs.items() if not read.isdisjoint(each.values))
+
+
 class _Tracing:
     def __init__(
         self, call: Call, device: torch.device | None, symbols: Symbols, brief: Brief
@@ -101,6 +125,17 @@ class _Tracing:
                 return self.program()
         finally:
             self.recorder.integers = None
+            self.recorder.origins.close()
+            self.snapshot.close()
+
+    def rehearse(self, call: Call) -> None:
+        switches, self.recorder.integers = _torch.numeric_switches(False), None
+        self.recorder.origins.top = sys._getframe()
+        try:
+            with intercepting(self.recorder), self.observer.watching():
+                contextvars.copy_context().run(call[2], *call[0], **call[1])
+        finally:
+            self.undo(switches)
             self.recorder.origins.close()
             self.snapshot.close()
 
@@ -197,9 +232,10 @@ class _Tracing:
         forward = self.forward_trace(arguments, [each for each in inputs if each.is_literal])
         recorder.inputs.close()
         recorder.guards = ValueGuards()  # The old one holds real tensors.
-        return Program(
-            forward, convention, self.autograd, symbols, frozenset(recorder.kept_by_live)
-        )
+        regions = [recorder.ops[each.start : each.stop] for each in recorder.checkpoints]
+        made = tuple(frozenset(value for op in ops for value in op.defines) for ops in regions)
+        kept = frozenset(recorder.kept_by_live)
+        return Program(forward, convention, self.autograd, symbols, kept, made)
 
     def arguments(self, inputs: list[Input]) -> Arguments:
         exports = self.exports

@@ -1,0 +1,79 @@
+"""TRL and sentence-transformers: the same losses, inside a budget that eager would pass."""
+
+import pytest
+import torch
+from accelerate.state import AcceleratorState
+
+import tracesplit
+from examples import tiny, with_sentence_transformers, with_trl
+from tests.stacks.trainers import measured
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore", "error:tracesplit")]
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerate(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
+    monkeypatch.setattr("trl.trainer.utils._CHUNKED_LOGPROB_CHUNK_SIZE", tiny.WORDS)
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "inplace"),
+    [
+        ("sft", False),
+        ("lora", False),
+        ("lora", True),
+        ("packing", True),
+        ("dpo", False),
+        ("grpo", True),
+    ],
+)
+def test_trl(name, inplace, tmp_path):
+    def build(model, **settings):
+        settings |= {} if name == "sft" else {"bf16": False}  # Most CPUs are slow at it.
+        return with_trl.TRAINERS[name](model, str(tmp_path), save_strategy="no", **settings)
+
+    fresh = lambda: tiny.llama(with_trl.LAYERS)  # noqa: E731
+    expected, eager = measured(build(fresh(), gradient_checkpointing=False))
+    budget = max(eager) // 2
+    # DPO runs its reference model between the passes, outside the call.
+    limits = {"budget": budget, "saved_budget": budget // 2 if name == "dpo" else None}
+    if inplace:
+        trainer = build(fresh())
+        model = tracesplit.compile(trainer.model, **limits, inplace=True)
+    else:
+        trainer = build(model := tracesplit.compile(fresh(), **limits))
+    actual, peaks = measured(trainer)
+    assert actual == expected and max(peaks) <= budget
+    assert ("bfloat16" in str(tracesplit.last_split(model).forward_trace)) == (name == "sft")
+
+
+def test_trl_cannot_train_on_one_byte(tmp_path):
+    with pytest.raises(tracesplit.BudgetError):
+        with_trl.sft(tracesplit.compile(tiny.llama(1), budget=1), str(tmp_path)).train()
+
+
+def test_a_trainer_that_looks_for_a_batch_size_finds_one(tmp_path):
+    def build(model, rows, **settings):
+        return with_trl.sft(model, str(tmp_path), per_device_train_batch_size=rows, **settings)
+
+    budget = max(measured(build(tiny.llama(1), 4, max_steps=1))[1])
+    model = tracesplit.compile(tiny.llama(1), budget=budget)
+    trainer = build(model, 16, auto_find_batch_size=True, max_steps=1)
+    trainer.train()
+    assert 1 < trainer._train_batch_size < 16 and tracesplit.last_split(model).peak_bytes <= budget
+
+
+def test_sentence_transformers(tmp_path):
+    def build():
+        model = with_sentence_transformers.encoder(str(tmp_path))
+        return with_sentence_transformers.trainer(model, str(tmp_path))
+
+    expected, eager = measured(build())
+    trainer, limit = build(), max(eager) // 3
+    tracesplit.compile(trainer.model, budget=tracesplit.Budget(limit), inplace=True)
+    actual, peaks = measured(trainer)
+    torch.testing.assert_close(*([row[0] for row in rows if row[0]] for rows in (actual, expected)))
+    assert max(peaks) <= limit and tracesplit.last_split(trainer.model).mode == "traced"

@@ -1,0 +1,59 @@
+"""A live call under a shared `Budget`. Its menu is how much it drops when forward ends."""
+
+import math
+import weakref
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from tracesplit.live.limits import History, Limits
+from tracesplit.live.room import Room
+from tracesplit.planner.shared import Menu, Offer, Visit
+
+_EARLIER = "for its gradients to fit beside the backward of an earlier call"
+_LEVELS = 16
+_REBUILT_AT_ONCE = 0.2
+"""Of all that can be dropped, about the least that backward gets by with."""
+
+
+def limits_for(visit: Visit, history: History) -> Limits:
+    visit.is_live = True
+    if visit.room == math.inf:
+        return Limits("min", history)
+    limits = Limits(max(int(visit.room) - visit.extra, 0), history)
+    limits.target = max(visit.aim - visit.extra, limits.ceiling / 2)
+    return limits
+
+
+def make_way(
+    room: Room, visit: Visit, leaves: Sequence[Tensor], kept: int, cotangents: int
+) -> None:
+    """Leaves later calls their part. `kept` bytes are saved where they cannot be dropped."""
+    device = visit.ledger.devices[0]
+    pool, limits = room.store.pools[device], room.limits
+    outputs = sum(cell.size for cell in room.store.log.outputs if cell.device == device)
+    droppable = sum(c.size for c in room.store.held if c.can_rebuild and c.device == device)
+    fixed = max(pool.live - droppable, kept)
+    whole = max(pool.eager - fixed, droppable)
+    rest = visit.expect(leaves)
+    working = 2 * (pool.eager_peak - pool.eager) + cotangents + visit.extra
+    working += sum(visit.users.values()) if rest is None else rest
+
+    def offer(share: float) -> Offer:
+        peak = fixed + int(max(share, _REBUILT_AT_ONCE) * whole) + working
+        return Offer(fixed + int(share * whole), peak, (1 - share) ** 2 * room.forward_time)
+
+    offers = tuple(offer(level / _LEVELS) for level in range(_LEVELS + 1))
+    chosen = visit.take(menu := Menu(offers, offers[-1], outputs, cotangents))
+    assert chosen is not None
+    if lack := visit.shortfall(menu):
+        raise room.refusal(int(limits.ceiling) + lack, limits.ceiling, *room.peak_at, _EARLIER)
+    room.drop_down_to(device, pool.held - max(pool.live - chosen.held, 0))
+    visit.offer = chosen._replace(held=pool.live + room.unseen(device))
+    own = weakref.ref(limits)
+
+    def squeeze(nbytes: float) -> None:
+        if (limits := own()) is not None and limits.is_bytes:
+            limits.ceiling = nbytes - visit.extra
+
+    visit.squeeze = squeeze
