@@ -22,13 +22,16 @@ def ddp(compile=tracesplit.compile) -> torch.nn.Module:
 
 
 def fsdp(compile=tracesplit.compile, limit="auto", layers=3) -> torch.nn.Module:
-    """Each block is compiled and then sharded. One limit is on all of them."""
+    """Each block is compiled and then sharded. One limit is on all of them, and on the head."""
     budget = tracesplit.Budget(limit)
     model, mesh = tiny.llama(layers), init_device_mesh("cpu", (dist.get_world_size(),))
     policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
     for layer in model.model.layers:
         compile(layer, budget=budget, inplace=True)
         fully_shard(layer, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+    for part in (model.model.norm, model.lm_head):
+        compile(part, budget=budget, inplace=True)
+    model.loss_function = compile(model.loss_function, budget=budget)
     return fully_shard(model, mesh=mesh, mp_policy=policy)
 
 

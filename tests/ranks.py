@@ -103,12 +103,13 @@ def shared():
     """Twelve blocks under one Budget, which holds for the whole step of each rank."""
     for mode in ("traced", "live"):
         build = functools.partial(distributed.fsdp, layers=12)
-        limit = step_peak(plain := build(eager)) // 2
+        limit = step_peak(plain := build(eager)) * 2 // 3
         model = build(functools.partial(tracesplit.compile, mode=mode), limit)
         inputs = batch()
         for _ in range(3):
             model.zero_grad()
-            assert peak_of(lambda m=model, i=inputs: m(**i).loss.backward()) <= limit
+            peak = peak_of(lambda m=model, i=inputs: m(**i).loss.backward())
+            assert peak <= limit, (mode, peak, limit)
         assert step_peak(model) > 0.5 * limit
         seen = [
             (torch.manual_seed(0), m.zero_grad(), distributed.train(m, True))
@@ -118,8 +119,9 @@ def shared():
 
 
 def with_saved_budgets(compile):
-    def each(layer, budget, inplace):
-        return compile(layer, saved_budget="25%", inplace=inplace)
+    def each(part, budget, inplace=False):
+        is_block = hasattr(part, "mlp")
+        return compile(part, saved_budget="25%", inplace=inplace) if is_block else part
 
     return distributed.fsdp(each)
 

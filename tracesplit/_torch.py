@@ -551,11 +551,16 @@ def run_backward(
 
 
 def running_grad_calls() -> Iterator[tuple[Sequence[Any], Sequence[Any]]]:
-    """The outputs and inputs of each `autograd.grad` that some thread is waiting in."""
+    """The outputs and inputs of each backward for named inputs that some thread is waiting in."""
     for top in sys._current_frames().values():
         for frame, _ in traceback.walk_stack(top):
             if frame.f_code is torch.autograd.grad.__code__:
                 yield _roots(frame.f_locals["outputs"]), _roots(frame.f_locals["inputs"])
+            elif (
+                frame.f_code is torch.autograd.backward.__code__
+                and frame.f_locals["inputs"] is not None
+            ):
+                yield _roots(frame.f_locals["tensors"]), _roots(frame.f_locals["inputs"])
 
 
 def _roots(given: Any) -> list[Any]:
@@ -662,7 +667,8 @@ PROCESS_GROUPS = "torch.distributed.distributed_c10d"
 
 def is_patchable(module: str) -> bool:
     """Whether people change the globals of this part of torch. The rest has caches of its own."""
-    return module.startswith(("torch.nn.", "torch.ao.", "torch.distributions", "torch.functional"))
+    parts = ("nn.", "ao.", "distributions", "functional", "backends.mha")
+    return module.startswith("torch.") and module.removeprefix("torch.").startswith(parts)
 
 
 def world() -> tuple[int, int] | None:

@@ -30,8 +30,8 @@ from tracesplit.planner import (
     Planner,
     Rung,
     StepPlanner,
-    chunked_to_fit,
     confirmed,
+    shrunk,
 )
 from tracesplit.reconstructor import Passes, reconstruct
 from tracesplit.report import progress
@@ -58,7 +58,7 @@ def prepare(
 
     def planner_for(options: Options, history: History | None = None) -> StepPlanner:
         may_go_live = history is not None and options.mode == "auto" and options.exact
-        shrink = None if options.exact else functools.partial(chunked_to_fit, options.budget)
+        shrink = None if options.budget is None else functools.partial(shrunk, options)
         brief = tracer.Brief(options.outputs, may_go_live, shrink)
 
         def record(again: bool) -> StepPlanner:

@@ -85,7 +85,7 @@ def test_any_subset_of_outputs(budget, used):
 
 def test_another_subset_warns_once_and_then_has_its_own_plan():
     model, x = mlp(), torch.randn(512, 64)
-    fast = tracesplit.compile(lambda x: ((y := model(x)).sum(), y), budget="70%")
+    fast = tracesplit.compile(lambda x: ((y := model(x)).sum(), y), budget="min")
     with pytest.warns(UserWarning, match="other outputs"):
         fast(x)[1].backward(torch.ones(512, 64))
     model.zero_grad()
@@ -312,3 +312,10 @@ def test_another_number_of_threads_is_planned_anew(traces):
     finally:
         torch.set_num_threads(threads)
     assert len(traces()) == 2 and "threads" in traces()[1]
+
+
+@pytest.mark.filterwarnings("error")
+def test_another_subset_that_fits_does_not_warn():
+    model, x = mlp(), torch.randn(512, 64)
+    fast = tracesplit.compile(lambda x: ((y := model(x)).sum(), y), budget=2**26)
+    assert peak_of(lambda: fast(x)[1].backward(torch.ones(512, 64))) <= 2**26

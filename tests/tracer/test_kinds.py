@@ -25,7 +25,16 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import tracesplit
-from tests.oracles import BUDGETS, assert_identical, backward, mlp, on_cpu_only, rand, same_story
+from tests.oracles import (
+    BUDGETS,
+    assert_identical,
+    backward,
+    mlp,
+    on_cpu_only,
+    rand,
+    same_story,
+    step_peak,
+)
 
 numpy = pytest.importorskip("numpy")
 
@@ -292,7 +301,51 @@ def an_argument_from_inference_mode(wrap):
     return steps(lambda x: run(torch.inference_mode()(torch.cos)(x)), model)
 
 
+@story
+def data_is_assigned_before_backward(wrap):
+    """Eager has saved views of the weights, and the gain itself."""
+    model, gain = mlp(), torch.rand(64)
+
+    def assign():
+        for tensor in (*model.parameters(), gain):
+            tensor.data = tensor.data * 0.5
+
+    return steps(wrap(lambda x: (model(x) * gain).sin().sum()), model, assign)
+
+
+@story
+def each_of_two_calls_changes_a_buffer_through_data(wrap):
+    def assigns(x):
+        gain.data = gain.data * 1.5
+        return model(x) * gain
+
+    def overwrites(x):
+        gain.data.mul_(1.5)
+        return model(x) * gain
+
+    model, gain, runs = (
+        mlp(1).requires_grad_(False),
+        torch.rand(64),
+        map(wrap, (assigns, overwrites)),
+    )
+    return [backward(run(x := rand(2, 64)) + run(x.sin()), [x]) for run in runs]
+
+
 # Gradients
+
+
+@story
+def a_counter_that_only_a_custom_backward_reads(wrap):
+    class Reverse(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 1)
+        backward = staticmethod(lambda ctx, grad: grad * state.calls)
+
+    def function(x):
+        state.calls += 1
+        return Reverse.apply(x)
+
+    state, run = types.SimpleNamespace(calls=0), wrap(function)
+    return [backward(run(x := rand(2)), [x]) for _ in range(3)]
 
 
 @story
@@ -333,6 +386,19 @@ def a_custom_op_draws_before_a_branch(wrap):
 
     run = wrap(function)
     return [run(rand(4), torch.tensor(flag)) for flag in (True, False, True)]
+
+
+@story_on_cpu
+def a_handler_for_a_kernel_that_fails_on_its_data(wrap):
+    def function(x):
+        y = functional.dropout(x, 0.1)
+        try:
+            return torch.linalg.svdvals(y)
+        except torch.linalg.LinAlgError:
+            return y.nan_to_num().sum(0)
+
+    run = wrap(function)
+    return [run(rand(3, 3) * factor) for factor in (1, torch.nan, 1)]
 
 
 # Tools
@@ -379,13 +445,17 @@ def test_a_large_input_that_changes_unseen_raises(mode):
         loss.backward()
 
 
-def test_the_gradient_at_an_output_that_feeds_another_is_refused_by_a_trace():
+@pytest.mark.parametrize(
+    "ask", [torch.autograd.grad, lambda y, x: (y.backward(inputs=[x]), x.grad)]
+)
+def test_the_gradient_at_an_output_that_feeds_another_is_refused_by_a_trace(ask):
     def story(wrap):
-        hidden, loss = wrap(lambda x: (y := x.sin(), y.square().sum()))(rand(3))
-        return torch.autograd.grad(loss + hidden.sum(), hidden)
+        weight = rand(3)
+        hidden, loss = wrap(lambda x: (y := x.sin(), y @ weight))(rand(3))
+        return ask(loss + hidden.sum(), hidden)
 
     same_story(story, None, ["live"])
-    with pytest.raises(tracesplit.TraceSplitError, match='mode="live"'):
+    with pytest.raises(tracesplit.TraceSplitError, match="other outputs are computed"):
         story(tracesplit.compile)
 
 
@@ -508,3 +578,14 @@ def test_past_its_limits_a_call_runs_live(monkeypatch):
         assert_identical((run := tracesplit.compile(function))(x), function(x))
         assert tracesplit.last_split(run).mode == "live"
     assert tracesplit.split(lambda x: sum([x] * 30), (x,)).mode == "traced"
+
+
+def test_a_guard_is_worked_out_inside_an_exact_budget():
+    def function(x):
+        logits = head(x)
+        assert torch.isfinite(logits).all()
+        return logits.log_softmax(-1)[:, 0].sum()
+
+    head, x = nn.Linear(8, 1024), torch.randn(256, 8)
+    budget = tracesplit.split(function, (x,), budget="min").peak_bytes
+    assert step_peak(tracesplit.compile(function, budget=budget), x) <= budget

@@ -22,7 +22,9 @@ from tracesplit.errors import (
     Overlapping,
     RecordingFailed,
     TraceError,
+    TraceSplitError,
     as_original_error,
+    is_out_of_memory,
 )
 from tracesplit.ir.modes import Diverged
 from tracesplit.options import Options
@@ -134,13 +136,13 @@ class Cache:
                 try:
                     if visit is None:
                         chain = trace.chain_for(bound, self.granted)
-                        result = bridge.call(chain, bound)
+                        results = chain.step.forward(bound)
                     else:
                         assert isinstance(trace, SharedTrace) and self.sharer is not None
                         self.sharer.devices = trace.devices
-                        chain, result = trace.run(bound, visit)
-                except Unfit as cause:
-                    logger.info("sizes are no longer symbolic: %s", cause)
+                        chain, results = trace.forward_within(bound, visit)
+                except Unfit as reason:
+                    logger.info("sizes are no longer symbolic: %s", reason)
                     self.history.takes_sizes = False
                     self.traces = tuple(each for each in self.traces if each is not trace)
                     continue
@@ -149,6 +151,13 @@ class Cache:
                     continue
                 except Overlapping as error:
                     self.refuse(call, error)
+                except (RuntimeError, IndexError) as error:
+                    is_ours = isinstance(error, TraceSplitError) or is_out_of_memory(error)
+                    if is_ours or self.options.mode != "auto" or not trace.may_retry:
+                        raise
+                    cause = f"A kernel raised {error!r:.200}, and the program went on."
+                    raise _GoLive(cause, by_choice=True, is_certain=False) from None
+                result = bridge.attached(chain, bound, results)
                 if trace is not self.traces[0]:
                     self.put_first(trace)
                 trace.uses += 1

@@ -33,6 +33,8 @@ class CachedTrace(abc.ABC):
         self.wanted: Cotangents | None = None
         """The cotangents that the last backward brought, if they were not planned for."""
         self.has_unbounded_backward = False
+        self.may_retry = not any(op.modes.awaited for op in program.forward.forward)
+        """A second forward would make this rank's collectives differ from the others'."""
 
     @abc.abstractmethod
     def chain_for(self, bound: list[Any], granted: int) -> Chain:

@@ -13,7 +13,6 @@ from tracesplit.options import Options, format_bytes
 from tracesplit.planner import Ladder, Pick
 from tracesplit.planner.choice import remedy
 from tracesplit.planner.shared import Menu, Offer, Visit
-from tracesplit.runtime import bridge
 from tracesplit.runtime.chain import Chain
 from tracesplit.tracer import LOCK, Call, Cotangents
 
@@ -28,41 +27,32 @@ class SharedTrace(SizedTrace):
     def __init__(self, ladder: Ladder, call: Call, options: Options, warned: set[Any]) -> None:
         super().__init__(ladder, call, options, warned)
         self.devices = devices_of(self.program.forward.forward)
-        self.may_retry = not any(op.modes.awaited for op in self.program.forward.forward)
         self.menus: dict[Any, tuple[Menu, dict[Offer, Pick]]] = {}
         self.chains: dict[Any, Chain] = {}
 
     def known_chains(self) -> Iterable[Chain]:
         return list(self.chains.values())[-1:]
 
-    def run(self, bound: list[Any], visit: Visit) -> tuple[Chain, Any]:
+    def forward_within(self, bound: list[Any], visit: Visit) -> tuple[Chain, Any]:
         """Under "auto", a forward that runs out of memory is undone, for a smaller plan."""
-        arguments = self.program.convention.arguments
-        with LOCK, as_original_error():
-            if self.wanted is not None or self.has_unbounded_backward:
-                self.switch(bound, within(self.options, visit))
-            with _torch.no_torch_function():
-                rest = visit.expect([bound[each.position] for each in arguments.differentiable])
-            chain = self.chain_within(bound, visit, rest)
-        if visit.ledger.limit != "auto" or not self.may_retry:
-            return chain, bridge.call(chain, bound)
+        sources = self.program.convention.arguments.differentiable
+        with _torch.no_torch_function():
+            rest = visit.expect([bound[each.position] for each in sources])
         while True:
-            generators = [bound[at] for at, _ in arguments.generators if at is not None]
-            states = [generator.clone_state() for generator in generators]
+            with LOCK, as_original_error():
+                if self.wanted is not None or self.has_unbounded_backward:
+                    self.switch(bound, within(self.options, visit))
+                chain = self.chain_within(bound, visit, rest)
             try:
-                results = chain.step.forward(bound)
+                return chain, chain.step.forward(bound)
             except RuntimeError as error:
-                if not is_out_of_memory(error):
+                if not (
+                    is_out_of_memory(error) and visit.ledger.limit == "auto" and self.may_retry
+                ):
                     raise
                 visit.ran_out_of_memory()
                 if all(offer.peak > visit.room for offer in visit.menu.offers):
                     raise
-            else:
-                return chain, bridge.attached(chain, bound, results)
-            for generator, state in zip(generators, states, strict=True):
-                generator.set_state(state.get_state())
-            with LOCK:
-                chain = self.chain_within(bound, visit, rest)
 
     def chain_within(self, bound: list[Any], visit: Visit, rest: int | None) -> Chain:
         """It estimates, then measures, and only then searches."""

@@ -1,6 +1,7 @@
 """What autograd holds in place of saved tensors, and how their values come back."""
 
 import contextlib
+import weakref
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -26,12 +27,14 @@ from tracesplit.tracer import wrappers
 class Proxy:
     """A saved tensor whose storage the call has made. Its stamp has no data."""
 
-    __slots__ = ("cell", "layout", "offset", "position", "stamp", "store")
+    __slots__ = ("cell", "layout", "offset", "original", "position", "stamp", "store")
 
     def __init__(self, store: Store, cell: Cell, tensor: Tensor) -> None:
         self.store, self.cell, self.position = store, cell, len(store.log.entries)
         self.layout, self.offset = Layout.of(tensor), int(tensor.storage_offset())
         self.stamp = Stamp.of(tensor)
+        self.original = None if tensor.grad_fn else weakref.ref(tensor)
+        """Eager saves the object, whose `.data` may be assigned."""
         with _torch.no_dispatch():
             self.stamp.alias.data = self.stamp.alias.new_empty(0)
         store.stamps.setdefault(cell, self.stamp)
@@ -58,7 +61,8 @@ class Proxies:
                 cell = self.store.cell_of(tensor.untyped_storage())
                 if cell is None or not cell.size:
                     self.witnesses.protected.add(tensor.untyped_storage())
-                    return Stamp.of(tensor)
+                    is_leaf = tensor.grad_fn is None  # Any other would be in a cycle.
+                    return Stamp(tensor, _torch.version(tensor)) if is_leaf else Stamp.of(tensor)
                 return Proxy(self.store, self.recorder.filled(cell), tensor)
 
     def _pack_other(self, tensor: Tensor) -> Any:
@@ -94,6 +98,10 @@ class Proxies:
             if in_backward:
                 room.move_to(packed.position)
                 self.watcher.unpacked.append(cell)
+            original = packed.original() if packed.original else None
+            if original is not None and original.untyped_storage() is not store.storage_of(cell):
+                store.is_idle = was_idle
+                return original
             if (storage := store.storage_of(cell)) is None:
                 storage = self._rebuild(cell).untyped_storage()
             with _torch.no_dispatch():

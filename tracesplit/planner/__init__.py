@@ -9,7 +9,7 @@ from tracesplit.planner.climbing import Ladders
 from tracesplit.planner.confirming import Planner, confirmed
 from tracesplit.planner.ladder import Ladder, Pick, Rung
 from tracesplit.planner.resuming import BackwardPlanner, FinishedForward
-from tracesplit.planner.slices import chunked_to_fit
+from tracesplit.planner.slices import shrunk
 from tracesplit.planner.steps import StepPlanner
 
 __all__ = [
@@ -23,6 +23,6 @@ __all__ = [
     "Planner",
     "Rung",
     "StepPlanner",
-    "chunked_to_fit",
     "confirmed",
+    "shrunk",
 ]

@@ -6,19 +6,23 @@ from fractions import Fraction
 from tracesplit import costs, partitioner, rewrites
 from tracesplit.ir import Joint, Op, Value
 from tracesplit.ir.dataflow import producers
-from tracesplit.options import Limit
+from tracesplit.options import Options
+from tracesplit.reconstructor import reconstruct
+
+_SMALL = 32 * 1024
 
 
-def chunked_to_fit(
-    budget: Limit, ops: Sequence[Op], wanted: Collection[Value], reader: Op
+def shrunk(
+    options: Options, ops: Sequence[Op], wanted: Collection[Value], reader: Op
 ) -> Sequence[Op]:
-    """Ops that compute `wanted`, in the largest chunks that fit.
+    """Ops that compute `wanted`, with chunks or reruns if they need those to fit.
 
     A float must come out as it will in the planned step, which may have no chunks. So it is
     computed whole, unless that is sure to pass the budget.
     """
     is_float = any(value.layout.dtype.is_floating_point for value in reader.reads)
-    if not ops or budget is None or (is_float and not isinstance(budget, int)):
+    budget = options.budget
+    if budget is None or all(value.nbytes < _SMALL for op in ops for value in op.defines):
         return ops
     made = producers(ops)
     inputs = dict.fromkeys(value for op in ops for value in op.reads if value not in made)
@@ -29,9 +33,15 @@ def chunked_to_fit(
     limit = budget if isinstance(budget, int) else 0
     if _peak(whole) <= limit:
         return ops
-    versions = [whole, *rewrites.chunked(whole, ())]
-    versions = [each for each in versions if each.outputs == outputs]
-    return min(versions, key=lambda each: max(_peak(each), limit // 2)).forward
+    may_chunk = not options.exact and (isinstance(options.budget, int) or not is_float)
+    versions = [whole, *(rewrites.chunked(whole, ()) if may_chunk else ())]
+    versions = [rewrites.tighten(each) for each in versions if each.outputs == outputs]
+    best = min(versions, key=lambda each: max(_peak(each), limit // 2))
+    if _peak(best) <= limit or any(op.generator is not None for op in ops):
+        return best.forward
+    priced = costs.price(best, {})
+    plan = partitioner.best_plan(priced.problem, limit) or partitioner.eager_plan(priced.problem)
+    return reconstruct(priced, plan.schedule, {}).forward.ops
 
 
 def _peak(joint: Joint) -> int:

@@ -22,10 +22,6 @@ from tracesplit.runtime.witnesses import Replay
 from tracesplit.tracer.late_reads import noted
 
 
-def call(chain: Chain, bound: list[Any]) -> Any:
-    return attached(chain, bound, chain.step.forward(bound))
-
-
 def attached(chain: Chain, bound: list[Any], results: Any) -> Any:
     """What a call returns, from the results of `Step.forward`."""
     step, (outputs, saved, reserve, rng) = chain.step, results
@@ -55,6 +51,8 @@ def _attach(
         sources = [*map(bound.__getitem__, chain.sources)]
         if chain.watched:
             rng.watch(saved, chain.watched)
+        if _torch.saved_tensor_hooks() is None:
+            rng.note_memory(saved, chain.rebindable)
         pending = Pending(chain, sources, reserve, rng)
         _make_nodes(pending, sources, outputs, saved)
         if chain.feeds:

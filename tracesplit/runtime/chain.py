@@ -61,6 +61,18 @@ class Chain:
             if value in step.labels and (proxy in rerun_from or value not in step.joint.protected)
         ]
         """The saved inputs that backward reads as forward did, where eager's does not."""
+        self.rebindable = [
+            (
+                i,
+                value.name,
+                step.labels[value],
+                value in convention.viewed,
+                value in convention.operands,
+            )
+            for i, value in enumerate(passes.saved)
+            if value in step.labels
+        ]
+        """All saved inputs. An assignment to `.data` can give them other memory."""
         self.feeds: dict[int, list[int]] = {}
         for first, later in convention.lineage.feeds:
             self.feeds.setdefault(convention.returns.differentiable[first], []).append(later)

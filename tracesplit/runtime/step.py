@@ -13,7 +13,7 @@ from torch import Tensor
 from tracesplit import _torch
 from tracesplit.errors import Overlapping
 from tracesplit.ir import Layout, Trace, Value, View, primitives
-from tracesplit.ir.modes import Diverged, default_dtype
+from tracesplit.ir.modes import default_dtype
 from tracesplit.ir.resizing import Resizer
 from tracesplit.kernels.devices import devices_of
 from tracesplit.planner.choice import Choice
@@ -139,7 +139,7 @@ class Step:
     def forward(self, bound: list[Any]) -> tuple[list[Tensor], list[Tensor], list[Tensor], Replay]:
         """The outputs, the saved tensors, the reserve and the draws.
 
-        Raises `Diverged`, with nothing changed, if the data takes another branch than the trace.
+        Raises `Diverged` if the data takes another branch than the trace. An error changes nothing.
         """
         convention = self.convention
         inputs = [*map(bound.__getitem__, self.positions)]
@@ -153,11 +153,11 @@ class Step:
             convention.settings,
         )
         # A custom op may draw numbers of which `rng` knows nothing.
-        states = [each.clone_state() for each in rng.generators] if convention.branches else ()
+        states = [each.clone_state() for each in rng.generators]
         try:
             forward = self.function(self.passes.forward)
             roots, saved, reserve = plainly(self.dtype, forward, inputs, rng)
-        except Diverged:
+        except Exception:
             for generator, state in zip(rng.generators, states, strict=True):
                 generator.set_state(state.get_state())
             raise

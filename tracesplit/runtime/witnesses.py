@@ -5,6 +5,7 @@ statistics of a BatchNorm do in a later call. So small inputs that reruns read a
 host. Large ones that eager would not have saved get a checksum.
 """
 
+import itertools
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -13,9 +14,10 @@ import torch
 from torch import Tensor
 
 from tracesplit import _torch
-from tracesplit.errors import changed_input
-from tracesplit.ir import Trace, Value
+from tracesplit.errors import TraceSplitError, changed_input
+from tracesplit.ir import Layout, Trace, Value
 from tracesplit.ir.randomness import Draws
+from tracesplit.ir.sizes import Size
 from tracesplit.kernels.checksums import SMALL, Witness
 from tracesplit.reconstructor import Passes
 
@@ -26,13 +28,14 @@ _SWITCHED = (
 
 
 class Replay(Draws):
-    __slots__ = ("settings", "witnesses")
+    __slots__ = ("memory", "settings", "witnesses")
 
     def __init__(self, generators: Sequence[torch.Generator], settings: tuple[Any, ...]) -> None:
         super().__init__(generators)
         self.settings = settings
         self.witnesses: dict[str, tuple[Witness, str, bool]] = {}
         """By the name of a value: with its label, and whether eager would have saved it."""
+        self.memory: dict[str, tuple[Any, ...]] = {}
 
     def watch(self, saved: list[Tensor], watched: Sequence[tuple[int, str, str, bool]]) -> None:
         """Autograd must not check the version of what eager would not save, so it gets an alias."""
@@ -43,9 +46,39 @@ class Replay(Draws):
             if not is_protected or tensor.nbytes <= SMALL:
                 self.witnesses[name] = Witness(tensor), label, is_protected
 
+    def note_memory(self, saved: list[Tensor], inputs: Sequence[tuple[Any, ...]]) -> None:
+        for index, name, *facts in inputs:
+            if (tensor := saved[index]).grad_fn is None:
+                self.memory[name] = tensor.untyped_storage(), tensor.storage_offset(), *facts
+
+    def undo_assignments(self, passes: Passes, saved: list[Tensor]) -> dict[Value, Tensor]:
+        """After `x.data = y`, eager's backward reads y where it saved x, and the old memory where
+        it saved a view. Gives that memory for the inputs of which only reruns must read it."""
+        old = {}
+        for index, value in enumerate(passes.saved):
+            noted, tensor = self.memory.get(value.name), saved[index]
+            if noted is None or tensor.untyped_storage() is noted[0]:
+                continue
+            storage, offset, label, is_viewed, is_operand = noted
+            layout = Layout.of(tensor)
+            is_alike = layout.dtype is value.layout.dtype and _strides_fit(layout, value.layout)
+            if (is_viewed and is_operand) or not is_alike or storage.nbytes() < layout.span:
+                raise TraceSplitError(
+                    f"{label}.data was assigned between forward and backward, and a trace cannot "
+                    'tell what eager would read. Assign it after backward, or pass mode="live".'
+                )
+            before = tensor.new_empty(0).set_(storage, offset, layout.shape, layout.stride)
+            if is_viewed:
+                saved[index] = before
+            else:
+                old[passes.backward.parameters["saved"][index]] = before
+        if not _torch.keeps_graph():
+            self.memory = {}
+        return old
+
     def backward_of(self, passes: Passes, saved: list[Tensor]) -> Trace:
         """The trace to run on `saved`, which may get old copies of inputs."""
-        old: dict[Value, Tensor] = {}
+        old = self.undo_assignments(passes, saved) if self.memory else {}
         for index, value in enumerate(passes.saved if self.witnesses else ()):
             witness, label, is_protected = self.witnesses.get(value.name, _UNWATCHED)
             if witness is None or not witness.sees_change(saved[index]):
@@ -67,6 +100,12 @@ class Replay(Draws):
 
 
 _UNWATCHED = None, "", True
+
+
+def _strides_fit(real: Layout, traced: Layout) -> bool:
+    """A formula is taken on trust."""
+    pairs = itertools.zip_longest((*real.shape, *real.stride), (*traced.shape, *traced.stride))
+    return all(isinstance(wanted, Size) or given == wanted for given, wanted in pairs)
 
 
 def unversioned(tensor: Tensor) -> Tensor:

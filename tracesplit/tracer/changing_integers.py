@@ -50,6 +50,7 @@ class Integers:
         if part.thing is args or part.thing is kwargs:
             (self.args if part.thing is args else self.kwargs)[edge.key] = integer
         elif (contents := effects.read(part.kind, part.thing)).get(edge.key) is edge.thing:
+            self.snapshot.stored.add(edge.key)
             effects.restore(part.kind, part.thing, contents | {edge.key: integer})
         else:
             self.symbols.pin(size)

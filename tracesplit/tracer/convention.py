@@ -103,6 +103,9 @@ class Convention:
     late_reads: tuple[Place, ...]
     settings: tuple[Any, ...]
     """The kernel switches around forward."""
+    viewed: frozenset[Value]
+    operands: frozenset[Value]
+    """The inputs that forward takes views of, and those that it hands to kernels as they are."""
 
     def bind(self, call: tuple[Any, ...]) -> list[Any]:
         """The objects of a call that has just been traced."""

@@ -41,6 +41,8 @@ class Input:
     version: int = 0
     offset_matters: bool = False
     is_literal: bool = False
+    is_viewed: bool = False
+    is_operand: bool = False
 
     @property
     def is_plain(self) -> bool:

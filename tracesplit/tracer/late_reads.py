@@ -34,7 +34,8 @@ class Noted(NamedTuple):
         keys = {**now, **self.contents} if self.place.kind is Kind.ITEMS else paths
         for key in keys:
             a, b = (each.get(key, objects.MISSING) for each in (now, self.contents))
-            if a is not b and (not objects.is_value(b) or objects.differs(a, b)):
+            is_copy = objects.is_value(b) or objects.is_numpy(b, "ndarray")
+            if a is not b and (not is_copy or objects.differs(a, b)):
                 raise TraceSplitError(
                     f"{paths.get(key) or next(iter(paths.values()))} changed after forward, and a "
                     "custom backward reads it. The trace has its earlier value. Set it before the "
@@ -44,7 +45,11 @@ class Noted(NamedTuple):
 
 def noted(place: Place, bound: list[Any]) -> Noted:
     thing = bound[place.position]
-    return Noted(place, thing, effects.read(place.kind, thing))
+    items = effects.read(place.kind, thing).items()
+    wanted = (pair for pair in items if place.kind is Kind.ITEMS or pair[0] in place.paths)
+    return Noted(
+        place, thing, {k: v.copy() if objects.is_numpy(v, "ndarray") else v for k, v in wanted}
+    )
 
 
 class LateReads:
@@ -76,6 +81,7 @@ class LateReads:
         for part in (part for part in snapshot.nodes if part.kind is Kind.CELLS):
             read += edges[part] if id(part.thing.__code__) in self.codes else ()
         things, seen, whole = [*self.roots, *(edge.thing for edge in read)], {}, []
+        absent: list[Node] = []
         while things:
             if id(thing := things.pop()) in seen:
                 continue
@@ -83,6 +89,7 @@ class LateReads:
             parts = self._parts(thing)
             if not parts and not objects.is_value(thing) and not objects.is_opaque(thing):
                 things += _held_by(thing, self.names)  # Such as `ctx`, which forward has made.
+            absent += [part for part in parts if part.kind is Kind.ATTRIBUTES]
             whole += [part for part in parts if part.kind is Kind.ITEMS]
             for edge in (edge for part in parts for edge in edges[part]):
                 if edge.part.kind is Kind.ITEMS or edge.key in self.names:
@@ -91,6 +98,9 @@ class LateReads:
         paths: dict[Node, dict[Any, str]] = {part: {None: part.path} for part in whole}
         for edge in read:
             paths.setdefault(edge.part, {})[edge.key] = edge.path
+        for part in absent:
+            for name in self.names - part.before.keys() - snapshot.stored:
+                paths.setdefault(part, {})[name] = f"{part.path}.{name}"
         return tuple(Place(part.kind, exports.of(part), keys) for part, keys in paths.items())
 
     def _parts(self, thing: Any) -> list[Node]:

@@ -20,7 +20,7 @@ from tracesplit.tracer.state.code import Owner, owner_of
 from tracesplit.tracer.state.snapshot import READERS, Edge, Kind, Node, Snapshot
 
 _CLOCKS = frozenset(
-    {"now", "utcnow", "today", "localtime", "gmtime"}
+    {"now", "utcnow", "today", "localtime", "gmtime", "ctime", "asctime", "strftime"}
     | {
         clock + unit
         for clock in ("time", "perf_counter", "monotonic", "process_time", "thread_time")
@@ -29,12 +29,12 @@ _CLOCKS = frozenset(
 )
 _STATE_METHODS = {"get_state", "set_state", "seed", "set_offset", "clone_state", "initial_seed"}
 _DRAWS = frozenset({"random", "getrandbits", "urandom"})
-_FILE_READS = frozenset({"read", "readline", "readlines", "stat", "listdir", "scandir"})
+_FILE_READS = frozenset({"read", "readline", "readlines", "stat", "listdir", "scandir", "fromfile"})
 BUILTINS = _CLOCKS | _STATE_METHODS | _DRAWS | _FILE_READS | {"manual_seed", "data_ptr"}
 
 _ON_BEHALF = frozenset(
     {"random", "secrets", "json", "pathlib", "genericpath", "os", "glob", "configparser"}
-    | {"importlib"}
+    | {"importlib", "uuid", "torch.serialization"}
 )
 """Modules that draw or read for their caller. Others do so for temporary names and the like."""
 _MESSAGING = (
@@ -45,6 +45,7 @@ _MESSAGING = (
     ),
 )
 _THREAD_METHODS = frozenset({"start", "set", "clear", "wait", "notify", "notify_all", "join"})
+_FILE_MODULES = ("posix", "nt", "numpy._core._multiarray_umath")
 _INERT = frozenset(
     {"builtins", "types", "typing", "operator", "functools", "re", "_abc", "_struct", "_io"}
     | {"_thread", "_random", "_contextvars"}
@@ -161,7 +162,7 @@ def _is_clock(subject: Any) -> bool:
 
 
 def _is_file(subject: Any) -> bool:
-    return isinstance(subject, io.IOBase) or getattr(subject, "__name__", "") in ("posix", "nt")
+    return isinstance(subject, io.IOBase) or getattr(subject, "__name__", "") in _FILE_MODULES
 
 
 def _is_sealed(thing: Any) -> bool:

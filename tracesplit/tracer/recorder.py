@@ -195,6 +195,8 @@ class Recorder:
 
     def views(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         base = args[0]
+        if not self.origins.in_backward and (each := self.inputs.by_twin.get(id(base))):
+            each.is_viewed = True
         if not self.symbols.is_open:
             with _torch.no_dispatch():
                 base = settled(base) if self.symbols.values else base
@@ -269,6 +271,11 @@ class Recorder:
             return self.fill(outcome.results.layout, fill, name)
 
         operands: list[Tensor] = leaves((args, tuple(kwargs.values())), Tensor)
+        for each in (
+            () if self.origins.in_backward else map(self.inputs.by_twin.get, map(id, operands))
+        ):
+            if each is not None:
+                each.is_operand = True
         written: list[Tensor] = leaves(op_table.written(op, args, kwargs), Tensor)
         writes: tuple[tuple[Value, Value], ...] = ()
         if name in op_table.GROWS_ITS_STATE and not all(t.numel() for t in written):

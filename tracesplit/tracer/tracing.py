@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from tracesplit.errors import (
     TraceSplitError,
     as_original_error,
 )
-from tracesplit.ir import Joint, primitives
+from tracesplit.ir import Joint, Op, primitives
 from tracesplit.ir.interpreter import needed_for, plain_kernels
 from tracesplit.ir.modes import set_switches
 from tracesplit.tracer import fields, questions, wrappers
@@ -106,7 +106,7 @@ class _Tracing:
         self.recorder = Recorder(Inputs(snapshot, device, symbols), origins, brief)
         self.recorder.integers = self.integers = Integers(snapshot, symbols)
         self.observer = Observer(snapshot, self.recorder)
-        self.exports = guards.Exports()
+        self.exports, self.may_go_live = guards.Exports(), brief.may_go_live
 
     def run(self, call: Call, outputs: Collection[str] | None) -> Program:
         switches = _torch.numeric_switches(False)
@@ -195,6 +195,9 @@ class _Tracing:
                     f"A backward changes {path}, which a trace cannot repeat. "
                     "Change it in forward, or in a hook on a parameter"
                 )
+            self.counters &= self.observer.follower.counters()
+            if self.may_go_live:
+                _check_quiet_changes(self.recorder, self.autograd.backward(self.lineage.usual).ops)
             self.late_reads = late.places(self.exports)
             self.observer.on_call = None
 
@@ -228,6 +231,8 @@ class _Tracing:
             recorder.default_dtype,
             self.late_reads,
             _torch.settings(),
+            frozenset(value for each in inputs if each.is_viewed for value in each.values),
+            frozenset(value for each in inputs if each.is_operand for value in each.values),
         )
         forward = self.forward_trace(arguments, [each for each in inputs if each.is_literal])
         recorder.inputs.close()
@@ -301,6 +306,19 @@ def _check_borrowed(recorder: Recorder) -> None:
             raise TraceError(
                 "The program changes memory that a NumPy array and a tensor share. Clone the "
                 f"tensor first. (at {copy.origin.source})"
+            )
+
+
+def _check_quiet_changes(recorder: Recorder, backward: Iterable[Op]) -> None:
+    """After a second call, eager's backward would read that call's change, and a trace its own."""
+    read = {value for op in backward if "_norm" not in op.name for value in op.reads}
+    for each in (each for each in recorder.inputs.by_real.values() if each.is_plain):
+        now = recorder.slot(each.twin).value
+        is_quiet = _torch.version(each.twin) == each.version
+        if now in read and now not in each.values and is_quiet and not each.is_literal:
+            raise TraceError(
+                f"The program changes {each.node.path} through .data, and its backward reads it. "
+                "Use a clone of it."
             )
 
 

@@ -33,7 +33,7 @@ class Follower:
         """Places that the program only adds constants to, so their values do not matter."""
         return {
             (part, name)
-            for name in self.counted - self.read
+            for name in self.counted - self.read - self.snapshot.fetched
             for part in self.snapshot.nodes
             if part.kind is not Kind.ITEMS and not part.is_open
             if name in part.followed and type(part.before[name]) is int

@@ -52,6 +52,9 @@ class Exports:
     def has(self, node: Node) -> bool:
         return f"n{node.index}" in self.positions
 
+    def has_counter(self, part: Node, key: Any) -> bool:
+        return part.kind is not Kind.ITEMS and _counter_name(part, key) in self.positions
+
     def counter(self, part: Node, key: str) -> int:
         return self.positions.setdefault(_counter_name(part, key), len(self.positions))
 
@@ -273,6 +276,10 @@ class _GuardWriter:
             self.fail_if(f"type({name} := {fetched}) is not int", f"{path} is of another type")
         elif node is None:
             expected = self.constant(thing)
+            if type(thing) is int and self.exports.has_counter(edge.part, edge.key):
+                fetched = (
+                    f"({_counter_name(edge.part, edge.key)} := {fetched})"  # Backward reads it.
+                )
             if thing is None or type(thing) is bool or objects.is_opaque(thing):
                 self.fail_if(f"{fetched} is not {expected}", f"{path} changed")
             else:

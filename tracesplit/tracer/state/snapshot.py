@@ -133,6 +133,8 @@ class Snapshot:
         self.steps: list[Node | Edge] = []
         """Every node without a parent, part and edge, each after what it is reached through."""
         self.names: set[str] = {*_torch.MODULE_STATE, "forward", "__call__", "__wrapped__"}
+        self.fetched: set[str] = set()
+        """Names that some object reads when it is called, with no code of its own."""
         self.stored: set[str] = set()
         """Those of the names that the code may assign."""
         self.modules: list[types.ModuleType] = []
@@ -300,9 +302,11 @@ class Snapshot:
         if isinstance(thing, torch.nn.Module):
             node.depth = 0
         if isinstance(thing, operator.attrgetter):
-            self.mention(name for text in thing.__reduce__()[1] for name in text.split("."))
+            self.fetched.update(name for text in thing.__reduce__()[1] for name in text.split("."))
+            self.mention(self.fetched)
         elif type(thing) is functools.partial and thing.func in (getattr, hasattr):
-            self.mention(name for name in thing.args if type(name) is str)
+            self.fetched.update(name for name in thing.args if type(name) is str)
+            self.mention(self.fetched)
         attributes = objects.attributes(thing)
         if attributes is not None and not getattr(type(thing), "_hides_attributes", False):
             self._node(Kind.ATTRIBUTES, attributes, path, node)
