@@ -1,5 +1,6 @@
 """Peak, time and gradient agreement of several runners on one workload, measured in turn."""
 
+import operator
 import statistics
 import time
 from collections.abc import Callable
@@ -95,6 +96,7 @@ class Comparison:
                 "peak": row.peak / eager.peak,
                 "seconds": statistics.median(row.times),
                 "time": statistics.median(row.times) / statistics.median(eager.times),
+                "spread": [f(map(operator.truediv, row.times, eager.times)) for f in (min, max)],
                 "first_call_seconds": row.first_call,
                 "gradient_error": row.error,
                 "budget": row.budget,

@@ -42,6 +42,14 @@ def live(comparison: Comparison, budgets: list[float]) -> None:
         comparison.add_tracesplit(name, budget, mode="live")
 
 
+def floors(comparison: Comparison, budgets: list[float]) -> None:
+    """Programs on which `checkpoint` saves little."""
+    _checkpoint(comparison, "checkpoint", comparison.workload.loss)
+    comparison.add_tracesplit("half", comparison.rows[0].peak // 2)
+    comparison.add_tracesplit("min", "min")
+    comparison.add_tracesplit("min, exact=False", "min", exact=False)
+
+
 def chunking(comparison: Comparison, budgets: list[float]) -> None:
     workload = comparison.workload
     checkpoint = _checkpoint(comparison, "checkpoint", workload.loss)
@@ -82,4 +90,4 @@ def _empty_cache():
     return mock.patch.dict("os.environ", TORCHINDUCTOR_CACHE_DIR=tempfile.mkdtemp())
 
 
-SUITES = {suite.__name__: suite for suite in (exact, live, chunking, inductor)}
+SUITES = {suite.__name__: suite for suite in (exact, live, floors, chunking, inductor)}

@@ -7,6 +7,7 @@ import transformers as hf
 from torch import nn
 
 from benchmarks.compare import Workload
+from examples import inner_gradients
 
 
 def _tokens(vocabulary: int, *shape: int) -> dict[str, Any]:
@@ -164,6 +165,38 @@ def eager_experts(small: bool) -> Workload:
     return Workload(hf.MixtralForCausalLM(config), batch, ("MixtralDecoderLayer",))
 
 
+def basic_unet(small: bool) -> Workload:
+    from monai.networks.nets import BasicUNet
+
+    side, features = (32, (4, 4, 8, 8, 8, 4)) if small else (64, (32, 32, 64, 128, 256, 32))
+    labels = torch.randint(2, (3, side, side, side))
+
+    def objective(logits: torch.Tensor) -> torch.Tensor:
+        return nn.functional.cross_entropy(logits, labels.to(logits.device))
+
+    batch = {"x": torch.randn(3, 1, side, side, side)}
+    return Workload(BasicUNet(features=features), batch, ("TwoConv",), objective)
+
+
+def pinn(small: bool) -> Workload:
+    points = torch.rand(256 if small else 16384, 2, requires_grad=True)
+    return Workload(
+        inner_gradients.Burgers(width=128, depth=8), {"points": points}, ("Block",), _itself
+    )
+
+
+def gradient_penalty(small: bool) -> Workload:
+    points = torch.randn(256 if small else 16384, 32, requires_grad=True)
+    return Workload(
+        inner_gradients.Penalty(width=256, depth=8), {"points": points}, ("Block",), _itself
+    )
+
+
+def _itself(loss: torch.Tensor) -> torch.Tensor:
+    return loss
+
+
+FLOORS = {each.__name__: each for each in (basic_unet, pinn, gradient_penalty)}
 UNTRACEABLE = {each.__name__: each for each in (wav2vec2, gat, eager_experts)}
 WIDE_HEADS = {each.__name__: each for each in (distilgpt2_8x512, llama_lora)}
 WORKLOADS = {
@@ -173,7 +206,7 @@ WORKLOADS = {
 
 def build(name: str, small: bool = False, device: torch.device | str = "cpu") -> Workload:
     torch.manual_seed(0)
-    workload = (WORKLOADS | WIDE_HEADS | UNTRACEABLE)[name](small)
+    workload = (WORKLOADS | WIDE_HEADS | UNTRACEABLE | FLOORS)[name](small)
     workload.model.to(device).train()
     workload.batch = {key: tensor.to(device) for key, tensor in workload.batch.items()}
     return workload

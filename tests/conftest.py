@@ -90,6 +90,7 @@ REWRITES = {
     rewrites: (
         *("with_stable_ties", "with_reserve", "without_dead_ops", "simplify", "reordered"),
         *("with_reuse", "with_forms", "with_held_choices", "as_eager_sums", "chunked"),
+        "with_split_gradients",
     ),
     chunking: ("prepared", "in_one_sweep", "in_each_pass"),
 }

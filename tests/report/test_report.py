@@ -131,3 +131,31 @@ def test_progress_shows_only_for_slow_planning_in_a_terminal(
     tracesplit.split(function, (rand(3),))
     written = stream.getvalue()
     assert ("tracing" in written and "planned in" in written) if is_shown else not written
+
+
+def test_it_names_the_options_that_lower_the_floor_and_they_do():
+    head = torch.nn.Linear(16, 2048)
+
+    def function(x, labels, model=head):
+        logits = model(x)
+        return {"loss": torch.nn.functional.cross_entropy(logits, labels), "logits": logits}
+
+    args = torch.randn(512, 16), torch.randint(2048, (512,))
+    report = tracesplit.split(function, args, budget="min").report()
+    last = report.to_dict()["lower_floors"][-1]
+    assert last["options"] == {"exact": False, "outputs": ["loss"]}
+    real = tracesplit.split(function, args, budget="min", **last["options"]).peak_bytes
+    assert 0.5 * real < last["peak_bytes"] < 2 * real
+    for form in (str(report), report.html()):
+        assert "With exact=False and outputs=" in form and "below the smallest peak" in form
+    assert "__defaults__" not in str(report) and " in Linear" in str(report)
+    assert " 4 B  float32[] from" not in str(report)
+
+
+def test_it_prices_the_next_tenth_of_memory():
+    layers = (torch.nn.TransformerEncoderLayer(32, 2, 64, dropout=0.0) for _ in range(8))
+    model, x = torch.nn.Sequential(*layers), torch.randn(64, 8, 32)
+    report = tracesplit.split(model, (x,), budget="35%").report()
+    now = report.to_dict()
+    less = tracesplit.split(model, (x,), budget=int(0.9 * now["peak_bytes"])).report().to_dict()
+    assert f"would cost {less['relative_time'] / now['relative_time'] - 1:.0%}" in str(report)

@@ -190,3 +190,16 @@ def test_models_compiled_as_modules_return_logits_inside_the_budget(name):
     fast, outputs = tracesplit.compile(workload.model, budget=budget), []
     assert step_peak(lambda: (outputs.append(fast(**workload.batch)), outputs[0])[1]) <= budget
     assert outputs[0].logits.requires_grad
+
+
+@pytest.mark.parametrize("name", ["pinn", "gradient_penalty"])
+def test_gradients_inside_the_loss_fit_in_half_of_eagers_peak(name):
+    def story(wrap):
+        workload = workloads.build(name, small=True)
+        points = torch.rand(2048, workload.batch["points"].shape[1], requires_grad=True)
+        peaks.append(step_peak(wrap(workload.model), points))
+        return [p.grad for p in workload.model.parameters()]
+
+    peaks = []
+    same_story(story, "50%", ["traced"])
+    assert peaks[1] <= peaks[0] / 2

@@ -6,12 +6,11 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 
 import tracesplit
+from benchmarks.memory import peak_of
 from examples import tiny, with_accelerate, with_lightning, with_trainer
 from tests.oracles import assert_identical
 
-pytestmark = pytest.mark.slow
-
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore", "error:.*runs live")]
 
 WRAPS = (lambda model: model, with_trainer.COMPILE)
 
@@ -23,6 +22,15 @@ def fresh_accelerate(monkeypatch):
     AcceleratorState._reset_state(reset_partial_state=True)
 
 
+def assert_bounded(model, plain):
+    """In a step of its own, by the allocator, after the framework has had its way with the model."""
+    batch, peaks = tiny.collate(tiny.texts(8)), []
+    for each in (plain, model):
+        each.train().zero_grad()
+        peaks.append(peak_of(lambda each=each: each(**batch).loss.backward()))
+    assert tracesplit.last_split(model).mode == "traced" and peaks[1] <= 0.7 * peaks[0]
+
+
 def history(trainer):
     names = ("loss", "eval_loss", "grad_norm")
     return [[entry.get(name) for name in names] for entry in trainer.state.log_history]
@@ -30,10 +38,11 @@ def history(trainer):
 
 @pytest.mark.parametrize("arguments", [{"bf16": True}, {"gradient_checkpointing": True}], ids=str)
 def test_trainer_with_lora(tmp_path, arguments):
-    seen = []
+    seen, models = [], []
     for number, wrap in enumerate(WRAPS):
         trainer = with_trainer.trainer(tmp_path / str(number), wrap, **arguments)
         trainer.train()
+        models.append(trainer.model)
         prompt = {"input_ids": torch.tensor([[5, 6, 7]]), "max_new_tokens": 8, "do_sample": False}
         trainer.model.save_pretrained(tmp_path / "final")
         stored = (tmp_path / "final" / "adapter_model.safetensors").read_bytes()
@@ -42,6 +51,9 @@ def test_trainer_with_lora(tmp_path, arguments):
     assert_identical(seen[1], seen[0])
     split = tracesplit.last_split(trainer.model)
     assert split.peak_bytes <= 0.6 * split.eager_peak_bytes
+
+    if "bf16" in arguments:  # The other reference has checkpoints.
+        assert_bounded(trainer.model, models[0])
 
     resumed = with_trainer.trainer(tmp_path / "resumed", **arguments)
     resumed.train(resume_from_checkpoint=str(tmp_path / "1" / "checkpoint-5"))
@@ -56,10 +68,11 @@ def test_save_pretrained_writes_a_model_that_loads_without_tracesplit(tmp_path):
 
 
 def test_accelerate():
-    plain = with_accelerate.train(tiny.llama())
+    plain = with_accelerate.train(reference := tiny.llama())
     model = with_trainer.COMPILE(tiny.llama())
     assert with_accelerate.train(model) == plain and len(plain) == 20
     assert "bfloat16" in str(tracesplit.last_split(model).forward_trace)
+    assert_bounded(model, reference)
 
 
 def test_a_model_stays_compiled_when_accelerate_unwraps_it():
@@ -67,6 +80,7 @@ def test_a_model_stays_compiled_when_accelerate_unwraps_it():
     model = accelerator.prepare(with_trainer.COMPILE(tiny.llama()))
     model = accelerator.unwrap_model(model, keep_fp32_wrapper=False)
     assert "Split" in model(**tiny.collate(tiny.texts(4))).loss.grad_fn.name()
+    assert_bounded(model, tiny.llama())
 
 
 @pytest.mark.parametrize("compiles_task", [False, True])
@@ -87,3 +101,5 @@ def test_lightning(tmp_path, traces, compiles_task):
     assert (len(first.losses), len(resumed.losses)) == (20, 10)
     assert_identical(seen[1], seen[0])
     assert 2 <= len(traces()) <= 8  # One for each shape of batch.
+    if not compiles_task:
+        assert_bounded(first.model, tiny.llama())

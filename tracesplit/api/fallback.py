@@ -54,7 +54,7 @@ class LiveOutlook:
             return False
         if budget is None or budget == "min":
             is_free = budget is None and options.shared is None
-            return is_free or len(choice.versions) == 1 or _is_whole(choice)
+            return is_free or (options.shared is not None and options.exact) or _is_whole(choice)
         eager = choice.eager.plan.peak
         if isinstance(budget, Fraction):
             return budget >= 1 or self.floor * _MARGIN <= budget * eager

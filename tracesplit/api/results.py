@@ -95,7 +95,8 @@ class Split:
         """Where the memory goes, as text, as a page or as data."""
         with progress.shown() as shown:
             shown.stage = "searching the other plans"
-            return Report(facts_of(self._choice, self._step.passes, self.saved_values))
+            scalars = self._step.convention.returns.scalar_fields
+            return Report(facts_of(self._choice, self._step.passes, self.saved_values, scalars))
 
     def _relative_time(self) -> float:
         return self._choice.relative_time(self._choice.chosen.plan)

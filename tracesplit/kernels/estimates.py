@@ -46,7 +46,11 @@ def _convolution(op: Op) -> float:
 
 
 def _convolution_backward(op: Op) -> float:
-    return 4 * op.args[0].layout.numel * math.prod(op.args[2].layout.shape[1:])
+    return sum(op.args[-1][:2]) * _one_gradient(op, 2)
+
+
+def _one_gradient(op: Op, weight: int) -> float:
+    return 2 * op.args[0].layout.numel * math.prod(op.args[weight].layout.shape[1:])
 
 
 def _attention(op: Op) -> float:
@@ -58,7 +62,9 @@ def _attention(op: Op) -> float:
 _FLOPS: dict[str, Callable[[Op], float]] = {
     **dict.fromkeys(("mm", "bmm", "_grouped_mm"), _matmul(0)),
     **dict.fromkeys(("addmm", "baddbmm", "addmm_", "baddbmm_"), _matmul(1)),
-    "convolution": _convolution,
+    **dict.fromkeys(("convolution", "in_tiles"), _convolution),
+    "input_gradient_in_tiles": lambda op: _one_gradient(op, 1),
+    "weight_gradient_in_tiles": lambda op: _one_gradient(op, 2),
     "convolution_backward": _convolution_backward,
 }
 BLAS_WORDS = ("mm", "mv", "dot", "linalg", "convolution", "attention")
@@ -97,7 +103,7 @@ def estimate(op: Op) -> Cost:
     target: Any = op.target
     device = devices_of([op])[0]
     is_kernel = isinstance(target, _torch.OpOverload)
-    name = target.overloadpacket.__name__ if is_kernel else ""
+    name = target.overloadpacket.__name__ if is_kernel else op.name
     read = sum(min(v.layout.span, v.layout.numel * v.layout.dtype.itemsize) for v in op.operands)
     made = sum(value.nbytes for value in op.defines)
     speed = _speed(device)
@@ -115,6 +121,8 @@ def estimate(op: Op) -> Cost:
     dense = [(view.layout.numel * view.layout.dtype.itemsize, view.layout) for view in op.operands]
     if is_pointwise(op):
         workspace = widened_bytes(op)
+    elif name.endswith("in_tiles"):
+        workspace = (read + made) // 2
     elif name in _NO_WORKSPACE or (flops and "convolution" not in name):
         workspace = widened_bytes(op) + sum(n for n, layout in dense if not layout.is_dense)
     elif is_kernel:  # Also a collective, which is never measured: gloo copies its input or result.
@@ -163,7 +171,7 @@ def is_steady(op: Op) -> bool:
     if name.endswith(("mm", "sum", "mean")):
         return is_wide and (name.endswith("mm") or not is_accelerator(devices_of([op])[0]))
     is_plain = is_pointwise(op) or name in _NO_WORKSPACE or f"{name}_" in _NO_WORKSPACE
-    is_own = not isinstance(op.target, _torch.OpOverload)
+    is_own = not isinstance(op.target, _torch.OpOverload) and not name.endswith("in_tiles")
     return is_plain or is_own or any(word in name for word in _STEADY_WORDS)
 
 

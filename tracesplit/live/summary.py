@@ -129,6 +129,7 @@ class Summary:
             "seconds": self.seconds,
             "relative_time": self.relative(self.seconds),
             "min_peak": lowest,
+            "lower_floors": [],
             "at_peak": at_peak,
             "saved_values": [plain(dataclasses.asdict(value)) for value in saved],
             "frontier": [{"peak_bytes": n, "relative_time": t} for n, t in self.frontier()],

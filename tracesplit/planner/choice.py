@@ -38,7 +38,7 @@ class Choice:
     """Searches run when their plans are first wanted."""
 
     versions: tuple[PricedTrace, ...]
-    """The trace as it was recorded, and then its chunked versions."""
+    """The trace as it was recorded, and then its versions with a lower floor."""
     eager: Candidate
     options: Options
     granted: int = 0

@@ -7,7 +7,7 @@ from tracesplit import costs, partitioner, rewrites
 from tracesplit.ir import Joint, Op, Value
 from tracesplit.ir.dataflow import producers
 from tracesplit.options import Options
-from tracesplit.reconstructor import reconstruct
+from tracesplit.reconstructor import written
 
 _SMALL = 32 * 1024
 
@@ -41,7 +41,7 @@ def shrunk(
         return best.forward
     priced = costs.price(best, {})
     plan = partitioner.best_plan(priced.problem, limit) or partitioner.eager_plan(priced.problem)
-    return reconstruct(priced, plan.schedule, {}).forward.ops
+    return written(priced, plan.schedule)
 
 
 def _peak(joint: Joint) -> int:

@@ -19,6 +19,7 @@ from tracesplit.kernels.devices import warm_up_matmuls
 from tracesplit.kernels.estimates import uses_blas
 from tracesplit.options import Options, format_bytes
 from tracesplit.planner.choice import Candidate, Choice, in_bytes
+from tracesplit.planner.samples import finer
 from tracesplit.tracer import Backward, Cotangents, Program
 
 _ALWAYS_MEASURED = 2**30
@@ -56,7 +57,7 @@ class StepPlanner:
         self.lasting = lasting
 
     def rewritten(self) -> list[Joint]:
-        """The trace as it was recorded, and then its chunked versions."""
+        """The trace as it was recorded, and then its versions with a lower floor."""
         joint, lineage = self.general_step, self.program.convention.lineage
         save, recompute = self.options.save, self.options.recompute
         costs.check_patterns(joint.forward, "save", save)
@@ -75,7 +76,11 @@ class StepPlanner:
             return version.replace(forms=tuple(f for f in version.forms if f.value not in unpacked))
 
         chunked = [] if self.options.exact else rewrites.chunked(joint, overridden)
-        return [finished(version) for version in (joint, *chunked)]
+        if not self.options.exact and not overridden:
+            chunked += finer([joint, *chunked], self.settled)
+        self.is_chunked = bool(chunked)
+        split = rewrites.with_split_gradients(joint) if self.options.has_limit else None
+        return [finished(version) for version in (joint, *filter(None, [split]), *chunked)]
 
     def measure(self) -> list[Op]:
         if not self.has_data:
@@ -84,7 +89,7 @@ class StepPlanner:
             if nbytes := warm_up_matmuls(device):
                 self.lasting[device] = nbytes
         kernels.measure(self.ops, self.operands, self.ceiling(), may_skip=True)
-        if len(self.versions) > 1:
+        if self.is_chunked:
             kernels.extrapolate(self.ops)
         recorded = self.versions[0].ops
         return kernels.mistraced(recorded)
@@ -92,7 +97,7 @@ class StepPlanner:
     def ceiling(self) -> int:
         """The most that measuring may take, before it is known what the step will take."""
         budget = self.options.budget
-        if len(self.versions) == 1:
+        if not self.is_chunked:
             return max(budget, _ALWAYS_MEASURED) if isinstance(budget, int) else sys.maxsize
         needs = map(self.largest_footprint, self.versions)
         budget = self.in_bytes().budget
@@ -137,7 +142,7 @@ class StepPlanner:
             if not self.has_data:
                 return chosen
             new = kernels.measure(priced.ops, self.operands, plan.peak)
-            if len(self.versions) > 1:
+            if self.is_chunked:
                 new |= kernels.measure(self.ops, self.operands, plan.peak // 2, may_skip=True)
             if not new:
                 return chosen

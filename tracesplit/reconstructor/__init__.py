@@ -4,7 +4,7 @@ The backward is written against proxies of the saved pytree, so it can read noth
 and its cotangents. Both traces are checked before anything runs.
 """
 
-from tracesplit.reconstructor.lowering import Passes, reconstruct
+from tracesplit.reconstructor.lowering import Passes, reconstruct, written
 from tracesplit.reconstructor.saved import Saved, environment, proxify, restored
 
-__all__ = ["Passes", "Saved", "environment", "proxify", "reconstruct", "restored"]
+__all__ = ["Passes", "Saved", "environment", "proxify", "reconstruct", "restored", "written"]

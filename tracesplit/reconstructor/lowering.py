@@ -106,6 +106,12 @@ def reconstruct(
     )
 
 
+def written(priced: PricedTrace, schedule: Schedule) -> tuple[Op, ...]:
+    """A schedule as one run of ops, for a part of a step."""
+    ops = _Writer(priced, schedule).ops(range(len(schedule.order)))
+    return tuple(op.replace(reuse=None) for op in ops)  # Inside a loop, a mark is always taken.
+
+
 def _read_before_made(priced: PricedTrace, schedule: Schedule) -> set[Value]:
     made = set(priced.joint.cotangents)
     wanted: set[Value] = set()
@@ -205,7 +211,7 @@ def _with_hand_overs(
             position = max(last.get(env.get(value, value), -1) for value in values)
             args: tuple[Any, ...] = (slot, *(rebased(view, env) for view in views))
             due[position].append(Op(primitives.hand_over, args))
-    written = list(due.get(-1, ()))
+    lines = list(due.get(-1, ()))
     for position, op in enumerate(ops):
-        written += [op, *due.get(position, ())]
-    return written, tuple(tuple(op.args[0] for op in due[position]) for position in sorted(due))
+        lines += [op, *due.get(position, ())]
+    return lines, tuple(tuple(op.args[0] for op in due[position]) for position in sorted(due))

@@ -8,13 +8,16 @@ from typing import Any
 from tracesplit.ir import Op
 from tracesplit.partitioner.simulator import Instance
 from tracesplit.planner.choice import Candidate, Choice
+from tracesplit.planner.floors import lower_floors
 from tracesplit.reconstructor import Passes
 from tracesplit.report.saved_values import SavedValue
 
 Facts = dict[str, Any]
 
 
-def facts_of(choice: Choice, passes: Passes, saved: Sequence[SavedValue]) -> Facts:
+def facts_of(
+    choice: Choice, passes: Passes, saved: Sequence[SavedValue], scalars: Sequence[str]
+) -> Facts:
     chosen = choice.chosen
     plan, smallest = chosen.plan, min(choice.smallest, chosen, key=lambda each: each.plan.peak)
     return {
@@ -33,6 +36,10 @@ def facts_of(choice: Choice, passes: Passes, saved: Sequence[SavedValue]) -> Fac
             "relative_time": choice.relative_time(smallest.plan),
             **place_of(smallest.op_at_peak()),
         },
+        "lower_floors": [
+            {"options": options, "peak_bytes": peak}
+            for options, peak in lower_floors(choice, scalars)
+        ],
         "at_peak": _at_peak(chosen),
         "saved_values": [plain(dataclasses.asdict(value)) for value in saved],
         "frontier": [

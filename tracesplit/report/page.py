@@ -6,8 +6,9 @@ from importlib import resources
 from typing import Any
 
 from tracesplit.options import format_bytes
+from tracesplit.report.advice import advice
 from tracesplit.report.charts import frontier_chart, memory_chart
-from tracesplit.report.wording import Row, folded, headlines, place, short_source
+from tracesplit.report.wording import Row, folded, headlines, large, place, short_source
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; img-src data:"
 _MOST_ALIVE = 8
@@ -24,13 +25,17 @@ def as_page(facts: dict[str, Any]) -> str:
     )
     budget = "" if facts["budget_bytes"] is None else '<span class="key budget">budget</span>'
     peak, saved = facts["at_peak"], folded(facts["saved_values"], "reason")
-    alive = folded(peak["values"], "kind")[:_MOST_ALIVE]
+    if rest := saved[len(large(saved)) :]:
+        nbytes, count = sum(row.nbytes for row in rest), sum(row.copies for row in rest)
+        saved = [*large(saved), Row(nbytes, count, "small values", "various ops", "", "", "")]
+    alive = large(folded(peak["values"], "kind"))[:_MOST_ALIVE]
     return f"""<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="{_POLICY}">
 <link rel="icon" href="data:,"><title>tracesplit report</title><style>{style}</style></head>
 <body><h1>tracesplit report</h1><dl>{cards}</dl>
+<h2>What to try next</h2><ul>{"".join(f"<li>{escape(line)}</li>" for line in advice(facts))}</ul>
 <div class="charts">
 <section><h2>Memory over the step</h2>{memory_chart(facts)}
 <p><span class="key eager">eager</span><span class="key plan">this plan</span>

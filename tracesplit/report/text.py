@@ -5,10 +5,11 @@ from typing import Any
 
 from tracesplit.ir.names import one_line
 from tracesplit.options import format_bytes
-from tracesplit.report.wording import Row, folded, headlines, place, short_source
+from tracesplit.report.advice import advice
+from tracesplit.report.wording import Row, folded, headlines, large, place, short_source
 
 _MOST_ALIVE = 6
-_MOST_SAVED = 14
+_MOST_SAVED = 12
 
 
 def as_text(facts: dict[str, Any]) -> str:
@@ -16,9 +17,10 @@ def as_text(facts: dict[str, Any]) -> str:
     lines = [f"{label:<14}{figure:>10}  {remark}" for label, figure, remark in headlines(facts)]
     if facts["mode"] == "live":
         lines += ["", f"It ran live. {one_line(facts['why_live'])}"]
+    lines += ["", *map(one_line, advice(facts))]
     lines += ["", f"Alive at the peak, in {peak['pass']} at {place(peak)}"]
     lines += [f"{format_bytes(n):>12}  {kind}" for kind, n in peak["bytes_by_kind"].items()]
-    if alive := folded(peak["values"], "kind")[:_MOST_ALIVE]:
+    if alive := large(folded(peak["values"], "kind"))[:_MOST_ALIVE]:
         lines += ["", "The largest of those"]
         lines += [f"{_value(row)}: {row.note}" for row in alive]
     lines += ["", *_saved(folded(facts["saved_values"], "reason"))]
@@ -33,9 +35,10 @@ def _value(row: Row) -> str:
 
 def _saved(rows: list[Row]) -> Iterator[str]:
     yield "Saved for backward" if rows else "Nothing that the call allocates is saved for backward."
-    for row in rows[:_MOST_SAVED]:
+    shown = large(rows)[:_MOST_SAVED]
+    for row in shown:
         yield _value(row)
         yield " " * 16 + ": ".join(filter(None, (short_source(row.source), row.note)))
-    if rest := rows[_MOST_SAVED:]:
+    if rest := rows[len(shown) :]:
         nbytes, count = sum(row.nbytes for row in rest), sum(row.copies for row in rest)
         yield f"{format_bytes(nbytes):>12}  in {count} more"

@@ -32,6 +32,11 @@ def folded(values: Iterable[dict[str, Any]], note: str) -> list[Row]:
     return sorted(rows, key=lambda row: -row.nbytes)
 
 
+def large(rows: list[Row]) -> list[Row]:
+    """Without the last rows, if they have only a few bytes beside the first."""
+    return [row for row in rows if row.nbytes >= min(1024, rows[0].nbytes / 100)]
+
+
 def _pattern(values: list[dict[str, Any]]) -> str:
     pieces = zip(*(re.split(r"(\d+)", value["module"]) for value in values), strict=True)
     return one_line("".join(piece[0] if len(set(piece)) == 1 else "*" for piece in pieces))

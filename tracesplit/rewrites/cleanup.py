@@ -27,7 +27,7 @@ _SHAPE_ONLY: dict[Any, int] = {
     aten.replication_pad3d_backward.default: 1,
 }
 """Backward ops that take forward's input, at this position, only for its sizes and strides."""
-_SHAPE_ONLY_ON = ("cpu", "cuda", "meta")
+SHAPE_ONLY_ON = ("cpu", "cuda", "meta")
 """Other devices' kernels may read it: that of MPS finds a window's maximum anew."""
 
 
@@ -36,7 +36,7 @@ def without_shape_reads(ops: Iterable[Op]) -> tuple[Op, ...]:
     rewritten = []
     for op in ops:
         position = _SHAPE_ONLY.get(op.target)
-        if position is not None and op.args[position].layout.device.type in _SHAPE_ONLY_ON:
+        if position is not None and op.args[position].layout.device.type in SHAPE_ONLY_ON:
             layout = op.args[position].layout._replace(conj=False, neg=False)
             blank = Value(f"{op.defines[0].name}__like", layout, layout.span)
             args = (layout.shape, layout.stride, None, layout.dtype, layout.device)

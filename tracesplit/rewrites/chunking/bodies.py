@@ -12,7 +12,7 @@ from tracesplit.ir.layouts import dense_like
 from tracesplit.ir.loops import Loop, Sweep
 from tracesplit.ir.operators import family
 from tracesplit.ir.trees import map_leaves
-from tracesplit.rewrites.chunking.dimensions import takes_any_strides
+from tracesplit.rewrites.chunking.dimensions import takes_any_strides, with_chunk_sizes
 from tracesplit.rewrites.chunking.grouping import LoopGroup
 from tracesplit.rewrites.chunking.regions import Member
 from tracesplit.rewrites.chunking.rows import (
@@ -103,6 +103,7 @@ class _Body:
         if sums and op.target in _ADDS_IN_PLACE and self.totals.get(sums[0]) is sums[0]:
             return self.emit(_ADDS_IN_PLACE[op.target], sums[0].whole, *op.args)
         op = op.replace(results=map_leaves(self.part, op.results, Value), writes=tuple(writes))
+        op = with_chunk_sizes(op)
         if op.target is primitives.filled:
             op = op.replace(args=(*op.results.layout[:2], *op.args[2:]))
         if sums and family(op) == "sum" and sums[0] in self.totals:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from tracesplit.ir import Op, View, primitives
 from tracesplit.ir.operators import argument, family, is_pointwise
 from tracesplit.ir.trees import leaves
+from tracesplit.rewrites.chunking.rows import with_length
 
 Labels = Sequence[Hashable]
 
@@ -154,6 +155,61 @@ def _layer_norm(op: Op) -> Dimensions | None:
     return Dimensions(*([labels[-len(s) :] for s in shapes] for shapes in (operands, results)))
 
 
+def _convolution(op: Op) -> Dimensions | None:
+    """By sample. The gradients of the weight and the bias are sums."""
+    is_backward, (operands, results) = "backward" in op.name, _shapes(op)
+    has_samples = [number <= is_backward for number in range(len(operands))]
+    has_samples += [n == 0 and (not is_backward or op.args[-1][0]) for n in range(len(results))]
+    labels = [
+        ["n" if flag else None, *[None] * (len(s) - 1)]
+        for flag, s in zip(has_samples, (*operands, *results), strict=True)
+    ]
+    return Dimensions(labels[: len(operands)], labels[len(operands) :])
+
+
+def _spatial(op: Op) -> Dimensions | None:
+    """Pooling and upsampling, by sample. Without a batch, the first dimension is as independent."""
+    return Dimensions(*([["n", *[None] * (len(s) - 1)] for s in each] for each in _shapes(op)))
+
+
+def _group_norm(op: Op) -> Dimensions | None:
+    def labels(shape: tuple[int, ...]) -> Labels:
+        return ["n", *[None] * (len(shape) - 1)] if len(shape) > 1 else [None]
+
+    return Dimensions(*([labels(shape) for shape in each] for each in _shapes(op)))
+
+
+def _batch_norm(op: Op) -> Dimensions | None:
+    """By channel. Instance norm comes here too, with its samples as further channels."""
+
+    def labels(shape: tuple[int, ...]) -> Labels:
+        return [None, "c", *[None] * (len(shape) - 2)] if len(shape) > 1 else ["c"]
+
+    operands, results = _shapes(op)
+    if any(len(shape) == 1 and shape[0] != operands[0][1] for shape in (*operands, *results)):
+        return None
+    return Dimensions(list(map(labels, operands)), list(map(labels, results)))
+
+
+def with_chunk_sizes(op: Op) -> Op:
+    """For an op on a chunk, whose arguments repeat the number of samples."""
+    name = family(op)
+    if name.startswith("native_group_norm"):
+        place = 5 if "backward" in name else 3
+        return op.replace(args=with_length(op.args, place, op.args[0].layout.shape[0]))
+    if "upsample" in name and "backward" in name:
+        return op.replace(args=(*op.args[:2], list(op.results.layout.shape), *op.args[3:]))
+    return op
+
+
+_SPATIAL = (
+    *(f"{kind}{n}d" for kind in ("avg_pool", "_adaptive_avg_pool") for n in (2, 3)),
+    *(f"max_pool{n}d_with_indices" for n in (2, 3)),
+    *(f"upsample_{kind}" for kind in ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d")),
+    *(f"{kind}{n}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for n in (1, 2, 3)),
+    *(f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in (1, 2, 3)),
+)
+
 _RULES: dict[str, Callable[[Op], Dimensions | None]] = {
     "mm": _product("ik", "kj", "ij"),
     "addmm": _product("ik", "kj", "ij"),
@@ -173,6 +229,10 @@ _RULES: dict[str, Callable[[Op], Dimensions | None]] = {
     **dict.fromkeys(("nll_loss_forward", "nll_loss_backward"), _likelihood),
     **dict.fromkeys(("nll_loss2d_forward", "nll_loss2d_backward"), _likelihood),
     **dict.fromkeys(("native_layer_norm", "native_layer_norm_backward"), _layer_norm),
+    **dict.fromkeys(("convolution", "convolution_backward"), _convolution),
+    **dict.fromkeys(("native_group_norm", "native_group_norm_backward"), _group_norm),
+    **dict.fromkeys(("native_batch_norm", "native_batch_norm_backward"), _batch_norm),
+    **{name + suffix: _spatial for name in _SPATIAL for suffix in ("", "_backward")},
     # Pointwise ops that torch does not tag as such.
     **dict.fromkeys(("_to_copy", "copy", "fill", "zero", "masked_fill"), _pointwise),
     **dict.fromkeys(("elu", "hardswish", "hardsigmoid", "log_sigmoid_forward"), _pointwise),

@@ -168,7 +168,10 @@ class Snapshot:
             node = node.parent
         if own is None or outermost is None:
             return None
-        return own.path, own.path.removeprefix(outermost.path).lstrip(".")
+        inner = own.path.removeprefix(outermost.path).lstrip(".")
+        if "defaults__" in outermost.path:  # That says where it was found, and not what it is.
+            return ".".join(filter(None, (type(outermost.thing).__name__, inner))), inner
+        return own.path, inner
 
     def hold(self, thing: Any, path: str) -> Node:
         """Adds an object that nothing leads to. The trace will keep it alive."""

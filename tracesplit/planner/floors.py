@@ -1,0 +1,37 @@
+"""The options that would lower a step's smallest peak. Ops that have not run are estimated."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tracesplit import costs, partitioner, rewrites
+from tracesplit.ir import Joint
+from tracesplit.ir.resizing import Resizer
+from tracesplit.planner.choice import Choice
+from tracesplit.planner.samples import finer
+
+_WORTH_IT = 0.95
+
+
+def lower_floors(choice: Choice, scalars: Sequence[str]) -> Iterator[tuple[dict[str, Any], int]]:
+    """Each with its smallest peak, if that beats those before it. `scalars` are the loss's fields."""
+    joint = choice.eager.priced.joint
+    joint = joint.replace(backward=tuple(op.replace(reuse=None) for op in joint.backward))
+    alone = joint.replace(outputs=tuple(v for v in joint.outputs if not v.layout.shape))
+    is_exact, best = choice.options.exact, min(choice.smallest.plan.peak, choice.chosen.plan.peak)
+    changes: list[dict[str, Any]] = [{"outputs": list(scalars)}] if scalars else []
+    changes += [{"exact": False} | each for each in ({}, *changes)] if is_exact else []
+    for change in changes:
+        peak = _smallest(alone if "outputs" in change else joint, change.get("exact", is_exact))
+        if peak < _WORTH_IT * best:
+            best = peak
+            yield change, peak
+
+
+def _smallest(joint: Joint, is_exact: bool) -> int:
+    versions = [rewrites.simplify(joint)]
+    if not is_exact:
+        versions += rewrites.chunked(versions[0], ())
+        versions += finer(list(versions), Resizer(()))
+    problems = (costs.price(rewrites.tighten(each)).problem for each in versions)
+    problem = min(problems, key=lambda problem: problem.floor)
+    return (partitioner.best_plan(problem, 0) or partitioner.eager_plan(problem)).peak
