@@ -104,9 +104,10 @@ def main() -> None:
     for name, trainer in runners.items():
         ratios = [a / b for a, b in zip(times[name], times["TRL's defaults"], strict=True)]
         grads = [p.grad for p in trainer.model.parameters() if p.requires_grad]
+        is_same = all(map(torch.equal, grads, expected))
         print(
             f"{name}: {sum(times[name]):.1f} s, median {statistics.median(ratios):.2f} of TRL's "
-            f"({min(ratios):.2f} to {max(ratios):.2f}), identical: {all(map(torch.equal, grads, expected))}"
+            f"({min(ratios):.2f} to {max(ratios):.2f}), identical: {is_same}"
         )
 
 

@@ -30,7 +30,7 @@ def table(name: str, rows: Rows) -> str:
         is_over = isinstance(row["budget"], int) and row["peak_bytes"] > row["budget"]
         lines.append(
             f"| {row['runner']} | {row['peak']:.3f}{' (OVER BUDGET)' * is_over} "
-            f"| {row['time']:.2f} "
+            f"| {row['time']:.2f} ({row['spread'][0]:.2f} to {row['spread'][1]:.2f}) "
             f"| {row['first_call_seconds']:.1f} s | {agreement} "
             f"| {'' if gap is None else f'{gap:.1%}'} |"
         )

@@ -159,3 +159,36 @@ def test_a_module_that_was_compiled_in_place_can_be_freed():
 def test_in_place_needs_a_module():
     with pytest.raises(TypeError, match="needs a module"):
         tracesplit.compile(torch.sin, inplace=True)
+
+
+@IN_PLACE
+def test_a_copy_has_the_forward_that_was_assigned_and_its_own_weights(inplace):
+    model, x = compiled(inplace)[0], batch()
+    add_head(model)
+    other = copy.deepcopy(model)
+    assert_identical(other(x, fused=True).item(), model(x, fused=True).item())
+    other(x, fused=True).backward()
+    assert model.body[0].weight.grad is None and tracesplit.last_split(other) is not None
+
+
+def test_a_wrapper_that_answers_from_a_cache_is_no_bypass():
+    (model, _), cache = compiled(False), []
+    before = model.forward
+    model.forward = lambda x: cache[0] * 2 if cache else (cache.append(before(x)), cache[0])[1]
+    x = batch()
+    assert_identical(model(x) * 2, model(x))
+
+
+def test_a_wrapper_from_before_can_be_removed_in_place():
+    model, x = Coder(), batch()
+    plain, expected = model.forward, model(x)
+    model.forward = lambda x: plain(x) * 2
+    tracesplit.compile(model, inplace=True).forward = plain
+    assert_identical(model(x), expected)
+
+
+def test_a_lazy_module_is_refused_in_place_and_a_parametrized_one_can_be_copied():
+    with pytest.raises(TypeError, match="lazy"):
+        tracesplit.compile(nn.LazyLinear(2), inplace=True)
+    model, x = nn.utils.parametrizations.weight_norm(nn.Linear(64, 2)), batch()
+    assert_identical(copy.deepcopy(tracesplit.compile(model, inplace=True))(x), model(x))

@@ -232,3 +232,52 @@ def test_with_no_limit_a_program_keeps_the_peak_of_its_own_checkpoints(mode, ree
     assert_identical(actual, expected)
     assert max(ours) <= max(theirs) * (1 if mode == "traced" else 1.01)
     assert mode == "live" or tracesplit.last_split(fast).eager_peak_bytes > 2 * max(theirs)
+
+
+@MODES
+@pytest.mark.parametrize("norm", [nn.Identity, nn.BatchNorm1d])
+def test_earlier_calls_give_way_to_one_that_was_not_expected(mode, norm):
+    def story(run):
+        """One backward is skipped while its loss lives on, and later a step has two calls."""
+        seen, peaks = [], []
+        for number, count in enumerate((1, 1, 0, 1, 1, 1, 2, 2, 2)):
+            torch.manual_seed(number)
+            model.zero_grad()
+            batches = [torch.randn(ROWS, 32) for _ in range(count or 1)]
+
+            def step(batches=batches, count=count):
+                losses[0] = sum(run(x).square().mean() for x in batches)
+                return losses[0].backward() if count else None
+
+            peaks.append(peak_of(step))
+            seen.append([p.grad for p in model.parameters()])
+        return seen, peaks
+
+    model, losses = nn.Sequential(*blocks(6), norm(32)), [None]
+    expected, eager = story(model)
+    limit = eager[0] * 2 // 3
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*more calls than the last")
+        actual, peaks = story(tracesplit.compile(model, budget=tracesplit.Budget(limit), mode=mode))
+    assert max(map(distance, tensors(actual), tensors(expected))) < 1e-5
+    assert max(peaks[:6] + peaks[7:]) <= limit and peaks[1] > 0.8 * limit
+
+
+def test_a_call_that_has_given_way_notices_a_changed_input():
+    model = blocks(6)
+    limit = trained(model, chain(model), [ROWS])[1][0] * 2 // 3
+    fast = tracesplit.compile(model, budget=tracesplit.Budget(limit))
+    trained(model, chain(fast), [ROWS] * 2)
+    first, _ = (fast(torch.randn(ROWS, 32)).square().mean() for _ in range(2))
+    del _
+    model[0][1].weight.data.mul_(2)
+    with warnings.catch_warnings(action="ignore"), pytest.raises(RuntimeError, match="modified"):
+        first.backward()
+
+
+def test_live_blocks_drop_again_when_the_graph_is_retained():
+    model, x = blocks(8), torch.randn(ROWS, 32)
+    limit = trained(model, chain(model), [ROWS])[1][0] // 2
+    fast = each_under(tracesplit.Budget(limit), model, "live")
+    model.zero_grad()
+    assert peak_of(lambda: fast(x).square().mean().backward(retain_graph=True)) <= limit

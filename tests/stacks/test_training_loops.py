@@ -23,7 +23,7 @@ def fresh_accelerate(monkeypatch):
 
 
 def assert_bounded(model, plain):
-    """In a step of its own, by the allocator, after the framework has had its way with the model."""
+    """In a step of its own, by the allocator, after the framework has prepared the model."""
     batch, peaks = tiny.collate(tiny.texts(8)), []
     for each in (plain, model):
         each.train().zero_grad()

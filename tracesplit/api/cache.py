@@ -17,6 +17,7 @@ from tracesplit.api.fallback import kind_of
 from tracesplit.api.shared_trace import SharedTrace, within
 from tracesplit.api.sized_trace import SizedTrace, Unfit
 from tracesplit.errors import (
+    BudgetError,
     Irreversible,
     NotYet,
     Overlapping,
@@ -83,7 +84,11 @@ class Cache:
         call = args, kwargs, function
         if self.sharer is not None:
             visit = self.sharer.visit(call, module)
-            result = self.run(call, state, visit)
+            try:
+                result = self.run(call, state, visit)
+            except BudgetError as error:
+                visit.ledger.forecasts.clear()  # The next attempt takes small plans.
+                raise error.adding(visit.explanation()) from None
             if hasattr(visit, "offer"):
                 self.sharer.stay(visit, result)
             return result

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.utils import parametrize
 
 from tracesplit.api.cache import Cache
 from tracesplit.api.methods import watched_methods
@@ -61,11 +63,19 @@ def _twin_class(base: type[nn.Module], own: dict[str, Any]) -> type:
     def deepcopy(self: Any, memo: dict[int, Any]) -> Any:
         if (twin := twin_of(self)) is None:
             return copy.deepcopy(_alias(self, base), memo)
-        if not is_in_place(self):
-            return compile_target(copy.deepcopy(self._original, memo), twin.given)
-        memo[id(self)] = copied = object.__new__(base)
-        copied.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        return compile_target(copied, twin.given)
+        if is_in_place(self):
+            memo[id(self)] = plain = object.__new__(base)
+            state = vars(self) if parametrize.is_parametrized(self) else self.__getstate__()
+            plain.__setstate__(copy.deepcopy(state, memo))
+        else:
+            plain = copy.deepcopy(self._original, memo)
+        memo[id(self)] = copied = compile_target(plain, twin.given)
+        if (assigned := twin.forward) is not None:
+            is_method = isinstance(assigned, types.MethodType)
+            copied.forward = copy.deepcopy(
+                assigned if is_method else vars(assigned)["assigned"], memo
+            )
+        return copied
 
     def replicate(self: Any) -> Any:
         """`nn.DataParallel` makes new replicas for each call. They share the traces and limits."""
@@ -115,6 +125,8 @@ def _in_place(module: nn.Module, own: Twin) -> nn.Module:
     if twin := twin_of(module):
         twin.cache, twin.given = own.cache, own.given
         return module
+    if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
+        raise TypeError("A lazy module changes its class when it first runs. Call it once first.")
     base = type(module)
     attributes = {"__slots__": (), "_twin": own, "_original": _alias(module, base)}
     module.__class__ = _twin_class(base, attributes | {"_traced_fields": ()})

@@ -10,7 +10,7 @@ from torch import nn
 from tracesplit import _torch
 from tracesplit.api.cache import is_plain_call
 from tracesplit.api.cached_trace import warn_once
-from tracesplit.api.twins import twin_of
+from tracesplit.api.twins import has_used_weights, twin_of
 
 _FEW_NODES = 2
 """A getter may make a view or a cast."""
@@ -40,7 +40,7 @@ class _Watched:
             entries, first = twin.entries, _torch.sequence_number()
             result = function(module, *args, **kwargs)
             has_run = _torch.sequence_number() - first > _FEW_NODES and not is_plain_call()
-            if has_run and twin.entries == entries:
+            if has_run and twin.entries == entries and has_used_weights(result, first, module):
                 message = (
                     f"{function.__qualname__} ran with gradients and with no budget, since only "
                     f"forward is compiled. Call tracesplit.compile(model.{name}, budget=...) once, "

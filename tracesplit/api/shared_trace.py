@@ -14,6 +14,7 @@ from tracesplit.planner import Ladder, Pick
 from tracesplit.planner.choice import remedy
 from tracesplit.planner.shared import Menu, Offer, Visit
 from tracesplit.runtime.chain import Chain
+from tracesplit.runtime.eviction import forward_that_can_yield
 from tracesplit.tracer import LOCK, Call, Cotangents
 
 
@@ -44,7 +45,8 @@ class SharedTrace(SizedTrace):
                     self.switch(bound, within(self.options, visit))
                 chain = self.chain_within(bound, visit, rest)
             try:
-                return chain, chain.step.forward(bound)
+                results, visit.give_up = forward_that_can_yield(chain.step, bound)
+                return chain, results
             except RuntimeError as error:
                 if not (
                     is_out_of_memory(error) and visit.ledger.limit == "auto" and self.may_retry
@@ -74,10 +76,13 @@ class SharedTrace(SizedTrace):
                 self.menus = dict(list(self.menus.items())[1 - MOST_SIZES :])
                 self.menus[key] = self.menu(ladders.ladders, bound, visit, key[2], effort > 0)
             menu, picks = self.menus[key]
-            if (offer := visit.take(menu, is_fixed)) is not None:
+            offer = visit.take(menu, is_fixed)
+            if offer is None and effort and visit.reclaim():
+                offer = visit.take(menu, is_fixed)
+            if offer is not None:
                 break
         else:
-            raise _refusal(ladders.ladders[-1], picks, visit)
+            raise _refusal(ladders.ladders[-1], visit)
         if lack := visit.shortfall(menu):
             raise _late_refusal(lack, visit)
         self.listener.room, pick = visit.room - visit.extra, picks[offer]
@@ -108,10 +113,9 @@ class SharedTrace(SizedTrace):
         return super().general_cotangents(wanted) if self.program.symbols.values else wanted
 
 
-def _refusal(ladder: Ladder, picks: dict[Offer, Pick], visit: Visit) -> BudgetError:
+def _refusal(ladder: Ladder, visit: Visit) -> BudgetError:
     choice, room = ladder.measured[1], max(int(min(visit.room - visit.extra, 2**62)), 0)
-    error = ladder.refusal or choice.refusal("peak", room, [choice.smallest])
-    return error.adding(visit.explanation())
+    return ladder.refusal or choice.refusal("peak", room, [choice.smallest])
 
 
 def _late_refusal(lack: int, visit: Visit) -> BudgetError:

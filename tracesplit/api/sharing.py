@@ -20,8 +20,8 @@ _SEVERAL = (
     "take about {}. To bound them all, give them one tracesplit.Budget(limit) as their budget."
 )
 _EARLY = (
-    "tracesplit: A backward has begun while later calls still hold their memory, and may exceed "
-    "the shared Budget this once. Later steps plan for it."
+    "tracesplit: This step has more calls than the last, or another order of backwards, and may "
+    "exceed the shared Budget this once. Later steps plan for it."
 )
 
 

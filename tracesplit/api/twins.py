@@ -18,6 +18,7 @@ from tracesplit import _torch, tracer
 from tracesplit.api.cache import Cache, is_plain_call
 from tracesplit.api.cached_trace import warn_once
 from tracesplit.api.fallback import kind_of
+from tracesplit.tracer import fields
 
 _BYPASSED = (
     "The forward that was assigned to the compiled module did not call the compiled one, so this "
@@ -58,6 +59,7 @@ class _Rehearsal(threading.local):
 
 
 _rehearsal = _Rehearsal()
+_GATES: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class _Reached(BaseException):
@@ -79,7 +81,6 @@ class Forward:
             return twin.call(plain_forward(self), args, kwargs, self)
 
         self.function, self.base = forward, base
-        self.gates: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         if instance is None:
@@ -93,15 +94,16 @@ class Forward:
             vars(instance)["forward"] = forward
             return
         # Accelerate removes its wrappers by following `__wrapped__`, which leads past ours.
-        functions = self.function, inspect.unwrap(self.function)
-        own: list[Any] = [types.MethodType(function, instance) for function in functions]
-        if forward is None or forward in own:
+        functions = self.base.forward, inspect.unwrap(self.function)
+        plain: list[Any] = [types.MethodType(function, instance) for function in functions]
+        if forward in plain and is_in_place(instance):
+            vars(instance).pop("forward", None)
+        if forward is None or forward in [*plain, types.MethodType(self.function, instance)]:
             twin.forward = None
-        elif any(getattr(forward, "__func__", forward) is gate for gate in self.gates):
+        elif any(getattr(forward, "__func__", forward) is gate for gate in _GATES):
             twin.forward = forward
         else:
-            twin.forward = _gate(forward, instance, twin)
-            self.gates.add(getattr(twin.forward, "__func__", twin.forward))
+            twin.forward = _gate(forward, instance)
 
     def __delete__(self, instance: Any) -> None:
         self.__set__(instance, None)
@@ -115,34 +117,62 @@ def plain_forward(module: Any) -> Callable[..., Any]:
     return vars(module).get("forward") or types.MethodType(type(module._original).forward, module)
 
 
-def _gate(assigned: Callable[..., Any], module: nn.Module, twin: Twin) -> Callable[..., Any]:
+def _gate(assigned: Callable[..., Any], module: nn.Module) -> Callable[..., Any]:
     """A forward that leads to the compiled one stays outside, and any other is compiled.
 
     One function may do both, so that is found out for each kind of call.
     """
     bypasses: dict[Any, bool] = {}
 
-    def run(args: Any, kwargs: dict[str, Any]) -> Any:
-        if _rehearsal.twin is twin:
+    def run(function: Any, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        twin = twin_of(module)
+        if twin is not None and _rehearsal.twin is twin:
             raise _Reached
-        if is_plain_call():
-            return assigned(*args, **kwargs)
-        call = args, kwargs, assigned
+        if twin is None or is_plain_call():
+            return function(*args, **kwargs)
+        call = args, kwargs, function
         if (kind := kind_of(call)) not in bypasses:
             bypasses[kind] = _uses_weights_itself(call, module, twin)
         if bypasses[kind]:
-            return twin.call(assigned, args, kwargs, module)
+            return twin.call(function, args, kwargs, module)
         entries, first = twin.entries, _torch.sequence_number()
-        result = assigned(*args, **kwargs)
-        if twin.entries == entries and _torch.sequence_number() > first:
+        result = function(*args, **kwargs)
+        if twin.entries == entries and has_used_weights(result, first, module):
             bypasses[kind] = True
             warn_once(twin.cache.warned, "bypassed", _BYPASSED)
         return result
 
-    if isinstance(assigned, types.MethodType) and assigned.__self__ is module:
-        method = functools.wraps(assigned.__func__)(lambda self, /, *a, **k: run(a, k))
-        return types.MethodType(torch.compiler.disable(method), module)
-    return torch.compiler.disable(functools.wraps(assigned)(lambda *a, **k: run(a, k)))
+    def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return run(types.MethodType(plain, self), self, args, kwargs)
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return run(assigned, module, args, kwargs)
+
+    is_method = isinstance(assigned, types.MethodType) and assigned.__self__ is module
+    plain = getattr(assigned, "__func__") if is_method else assigned  # noqa: B009
+    gate = torch.compiler.disable(functools.wraps(plain)(method if is_method else function))
+    vars(gate)["assigned"] = plain
+    _GATES.add(gate)
+    return types.MethodType(gate, module) if is_method else gate
+
+
+def has_used_weights(result: Any, first: int, module: nn.Module) -> bool:
+    """Whether an autograd node from number `first` on leads straight to one of its parameters."""
+    weights, pending = (
+        set(map(id, module.parameters())),
+        [t.grad_fn for _, t in fields.tensors_in(result)],
+    )
+    seen: set[Any] = set()
+    while pending:
+        if (node := pending.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        if _torch.is_leaf_node(node):
+            if id(getattr(node, "variable", None)) in weights:
+                return True
+        elif _torch.node_number(node) >= first:
+            pending += [parent for parent, _ in node.next_functions]
+    return False
 
 
 def _uses_weights_itself(call: tracer.Call, module: nn.Module, twin: Twin) -> bool:

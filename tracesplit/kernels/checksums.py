@@ -35,9 +35,11 @@ class Witness:
 
     def sees_change(self, tensor: Tensor) -> bool:
         """Other memory is a copy that a saved-tensor hook has made, and cannot have changed."""
+        with _torch.no_torch_function():
+            return tensor.data_ptr() == self.address and self.differs(tensor)
+
+    def differs(self, tensor: Tensor) -> bool:
         with _torch.no_torch_function(), _torch.no_dispatch():
-            if tensor.data_ptr() != self.address:
-                return False
             now = _checksum(tensor) if self.copy is None else _copy(tensor)
             if tensor.is_cpu:
                 return now != self.digest

@@ -18,6 +18,8 @@ _REBUILT_AT_ONCE = 0.2
 
 def limits_for(visit: Visit, history: History) -> Limits:
     visit.is_live = True
+    if visit.room < visit.taken and not visit.is_foreseen():
+        visit.reclaim()
     if visit.room == math.inf:
         return Limits("min", history)
     limits = Limits(max(int(visit.room) - visit.extra, 0), history)
@@ -50,10 +52,18 @@ def make_way(
         raise room.refusal(int(limits.ceiling) + lack, limits.ceiling, *room.peak_at, _EARLIER)
     room.drop_down_to(device, pool.held - max(pool.live - chosen.held, 0))
     visit.offer = chosen._replace(held=pool.live + room.unseen(device))
-    own = weakref.ref(limits)
+    own, rooms = weakref.ref(limits), weakref.ref(room)
 
     def squeeze(nbytes: float) -> None:
         if (limits := own()) is not None and limits.is_bytes:
             limits.ceiling = nbytes - visit.extra
 
-    visit.squeeze = squeeze
+    def give_up() -> int:
+        if (room := rooms()) is None:
+            return 0
+        with room.store.lock:
+            before = pool.live
+            room.drop_down_to(device, 0)
+            return before - pool.live
+
+    visit.squeeze, visit.give_up = squeeze, give_up

@@ -13,7 +13,7 @@ _WORTH_IT = 0.95
 
 
 def lower_floors(choice: Choice, scalars: Sequence[str]) -> Iterator[tuple[dict[str, Any], int]]:
-    """Each with its smallest peak, if that beats those before it. `scalars` are the loss's fields."""
+    """Each with its smallest peak, if that beats those before it. `scalars` name the loss."""
     joint = choice.eager.priced.joint
     joint = joint.replace(backward=tuple(op.replace(reuse=None) for op in joint.backward))
     alone = joint.replace(outputs=tuple(v for v in joint.outputs if not v.layout.shape))

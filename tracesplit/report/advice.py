@@ -22,10 +22,11 @@ def _other_budgets(facts: dict[str, Any]) -> Iterator[str]:
     less, more = ((1 + sign * _STEP) * peak for sign in (-1, 1))
     now = time_within(peak) or facts["relative_time"]
     if (slower := time_within(less)) is None:
-        yield f"10% less memory is below the smallest peak, {format_bytes(facts['min_peak_bytes'])}."
+        yield "10% less memory is below the smallest peak."
     else:
         yield f"10% less memory, {format_bytes(less)}, would cost {_share(slower / now - 1)}."
-    yield f"10% more, {format_bytes(more)}, would gain {_share(1 - (time_within(more) or now) / now)}."
+    faster = time_within(more) or now
+    yield f"10% more, {format_bytes(more)}, would gain {_share(1 - faster / now)}."
 
 
 def _share(change: float) -> str:

@@ -70,6 +70,9 @@ class Pending:
     def unpack(self, holder: Any, is_final: bool) -> list[Tensor]:
         for each in self.late_reads:
             each.check()
+        if self.rng.eviction is not None:
+            self.rng.eviction.restore()
+            self.rng.eviction = None
         saved = list(holder.saved_tensors)
         if is_final:
             holder.maybe_clear_saved_tensors()

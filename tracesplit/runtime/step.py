@@ -96,6 +96,11 @@ class Step:
         self.peak, self.eager_peak = choice.chosen.plan.peak, choice.eager.plan.peak
         self.held = choice.chosen.plan.saved
         self.device = devices_of(choice.chosen.priced.joint.forward)[0]
+        self.is_repeatable = not any(
+            op.pinned and isinstance(op.target, _torch.OpOverload) and op.defines
+            for op in passes.forward.ops
+        )
+        """Whether a second forward would have no effects, and give the same values."""
         self.joint = choice.chosen.priced.joint
         self.dtype = convention.default_dtype
         self.labels = convention.arguments.labels

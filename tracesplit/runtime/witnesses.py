@@ -28,13 +28,15 @@ _SWITCHED = (
 
 
 class Replay(Draws):
-    __slots__ = ("memory", "settings", "witnesses")
+    __slots__ = ("eviction", "memory", "settings", "witnesses")
 
     def __init__(self, generators: Sequence[torch.Generator], settings: tuple[Any, ...]) -> None:
         super().__init__(generators)
         self.settings = settings
         self.witnesses: dict[str, tuple[Witness, str, bool]] = {}
         """By the name of a value: with its label, and whether eager would have saved it."""
+        self.eviction: Any = None
+        """Under a shared budget, until backward begins."""
         self.memory: dict[str, tuple[Any, ...]] = {}
 
     def watch(self, saved: list[Tensor], watched: Sequence[tuple[int, str, str, bool]]) -> None:

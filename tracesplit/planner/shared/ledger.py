@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from fractions import Fraction
 from typing import Any
@@ -17,6 +18,8 @@ from tracesplit.options import Limit, format_bytes
 from tracesplit.planner.shared.forecasts import Forecast, Menu, Offer, Seen, leanness
 
 _MOST_ORDERS = 8
+_MEMORY = 40
+"""An order is forgotten once this many backwards have gone by without it."""
 _AFTER_FAILURE = 0.8
 """Of the peak of a plan that has run out of memory, what the next may take."""
 
@@ -30,6 +33,7 @@ class Ledger:
         self.spent: dict[int, int] = {}
         """By leaf, the gradients that this step's finished backwards have left."""
         self.forecasts: dict[Order, Forecast] = {}
+        self.recent: deque[Order] = deque(maxlen=_MEMORY)
         self.aim = self.granted = 0.0
         """What a share comes to in this step, and the most that it has come to."""
         self.lost = 0.0
@@ -71,8 +75,13 @@ class Ledger:
             seen = tuple(Seen(each.menu, each.waiting, each.left) for each in calls)
             known = self.forecasts.pop(order, None)
             self.forecasts[order] = known.merged(seen) if known else Forecast(seen)
-            self.forecasts = dict(list(self.forecasts.items())[-_MOST_ORDERS:])
+            self.recent.append(order)
+            wanted = [(key, each) for key, each in self.forecasts.items() if key in self.recent]
+            self.forecasts = dict(wanted[-_MOST_ORDERS:])
         later = calls[calls.index(visit) + 1 :]
+        for each in later if _torch.keeps_graph() else ():
+            if each.is_live and each.has_begun:
+                each.give_up()  # What its backward has rebuilt.
         skipped = sum(each.offer.held - each.menu.outputs for each in later if not each.has_begun)
         if not all(each.has_begun for each in later) and order in self.forecasts:
             self.forecasts[order] = Forecast(self.forecasts[order].calls, is_nested=False)
@@ -105,6 +114,9 @@ class Visit:
         self.token: Callable[[], Any] = lambda: None
         self.squeeze: Callable[[float], None] = lambda room: None
         """Tells a live call how much room its backward has."""
+        self.give_up: Callable[[], int] = int
+        """Frees what it has saved, as far as that can be had again. Gives the bytes."""
+        self.was_foreseen = False
         self.room, self.aim = math.inf, 0.0
 
     @property
@@ -117,9 +129,24 @@ class Visit:
         for each in self.earlier if numbers else ():
             if each.waiting and any(number in each.nodes for number in numbers):
                 each.waiting = 0  # Its cotangents will be this call's gradients.
+        self.extra = extra
+        self.find_room()
+
+    def reclaim(self) -> bool:
+        """Takes back what earlier calls hold, if they have counted on another future."""
+        freed = [(each, each.give_up()) for each in self.earlier if each.was_foreseen]
+        for each, nbytes in freed:
+            each.offer = each.offer._replace(held=each.offer.held - nbytes)
+        self.find_room()
+        return any(nbytes for _, nbytes in freed)
+
+    def is_foreseen(self) -> bool:
+        order = tuple(each.key for each in self.earlier)
+        return any(self.ledger.forecast((*order, (self.caller, flag))) for flag in (False, True))
+
+    def find_room(self) -> None:
         self.taken = sum(each.offer.held for each in self.earlier) + sum(self.ledger.spent.values())
         self.room, self.aim = self.ledger.bounds(self.taken, sum(e.waiting for e in self.earlier))
-        self.extra = extra
 
     def expect(self, sources: Sequence[Tensor]) -> int | None:
         """Takes the tensors that get gradients.
@@ -152,10 +179,15 @@ class Visit:
         return 0
 
     def shortfall(self, menu: Menu) -> int:
-        """The bytes that the backward of some earlier call would lack after this one."""
+        """The bytes that the backward of some earlier call would lack after this one.
+
+        One that has counted on another future is left to warn, since its backward may never come.
+        """
         pairs = zip(self.earlier, self.leaves, strict=True)
         lacks = (
-            e.offer.peak + e.left + n + menu.outputs - e.room for e, n in pairs if not e.is_live
+            e.offer.peak + e.left + n + menu.outputs - e.room
+            for e, n in pairs
+            if not e.is_live and not e.was_foreseen
         )
         return int(max([0, *lacks]))
 
@@ -181,6 +213,7 @@ class Visit:
             aside = sum(forecast.held(each.offer) - each.offer.held for each in self.earlier)
             offer = forecast.best(position, menu, offers, self.aim - aside)
         self.menu, self.offer, self.waiting = menu, offer, menu.cotangents
+        self.was_foreseen = forecast is not None
         ledger.is_tight = offer.seconds > min(each.seconds for each in menu.offers)
         return offer
 
@@ -204,4 +237,6 @@ class Visit:
         whole = "the device's free memory" if ledger.limit == "auto" else "a shared Budget"
         others = f", after {len(self.earlier)} earlier calls that hold {format_bytes(self.taken)}"
         extra = f", less {format_bytes(self.extra)} for gathered weights"
-        return f"That limit is {whole}{others * bool(self.earlier)}{extra * bool(self.extra)}."
+        cure = " If they need no backward, delete their results, or make them under no_grad."
+        others, cure = (others, cure) if self.earlier else ("", "")
+        return f"That limit is {whole}{others}{extra * bool(self.extra)}.{cure}"
