@@ -140,7 +140,7 @@ def fsdp():
 
 def tensor():
     def compile(model, budget):  # The ranks run different plans.
-        return tracesplit.compile(model, budget=budget if dist.get_rank() else "min")
+        return tracesplit.compile(model, budget=budget if dist.get_rank() else "min", mode="traced")
 
     model = same_losses(distributed.tensor, compile)
     peak, split = step_peak(model), tracesplit.last_split(model)

@@ -7,21 +7,23 @@ from tests.oracles import on_cpu_only
 
 pytestmark = pytest.mark.slow
 
+STARTS = [0, on_cpu_only(100), *(pytest.param(n, marks=pytest.mark.sweep) for n in (200, 300, 400))]
+
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("start", [0, *map(on_cpu_only, range(100, 500, 100))])
+@pytest.mark.parametrize("start", STARTS)
 def test_random_programs_match_eager_inside_their_budgets(start):
     assert sum(map(random_programs.check, range(start, start + 100))) > 50
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("start", [0, *map(on_cpu_only, range(100, 300, 100))])
+@pytest.mark.parametrize("start", STARTS)
 def test_random_programs_match_eager_with_chunking_forced_on(start):
     assert sum(map(random_programs.check_chunked, range(start, start + 100))) > 30
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("start", [0, *map(on_cpu_only, range(100, 300, 100))])
+@pytest.mark.parametrize("start", STARTS)
 def test_random_programs_match_eager_live(start):
     assert sum(map(random_programs.check_live, range(start, start + 100))) > 50
 

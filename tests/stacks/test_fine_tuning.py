@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers as hf
 from accelerate.state import AcceleratorState
 
 import tracesplit
@@ -24,7 +25,7 @@ def fresh_accelerate(monkeypatch):
     [
         ("sft", False),
         ("lora", False),
-        ("lora", True),
+        pytest.param("lora", True, marks=pytest.mark.sweep),
         ("packing", True),
         ("dpo", False),
         ("grpo", True),
@@ -56,14 +57,14 @@ def test_trl_cannot_train_on_one_byte(tmp_path):
 
 
 def test_a_trainer_that_looks_for_a_batch_size_finds_one(tmp_path):
-    def build(model, rows, **settings):
-        return with_trl.sft(model, str(tmp_path), per_device_train_batch_size=rows, **settings)
-
-    budget = max(measured(build(tiny.llama(1), 4, max_steps=1))[1])
-    model = tracesplit.compile(tiny.llama(1), budget=budget)
-    trainer = build(model, 16, auto_find_batch_size=True, max_steps=1)
+    model, rows = tiny.llama(1), list(torch.randint(3, tiny.WORDS, (8, 32)))
+    budget = tracesplit.split(model, (), tiny.collate(rows[:3]), budget="min").peak_bytes * 11 // 10
+    settings = {"per_device_train_batch_size": 4, "max_steps": 1, "auto_find_batch_size": True}
+    arguments = hf.TrainingArguments(str(tmp_path), use_cpu=True, **settings)
+    trainer = hf.Trainer(tracesplit.compile(model, budget=budget), arguments, tiny.collate, rows)
     trainer.train()
-    assert 1 < trainer._train_batch_size < 16 and tracesplit.last_split(model).peak_bytes <= budget
+    assert trainer._train_batch_size == 3
+    assert tracesplit.last_split(trainer.model).peak_bytes <= budget
 
 
 def test_sentence_transformers(tmp_path):

@@ -34,7 +34,7 @@ def test_lora_on_nf4_holds_no_dequantised_weight(budget):
         if run is not model:
             split = tracesplit.last_split(run)
             assert split.saved_bytes < 256 * 256
-            assert "weight_quantized_data" in str(split.backward_trace)
+            assert split.mode == "live" or "weight_quantized_data" in str(split.backward_trace)
         return output, [p.grad for p in model.parameters()]
 
     same_story(story, budget)

@@ -38,6 +38,8 @@ class Limits:
         """An op that would pass this is refused."""
         self.target = math.inf
         """Values are dropped to stay below this too."""
+        self.ask_for_room: Callable[[], int] = int
+        """Under a shared budget, earlier calls may give up some bytes."""
         self.share = float(budget) if isinstance(budget, Fraction) else history.least_share
         self.gradients = 0
         """The bytes of the leaves' gradients, below which no step ends."""

@@ -101,7 +101,9 @@ class Room:
             return True
         needed, most = pool.live + need.least + extra, limits.most(pool, coming)
         if needed > most:
-            raise self.refusal(needed, most, need.op.name, origin)
+            limits.ceiling += limits.ask_for_room()
+            if needed > limits.most(pool, coming):
+                raise self.refusal(needed, limits.most(pool, coming), need.op.name, origin)
         return False
 
     def count(

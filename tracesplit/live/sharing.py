@@ -18,12 +18,11 @@ _REBUILT_AT_ONCE = 0.2
 
 def limits_for(visit: Visit, history: History) -> Limits:
     visit.is_live = True
-    if visit.room < visit.taken and not visit.is_foreseen():
-        visit.reclaim()
     if visit.room == math.inf:
         return Limits("min", history)
     limits = Limits(max(int(visit.room) - visit.extra, 0), history)
     limits.target = max(visit.aim - visit.extra, limits.ceiling / 2)
+    limits.ask_for_room = visit.reclaim
     return limits
 
 
@@ -38,7 +37,8 @@ def make_way(
     fixed = max(pool.live - droppable, kept)
     whole = max(pool.eager - fixed, droppable)
     rest = visit.expect(leaves)
-    working = 2 * (pool.eager_peak - pool.eager) + cotangents + visit.extra
+    largest = max((life.cell.size for life in room.store.log.lives), default=0)
+    working = 2 * max(pool.eager_peak - pool.eager, largest) + cotangents + visit.extra
     working += sum(visit.users.values()) if rest is None else rest
 
     def offer(share: float) -> Offer:

@@ -6,10 +6,15 @@ from typing import Any
 from tracesplit import costs, partitioner, rewrites
 from tracesplit.ir import Joint
 from tracesplit.ir.resizing import Resizer
+from tracesplit.partitioner.checkpoints import nested
+from tracesplit.partitioner.plan import Trial
+from tracesplit.partitioner.profile import Profile
 from tracesplit.planner.choice import Choice
 from tracesplit.planner.samples import finer
 
 _WORTH_IT = 0.95
+_FINEST = 3
+_SHORT = 400
 
 
 def lower_floors(choice: Choice, scalars: Sequence[str]) -> Iterator[tuple[dict[str, Any], int]]:
@@ -19,7 +24,7 @@ def lower_floors(choice: Choice, scalars: Sequence[str]) -> Iterator[tuple[dict[
     alone = joint.replace(outputs=tuple(v for v in joint.outputs if not v.layout.shape))
     is_exact, best = choice.options.exact, min(choice.smallest.plan.peak, choice.chosen.plan.peak)
     changes: list[dict[str, Any]] = [{"outputs": list(scalars)}] if scalars else []
-    changes += [{"exact": False} | each for each in ({}, *changes)] if is_exact else []
+    changes += [{"exact": False, **(changes[0] if changes else {})}] if is_exact else []
     for change in changes:
         peak = _smallest(alone if "outputs" in change else joint, change.get("exact", is_exact))
         if peak < _WORTH_IT * best:
@@ -28,10 +33,13 @@ def lower_floors(choice: Choice, scalars: Sequence[str]) -> Iterator[tuple[dict[
 
 
 def _smallest(joint: Joint, is_exact: bool) -> int:
+    """To be quick it tries only the finest versions, and only nested checkpoints on a long step."""
     versions = [rewrites.simplify(joint)]
     if not is_exact:
-        versions += rewrites.chunked(versions[0], ())
+        versions += rewrites.chunked(versions[0], ())[-_FINEST:]
         versions += finer(list(versions), Resizer(()))
     problems = (costs.price(rewrites.tighten(each)).problem for each in versions)
     problem = min(problems, key=lambda problem: problem.floor)
+    if problem.length > _SHORT:
+        return min(Trial(problem, nested(Profile(problem), n)).plan.peak for n in (1, 2))
     return (partitioner.best_plan(problem, 0) or partitioner.eager_plan(problem)).peak

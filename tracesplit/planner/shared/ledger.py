@@ -130,23 +130,18 @@ class Visit:
             if each.waiting and any(number in each.nodes for number in numbers):
                 each.waiting = 0  # Its cotangents will be this call's gradients.
         self.extra = extra
-        self.find_room()
-
-    def reclaim(self) -> bool:
-        """Takes back what earlier calls hold, if they have counted on another future."""
-        freed = [(each, each.give_up()) for each in self.earlier if each.was_foreseen]
-        for each, nbytes in freed:
-            each.offer = each.offer._replace(held=each.offer.held - nbytes)
-        self.find_room()
-        return any(nbytes for _, nbytes in freed)
-
-    def is_foreseen(self) -> bool:
-        order = tuple(each.key for each in self.earlier)
-        return any(self.ledger.forecast((*order, (self.caller, flag))) for flag in (False, True))
-
-    def find_room(self) -> None:
         self.taken = sum(each.offer.held for each in self.earlier) + sum(self.ledger.spent.values())
         self.room, self.aim = self.ledger.bounds(self.taken, sum(e.waiting for e in self.earlier))
+
+    def reclaim(self) -> int:
+        """Takes back what earlier calls hold, if they have counted on another future."""
+        calls, freed = self.ledger.open, 0
+        for each in calls[: calls.index(self)] if self in calls else self.earlier:
+            nbytes = each.give_up() if each.was_foreseen and not each.has_begun else 0
+            each.offer = each.offer._replace(held=each.offer.held - nbytes)
+            freed += nbytes
+        self.room, self.aim, self.taken = self.room + freed, self.aim + freed, self.taken - freed
+        return freed
 
     def expect(self, sources: Sequence[Tensor]) -> int | None:
         """Takes the tensors that get gradients.
