@@ -30,6 +30,8 @@ def strided(
     alias = base.new_empty(0, dtype=dtype).set_(base.untyped_storage(), start, shape, stride)
     _torch.set_conj(alias, conj)
     _torch.set_neg(alias, neg)
+    if base.is_inference():
+        return alias
     view = base.detach()  # Shares the version counter.
     view.data = alias
     return view
@@ -80,7 +82,8 @@ def relaid(tensor: Tensor, stride: Sequence[int], conj: bool = False, neg: bool 
 
 def conformed(tensor: Tensor, layout: Layout) -> Tensor:
     """The tensor in the traced layout: itself if it has that layout, and else a copy."""
-    actual = Layout.of(tensor)
+    shape, flags = tuple(tensor.shape), (tensor.is_conj(), tensor.is_neg())
+    actual = Layout(shape, tensor.stride(), tensor.dtype, tensor.device, *flags)  # Not cached.
     if actual == layout:
         return tensor
     if (actual.shape, actual.dtype) != (layout.shape, layout.dtype):
