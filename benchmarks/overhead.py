@@ -26,8 +26,12 @@ def main() -> None:
                 timeit.timeit(lambda run=run: run(x).backward(cotangent), number=300)
             )
     for name, seconds in times.items():
-        ratio = statistics.median(a / b for a, b in zip(seconds, times["eager"], strict=True))
-        print(f"{name}: {ratio:.2f}x eager, {statistics.median(seconds) / 300 * 1e6:.0f} us")
+        ratios = [a / b for a, b in zip(seconds, times["eager"], strict=True)]
+        low, median, high = statistics.quantiles(ratios)
+        print(
+            f"{name}: {median:.2f}x eager (quartiles {low:.2f} and {high:.2f}), "
+            f"{statistics.median(seconds) / 300 * 1e6:.0f} us"
+        )
 
 
 if __name__ == "__main__":

@@ -84,6 +84,7 @@ def inductor(comparison: Comparison, budgets: list[float]) -> None:
         with _empty_cache():
             comparison.add_tracesplit(f"{row.name}'s peak", row.peak, **options)
     comparison.add_tracesplit("half", eager.peak // 2, **options)
+    comparison.add_tracesplit("half, plain executor", eager.peak // 2, exact=False)
 
 
 def _empty_cache():

@@ -103,7 +103,8 @@ class Cache:
     def run(self, call: Call, state: Any, visit: Visit | None = None) -> Any:
         if self.options.mode == "live":
             return self.run_live(call, visit, 'It was compiled with mode="live".')
-        self.fallback.note_refusals(self.runner.history.refusals)
+        if refusals := self.runner.history.refusals:
+            self.fallback.note_refusals(refusals)
         if self.fallback.erratic and (cause := self.fallback.erratic.get(kind_of(call))):
             return self.run_live(call, visit, cause, by_choice=True)
         try:
@@ -166,7 +167,9 @@ class Cache:
                 if trace is not self.traces[0]:
                     self.put_first(trace)
                 trace.uses += 1
-                self.last, self.granted = chain.step, max(self.granted, chain.share)
+                self.last = chain.step
+                if chain.share > self.granted:
+                    self.granted = chain.share
                 return result
             if kernels.is_measuring():  # Called by a custom op, for a thread that holds the lock.
                 return call[2](*call[0], **call[1])

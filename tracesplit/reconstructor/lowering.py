@@ -1,6 +1,7 @@
 """Schedule -> the forward trace, the saved pytree and the backward trace."""
 
 import dataclasses
+import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from tracesplit.ir.dataflow import last_uses, producers
 from tracesplit.ir.inplace import in_place
 from tracesplit.ir.loops import Loop, Sweep
 from tracesplit.ir.nodes import rebased
+from tracesplit.ir.operators import is_pointwise
 from tracesplit.ir.randomness import RNG, keyed
 from tracesplit.ir.trees import leaves, map_leaves
 from tracesplit.kernels import Cost, cost_of
@@ -40,6 +42,12 @@ class Passes:
     plain: Trace
     """The backward before any of its ops were fused."""
     variants: dict[Any, Trace] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def heeds_settings(self) -> bool:
+        """A switch can change what a rerun computes, and how a kernel lays out its results."""
+        kernels = (op for op in self.plain.ops if leaves(op.results, Value))
+        return bool(self.reruns) or not all(map(is_pointwise, kernels))
 
     def careful_backward(self, old: tuple[Value, ...], settings: tuple[Any, ...]) -> Trace:
         """For when something has changed since forward.

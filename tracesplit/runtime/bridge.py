@@ -51,9 +51,9 @@ def _attach(
         sources = [*map(bound.__getitem__, chain.sources)]
         if chain.watched:
             rng.watch(saved, chain.watched)
-        if _torch.saved_tensor_hooks() is None:
-            rng.note_memory(saved, chain.rebindable)
         pending = Pending(chain, sources, reserve, rng)
+        if chain.rebindable and not pending.is_hooked:
+            rng.note_memory(saved, chain.rebindable)
         _make_nodes(pending, sources, outputs, saved)
         if chain.feeds:
             pending.inner = [(weakref.ref(outputs[n]), later) for n, later in chain.feeds.items()]

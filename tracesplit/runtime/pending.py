@@ -63,8 +63,7 @@ class Pending:
         self.exits: list[weakref.ref[Any]] = []
         self.arrived: dict[int, Arrivals] = {}
         self.sources = [(weakref.ref(tensor), tensor.grad_fn) for tensor in sources]
-        reserve = [unversioned(each) if each.is_inference() else each for each in reserve]
-        self.reserve = [(tensor, _torch.version(tensor)) for tensor in reserve]
+        self.reserve = [*map(_with_version, reserve)]
         self.late_reads: Sequence[Noted] = ()
 
     def unpack(self, holder: Any, is_final: bool) -> list[Tensor]:
@@ -209,6 +208,11 @@ class Pending:
         task = _torch.backward_id()
         table[task] = item
         _torch.after_backward(lambda: table.pop(task, None))
+
+
+def _with_version(tensor: Tensor) -> tuple[Tensor, int]:
+    tensor = unversioned(tensor) if tensor.is_inference() else tensor
+    return tensor, _torch.version(tensor)
 
 
 def _fit(cotangents: Sequence[Gradient], strides: list[Any]) -> bool:

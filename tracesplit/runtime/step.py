@@ -158,7 +158,7 @@ class Step:
             convention.settings,
         )
         # A custom op may draw numbers of which `rng` knows nothing.
-        states = [each.clone_state() for each in rng.generators]
+        states = [*map(torch.Generator.clone_state, rng.generators)]
         try:
             forward = self.function(self.passes.forward)
             roots, saved, reserve = plainly(self.dtype, forward, inputs, rng)

@@ -91,7 +91,7 @@ class Replay(Draws):
                 old[passes.backward.parameters["saved"][index]] = witness.restored(saved[index])
             else:
                 saved[index] = witness.restored(saved[index])
-        is_switched = _torch.settings() != self.settings
+        is_switched = passes.heeds_settings and _torch.settings() != self.settings
         if not old and not is_switched:
             return passes.backward
         if is_switched and passes.reruns:
