@@ -109,21 +109,6 @@ def price(
             check_time=check,
         )
 
-    readers = dataflow.readers(joint.ops if joint.forms else ())
-    position = {op: i for i, op in enumerate(ops if joint.forms else ())}
-    first = len(joint.forward) + len(joint.backward)
-    packings = tuple(
-        Packing(
-            number[form.value],
-            number[form.packed],
-            first + 2 * i,
-            first + 2 * i + 1,
-            form.serves
-            and frozenset(position[op] for op in readers[form.value] if form.serves(op)),
-        )
-        for i, form in enumerate(joint.forms)
-    )
-
     def pool(device: torch.device) -> Pool:
         is_shared = len(devices) > 1
         overhead = sum(size_on(value, [device]) for value in joint.literals)
@@ -146,10 +131,30 @@ def price(
         reserved=frozenset(numbers(joint.reserve)),
         incoming=sum(pool.incoming for pool in pools),
         overhead=sum(pool.overhead for pool in pools),
-        packings=packings,
+        packings=_packings(joint, number),
         pools=pools if len(pools) > 1 else (),
     )
     return PricedTrace(joint, problem, ops, costs, values, number)
+
+
+def _packings(joint: Joint, number: Mapping[Value, int]) -> tuple[Packing, ...]:
+    """The tasks that pack and unpack come after the trace's own, in pairs."""
+    if not joint.forms:
+        return ()
+    readers = dataflow.readers(joint.ops)
+    position = {op: i for i, op in enumerate(all_ops(joint))}
+    first = len(joint.forward) + len(joint.backward)
+    return tuple(
+        Packing(
+            number[form.value],
+            number[form.packed],
+            first + 2 * i,
+            first + 2 * i + 1,
+            form.serves
+            and frozenset(position[op] for op in readers[form.value] if form.serves(op)),
+        )
+        for i, form in enumerate(joint.forms)
+    )
 
 
 def priced_as_eager(

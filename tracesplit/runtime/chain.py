@@ -30,20 +30,8 @@ class Chain:
             [convention.returns.differentiable[i] for i in group.outputs] for group in groups
         ]
         self.groups = groups
-        without_gradient = set(range(len(self.sources))).difference(*passes.stages)
-        self.links: list[tuple[frozenset[int], tuple[int, ...]]] = []
+        self.links = _links(step, self.exits)
         """In backward's order: the exits that lead to a link, and the inputs that it serves."""
-        # Cotangents for several devices arrive on several threads, and a link must wait for all.
-        outputs = convention.returns.outputs
-        is_threaded = len({outputs[n].views[0].layout.device for e in self.exits for n in e}) > 1
-        for stage in (*passes.stages, sorted(without_gradient)):
-            by_exits: dict[frozenset[int], list[int]] = {}
-            for slot in stage:
-                exits = frozenset(
-                    i for i, group in enumerate(groups) if is_threaded or slot in group.sources
-                )
-                by_exits.setdefault(exits, []).append(slot)
-            self.links += [(exits, tuple(slots)) for exits, slots in by_exits.items()]
         self.is_single = len(groups) == 1
         self.first = self.links.pop(0)[1] if self.is_single and self.links else ()
         """The inputs whose gradients a single exit returns itself, which saves one link."""
@@ -91,6 +79,22 @@ class Chain:
         chain = copy.copy(self)
         chain.step, chain.strides, chain.share = step, _strides(step), share
         return chain
+
+
+def _links(step: Step, exits: list[list[int]]) -> list[tuple[frozenset[int], tuple[int, ...]]]:
+    convention, stages = step.convention, step.passes.stages
+    groups, outputs = convention.lineage.groups, convention.returns.outputs
+    without_gradient = set(range(len(convention.arguments.differentiable))).difference(*stages)
+    # Cotangents for several devices arrive on several threads, and a link must wait for all.
+    is_threaded = len({outputs[n].views[0].layout.device for each in exits for n in each}) > 1
+    links = []
+    for stage in (*stages, sorted(without_gradient)):
+        by_exits: dict[frozenset[int], list[int]] = {}
+        for slot in stage:
+            leading = (i for i, group in enumerate(groups) if is_threaded or slot in group.sources)
+            by_exits.setdefault(frozenset(leading), []).append(slot)
+        links += [(leading_here, tuple(slots)) for leading_here, slots in by_exits.items()]
+    return links
 
 
 def _strides(step: Step) -> list[Any]:

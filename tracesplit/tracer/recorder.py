@@ -20,6 +20,7 @@ from tracesplit.ir.sizes import Size
 from tracesplit.ir.trees import leaves, map_arguments, map_leaves
 from tracesplit.kernels import infer, op_table
 from tracesplit.kernels.facts import Alias, Fresh
+from tracesplit.tracer import calls
 from tracesplit.tracer.brief import Brief
 from tracesplit.tracer.changing_integers import Integers
 from tracesplit.tracer.hollow import (
@@ -172,7 +173,7 @@ class Recorder:
             self.inputs.guard_offset(self.slot(args[0]).input)
         if name in op_table.LIBRARY_RNNS:
             self.refuse(LIBRARY_RNN)
-        if name not in op_table.VALUE_READERS and _is_decomposed(op, args):
+        if name not in op_table.VALUE_READERS and calls.is_decomposed(op, args):
             args, kwargs = map_arguments(lambda n: for_torch(n, self.symbols), args, kwargs, Size)
             with Recording(self):  # Only inference mode lets these through whole.
                 return op.decompose(*args, **kwargs)
@@ -255,7 +256,7 @@ class Recorder:
 
     def record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = op_table.short_name(op)
-        args, kwargs, generator = _without_generator(op, args, kwargs)
+        args, kwargs, generator = calls.without_generator(op, args, kwargs)
         if leaves((args, tuple(kwargs.values())), _torch.ScriptObject):
             self.refuse(
                 f"{op} takes a handle that a trace cannot hold. For a collective, use "
@@ -271,22 +272,15 @@ class Recorder:
             return self.fill(outcome.results.layout, fill, name)
 
         operands: list[Tensor] = leaves((args, tuple(kwargs.values())), Tensor)
-        for each in (
-            () if self.origins.in_backward else map(self.inputs.by_twin.get, map(id, operands))
-        ):
-            if each is not None:
+        if not self.origins.in_backward:
+            for each in filter(None, map(self.inputs.by_twin.get, map(id, operands))):
                 each.is_operand = True
         written: list[Tensor] = leaves(op_table.written(op, args, kwargs), Tensor)
         writes: tuple[tuple[Value, Value], ...] = ()
         if name in op_table.GROWS_ITS_STATE and not all(t.numel() for t in written):
             self.refuse("An observer gives its buffers their shape in its first call", NotYet)
         if written:
-            for tensor, layout in zip(operands, outcome.operands, strict=True):
-                if layout.shape != layout_of(tensor).shape:
-                    self.resize(tensor, layout)
-            slots = list({id(slot): slot for slot in map(self.slot, written)}.values())
-            for slot in slots:
-                self.detach_from_input(slot)
+            slots = self.ready_for_writing(written, zip(operands, outcome.operands, strict=True))
             draft = self.draft(op, args, kwargs)
             writes = tuple(self.storages.next_version(slot, name) for slot in slots)
 
@@ -305,7 +299,8 @@ class Recorder:
         returned = map_leaves(result, outcome.results, _RESULTS)  # type: ignore[arg-type]
         results = self.values_of(outcome.results, returned)
         if not (writes or leaves(returned, Tensor) or returned is None):
-            return self.read_value(self.draft(op, args, kwargs)) if _reads_data(op) else returned
+            is_read = calls.reads_data(op)
+            return self.read_value(self.draft(op, args, kwargs)) if is_read else returned
         draft = draft.replace(results=results, writes=writes)
         if reason := op_table.why_pinned(draft, not self.origins.in_backward):
             draft = draft.replace(pinned=reason)
@@ -315,8 +310,20 @@ class Recorder:
         elif op.namespace not in ("aten", "prims") and not self.origins.in_backward:
             for device in {tensor.device for tensor in operands}:  # It may draw, undeclared.
                 self.inputs.generator_slot(default_generator(device))
-        self.append(self.in_its_modes(draft))
+        self.append(calls.in_its_modes(draft, self.settings, self.default_dtype))
         return returned
+
+    def ready_for_writing(
+        self, written: list[Tensor], layouts: Iterable[tuple[Tensor, Layout]]
+    ) -> list[Slot]:
+        """The storages that an op changes. `layouts` are those that it gives its operands."""
+        for tensor, layout in layouts:
+            if layout.shape != layout_of(tensor).shape:
+                self.resize(tensor, layout)
+        slots = list({id(slot): slot for slot in map(self.slot, written)}.values())
+        for slot in slots:
+            self.detach_from_input(slot)
+        return slots
 
     def values_of(self, described: Any, returned: Any) -> Any:
         if isinstance(described, Fresh):
@@ -324,25 +331,6 @@ class Recorder:
         if isinstance(described, list | tuple):
             return tuple(self.values_of(*pair) for pair in zip(described, returned, strict=True))
         return None
-
-    def in_its_modes(self, op: Op) -> Op:
-        """Notes what the few ops that depend on more than their arguments depend on."""
-        target: Any = op.target
-        if (settings := _torch.kernel_settings()) != self.settings:
-            changed = (item for item in settings.items() if item not in self.settings.items())
-            op = op.with_modes(settings=tuple(changed))
-        if target.namespace in op_table.COLLECTIVE_NAMESPACES:
-            return op.with_modes(awaited=True)
-        if op_table.short_name(target) in op_table.NEEDS_GRAD_MODE:
-            return op.with_modes(grad_enabled=True).replace(generator=None)
-        if torch.get_default_dtype() == self.default_dtype:
-            return op
-        takes_dtype = any(a.name == "dtype" for a in _torch.schema(target).arguments)
-        if takes_dtype and (op.generator is not None or not op.operands):
-            return op.replace(kwargs={**op.kwargs, "dtype": op.defines[0].layout.dtype})
-        if op.generator is not None:
-            return op
-        return op.with_modes(default_dtype=torch.get_default_dtype())
 
     def detach_from_input(self, slot: Slot) -> None:
         """Moves a storage that is about to change onto a copy, so that a call can be undone."""
@@ -382,28 +370,3 @@ class Recording(_torch.DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.recorder.dispatch(op, types, args, kwargs or {})
-
-
-def _is_decomposed(op: Any, args: tuple[Any, ...]) -> bool:
-    """Whether eager would run other ops in its place, for want of a kernel on this device."""
-    if not _torch.is_composite(op):
-        return False
-    devices = [tensor.device for tensor in leaves(args, Tensor)]
-    device = next((each for each in devices if each.type != "cpu"), torch.device("cpu"))
-    return not _torch.has_kernel(op, device)
-
-
-def _reads_data(op: Any) -> bool:
-    return op.namespace != "aten" or torch.Tag.data_dependent_output in op.tags
-
-
-def _without_generator(
-    op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any], torch.Generator | None]:
-    """Takes the generator out of a call. Arguments that followed it become keywords."""
-    for position, arg in enumerate(args):
-        if isinstance(arg, torch.Generator):
-            named = list(op_table.bind(op, args, kwargs).items())
-            args, kwargs = args[:position], dict(named[position:])
-    kwargs = dict(kwargs)
-    return args, kwargs, kwargs.pop("generator", None)
