@@ -14,6 +14,7 @@ from torch import nn
 import tracesplit
 from benchmarks import workloads
 from benchmarks.memory import allocations
+from examples.inner_gradients import Burgers
 from tests.oracles import mlp, rand
 
 pytestmark = pytest.mark.slow
@@ -150,6 +151,13 @@ def test_it_names_the_options_that_lower_the_floor_and_they_do():
         assert "With exact=False and outputs=" in form and "below the smallest peak" in form
     assert "__defaults__" not in str(report) and " in Linear" in str(report)
     assert " 4 B  float32[] from" not in str(report)
+
+
+def test_it_names_no_floor_whose_plan_is_too_slow_to_be_taken():
+    model, args = Burgers(depth=3), (torch.randn(2048, 2, requires_grad=True),)
+    (floor,) = tracesplit.split(model, args).report().to_dict()["lower_floors"]
+    real = tracesplit.split(model, args, budget="min", exact=False).peak_bytes
+    assert real <= 1.1 * floor["peak_bytes"]
 
 
 def test_it_prices_the_next_tenth_of_memory():

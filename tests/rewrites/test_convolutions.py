@@ -68,6 +68,28 @@ def test_one_volume_goes_below_the_exact_floor():
     assert step_peak(tracesplit.compile(loss_of(model), budget=budget, exact=False), x) <= budget
 
 
+def images():
+    inner = nn.Conv2d(16, 16, 3, 1, 1), nn.Tanh(), nn.Conv2d(16, 3, 3, 1, 1)
+    return loss_of(nn.Sequential(nn.Conv2d(3, 16, 3, 1, 1), nn.Tanh(), *inner))
+
+
+@pytest.mark.only_on("cpu")
+@pytest.mark.parametrize("smaller", [(3, 3, 64, 64), (2, 3, 64, 64), (4, 3, 60, 52)], ids=str)
+def test_a_smaller_batch_fits_where_a_larger_one_does(smaller):
+    loss, x = images(), torch.randn(4, 3, 64, 64)
+    budget = int(1.1 * tracesplit.split(loss, (x,), budget="min", exact=False).peak_bytes)
+    fast = tracesplit.compile(loss, budget=budget, exact=False)
+    for each in (x, torch.randn(smaller), x):
+        assert step_peak(fast, each) <= budget
+
+
+@pytest.mark.only_on("cpu")
+def test_the_floor_is_the_same_with_no_budget():
+    loss, args = images(), (torch.randn(4, 3, 64, 64),)
+    least = tracesplit.split(loss, args, budget="min").peak_bytes
+    assert tracesplit.split(loss, args).min_peak_bytes == least
+
+
 class Hourglass(nn.Module):
     def __init__(self):
         super().__init__()
@@ -90,11 +112,11 @@ class Hourglass(nn.Module):
         return self.last(torch.cat([y := self.first(x), self.low(y)], 1))
 
 
-@pytest.mark.parametrize("sizes", [[3], [1], [5, 7, 6]], ids=str)
+@pytest.mark.parametrize("sizes", [[3], [1], [5, 2, 7, 3]], ids=str)
 def test_every_version_of_a_network_gives_its_gradients(sizes):
     model, codes = Hourglass().double(), []
     parameters = list(model.parameters())
-    with mock.patch.object(tiles, "_SMALLEST", 256):
+    with mock.patch.object(tiles, "_LARGE", 256):
         for version in range(-1, -5, -1):
             with forced_chunking(version):
                 fast = tracesplit.compile(loss_of(model), budget="min", exact=False, mode="traced")

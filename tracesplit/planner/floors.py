@@ -1,12 +1,15 @@
 """The options that would lower a step's smallest peak. Ops that have not run are estimated."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 from tracesplit import costs, partitioner, rewrites
 from tracesplit.ir import Joint
 from tracesplit.ir.resizing import Resizer
+from tracesplit.partitioner import Problem
 from tracesplit.partitioner.checkpoints import nested
+from tracesplit.partitioner.frontier import SLOWEST
 from tracesplit.partitioner.plan import Trial
 from tracesplit.partitioner.profile import Profile
 from tracesplit.planner.choice import Choice
@@ -34,12 +37,28 @@ def lower_floors(choice: Choice, scalars: Sequence[str]) -> Iterator[tuple[dict[
 
 def _smallest(joint: Joint, is_exact: bool) -> int:
     """To be quick it tries only the finest versions, and only nested checkpoints on a long step."""
-    versions = [rewrites.simplify(joint)]
+    whole = rewrites.simplify(joint)
+    problems = [_problem(whole)]
+    slowest = SLOWEST * problems[0].nominal_base_time  # The chunks have not been timed.
+
+    def quick_enough(versions: Iterable[Joint]) -> Iterator[tuple[Joint, Problem]]:
+        priced = ((each, _problem(each)) for each in versions)
+        return (pair for pair in priced if pair[1].nominal_base_time <= slowest)
+
     if not is_exact:
-        versions += rewrites.chunked(versions[0], ())[-_FINEST:]
-        versions += finer(list(versions), Resizer(()))
-    problems = (costs.price(rewrites.tighten(each)).problem for each in versions)
-    problem = min(problems, key=lambda problem: problem.floor)
+        finest = dict(islice(quick_enough(reversed(rewrites.chunked(whole, ()))), _FINEST))
+        finest.update(quick_enough(finer([whole, *finest], Resizer(()))))
+        problems += finest.values()
+    lowest, *others = sorted(problems, key=lambda problem: problem.floor)
+    peak = _least_peak(lowest)
+    return min([peak, *(_least_peak(each) for each in others[:1] if 2 * each.floor < peak)])
+
+
+def _least_peak(problem: Problem) -> int:
     if problem.length > _SHORT:
         return min(Trial(problem, nested(Profile(problem), n)).plan.peak for n in (1, 2))
     return (partitioner.best_plan(problem, 0) or partitioner.eager_plan(problem)).peak
+
+
+def _problem(joint: Joint) -> Problem:
+    return costs.price(rewrites.tighten(joint)).problem

@@ -79,7 +79,7 @@ class StepPlanner:
         if not self.options.exact and not overridden:
             chunked += finer([joint, *chunked], self.settled)
         self.is_chunked = bool(chunked)
-        split = rewrites.with_split_gradients(joint) if self.options.has_limit else None
+        split = rewrites.with_split_gradients(joint)
         return [finished(version) for version in (joint, *filter(None, [split]), *chunked)]
 
     def measure(self) -> list[Op]:

@@ -1,7 +1,7 @@
 """Cuts a loop's rows into runs of equal chunks.
 
 Where the number of rows is a formula, the chunks keep their length. Their count becomes a formula,
-and so does the length of the last one.
+and so does the length of the last one, unless each chunk is one row.
 """
 
 import itertools
@@ -31,7 +31,11 @@ def can_be_swept(group: LoopGroup) -> bool:
     ends = [window.first + window.size for window in windows]
     if Size in map(type, (*(w.first for w in windows), *(end - ends[0] for end in ends))):
         return False
-    return type(ends[0]) is int or _longest_chunk(windows) > 0
+    return type(ends[0]) is int or _longest_chunk(windows) > 0 or _coincide(windows)
+
+
+def _coincide(windows: list[Rows | Span]) -> bool:
+    return all(w.first == windows[0].first and w.size == windows[0].size for w in windows)
 
 
 def sweeps_of(group: LoopGroup, nbytes: int) -> list[tuple[int, Chunk]]:
@@ -42,6 +46,8 @@ def sweeps_of(group: LoopGroup, nbytes: int) -> list[tuple[int, Chunk]]:
     if type(ends[0]) is int:
         return _runs(windows, range(start, max(ends), size))
     size = min(size, _longest_chunk(windows))
+    if size <= 1 and _coincide(windows):
+        return [(ends[0] - start, Chunk(start, start + 1))]
     head = range(start, max(window.first for window in windows), size)
     middle = start + len(head) * size
     count = (min(ends) - middle - _SHORTEST_TAIL) // size

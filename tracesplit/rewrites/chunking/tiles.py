@@ -5,7 +5,7 @@ with its halo, the rows around it that the kernel reaches.
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +17,8 @@ aten = torch.ops.aten
 
 _BACKWARD = aten.convolution_backward.default
 _TILES = 16
-_SMALLEST = 256 * 1024
+_SMALL, _LARGE = 32 * 1024, 256 * 1024
+"""Bytes of an op's largest value. Between these, it is tiled only if no other is far larger."""
 
 
 class Geometry(NamedTuple):
@@ -112,9 +113,9 @@ def weight_gradient_in_tiles(
     tiling = _Tiling(source.shape, gradient.shape[2], weight, geometry)
     rest = weight, None, *geometry.of_tile(), [False, True, False]
     for tiles in tiling.batches:
-        total += _BACKWARD(tiling.gradients(gradient, tiles), tiling.inputs(source, tiles), *rest)[
-            1
-        ]
+        operands = tiling.gradients(gradient, tiles), tiling.inputs(source, tiles)
+        total += _BACKWARD(*operands, *rest)[1]
+        del operands
     return total.to(weight.dtype)
 
 
@@ -139,20 +140,16 @@ def norm_gradient_in_tiles(*operands: Any) -> list[Tensor | None]:
     return [result, *(torch.cat(column) if is_wanted else None for is_wanted, column in columns)]
 
 
-def tiled(ops: Iterable[Op]) -> tuple[Op, ...]:
+def tiled(ops: Sequence[Op]) -> tuple[Op, ...]:
     """With the large convolutions and the backwards of norms in tiles."""
-    return tuple(
-        each for op in ops for each in _RULES.get(op.target if _is_open(op) else None, _whole)(op)
-    )
-
-
-def _is_open(op: Op) -> bool:
-    values = (*op.reads, *op.defines)
-    return not op.has_modes and not op.pinned and any(v.nbytes >= _SMALLEST for v in values)
-
-
-def _whole(op: Op) -> Iterator[Op]:
-    yield op
+    sizes = {
+        op: max(int(value.nbytes) for value in (*op.reads, *op.defines))
+        for op in ops
+        if op.target in _RULES and not op.has_modes and not op.pinned
+    }
+    least = min(max(max(sizes.values(), default=0) // 4, _SMALL), _LARGE)
+    parts = (_RULES[op.target](op) if sizes.get(op, 0) >= least else [op] for op in ops)
+    return tuple(itertools.chain.from_iterable(parts))
 
 
 def _norm_backward(op: Op) -> Iterator[Op]:
