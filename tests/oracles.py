@@ -92,6 +92,11 @@ def is_close_below(measured, predicted, share):
     return (1 - (share if is_cpu else 0.2)) * predicted <= measured <= predicted
 
 
+def in_sweeps(cases, but=()):
+    """Test parameters that run only with `--sweep`, except for those in `but`."""
+    return [each if each in but else pytest.param(each, marks=pytest.mark.sweep) for each in cases]
+
+
 def on_cpu_only(*values):
     return pytest.param(*values, marks=pytest.mark.only_on("cpu"))
 

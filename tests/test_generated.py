@@ -3,11 +3,11 @@ import random
 import pytest
 
 from tests import random_programs, random_sizes, random_state
-from tests.oracles import on_cpu_only
+from tests.oracles import in_sweeps, on_cpu_only
 
 pytestmark = pytest.mark.slow
 
-STARTS = [0, on_cpu_only(100), *(pytest.param(n, marks=pytest.mark.sweep) for n in (200, 300, 400))]
+STARTS = in_sweeps(range(0, 500, 100), but=[0])
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -30,8 +30,9 @@ def test_random_programs_match_eager_live(start):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("is_chunked", [False, on_cpu_only(True)])
-def test_random_programs_match_eager_at_ten_sizes_each(is_chunked):
-    assert sum(random_sizes.count_general(seed, is_chunked) for seed in range(25)) > 40
+@pytest.mark.parametrize("count", in_sweeps([10, 25], but=[10]))
+def test_random_programs_match_eager_at_ten_sizes_each(is_chunked, count):
+    assert sum(random_sizes.count_general(seed, is_chunked) for seed in range(count)) > 1.6 * count
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -7,7 +7,7 @@ from torch import nn
 
 import tracesplit
 from benchmarks import workloads
-from tests.oracles import BUDGETS, backward, mlp, rand, same_story, step_peak
+from tests.oracles import BUDGETS, backward, in_sweeps, mlp, rand, same_story, step_peak
 
 pytestmark = pytest.mark.slow
 
@@ -163,7 +163,9 @@ def test_lora_adapters_and_gradient_checkpointing():
     same_story(story, "min")
 
 
-@pytest.mark.parametrize("name", workloads.WORKLOADS)
+@pytest.mark.parametrize(
+    "name", in_sweeps(workloads.WORKLOADS, but=["llama", "resnet50", "t5_small"])
+)
 def test_workloads_train_like_eager_inside_their_budgets(name):
     def story(wrap):
         workload = workloads.build(name, small=True)

@@ -8,7 +8,7 @@ from accelerate.state import AcceleratorState
 import tracesplit
 from benchmarks.memory import peak_of
 from examples import tiny, with_accelerate, with_lightning, with_trainer
-from tests.oracles import assert_identical
+from tests.oracles import assert_identical, in_sweeps
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore", "error:.*runs live")]
 
@@ -83,7 +83,7 @@ def test_a_model_stays_compiled_when_accelerate_unwraps_it():
     assert_bounded(model, tiny.llama())
 
 
-@pytest.mark.parametrize("compiles_task", [False, True])
+@pytest.mark.parametrize("compiles_task", [False, *in_sweeps([True])])
 def test_lightning(tmp_path, traces, compiles_task):
     def task(wrap):
         if compiles_task:
