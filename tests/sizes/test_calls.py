@@ -133,6 +133,12 @@ PYTHON = {
     "isinstance": lambda x: x * 2 if isinstance(n := x.shape[0], int) and n > 50 else x.sin(),
     "type": lambda x: x * 2 if type(x.shape[0]) is int and x.shape[0] > 50 else x.sin(),
     "a loop": lambda x: sum(x[i : i + 32].sum() for i in range(0, x.shape[0], 32)),
+    "a range that is kept": lambda x: x * range(0, x.shape[0], 32).stop,
+    "a range from a size": lambda x: x * sum(i for i in range(x.shape[0], 200, 32)),
+    "a range by a size": lambda x: x * sum(i for i in range(0, 200, x.shape[0])),
+    "a range with a choice": lambda x: x * sum(i for i in range(0, len(x), 9 if x.ndim else 64)),
+    "a range that may be empty": lambda x: x * sum(i for i in range(41, x.shape[0], 20)),
+    "a range downwards": lambda x: x * sum(i for i in range(90, x.shape[0], -8)),
     "a float": lambda x: x / math.sqrt(x.shape[0]) * x.shape[0] ** -0.5,
     "NumPy": lambda x: x * float(numpy.log(numpy.prod(x.shape))),
     "a key": lambda x: x * {23: 2, 64: 3}.get(x.shape[0], 5),
@@ -180,6 +186,22 @@ RESIZING = {
 def test_interpolation_leaves_the_sides_free(name, traces):
     same_at_all(RESIZING[name], [(2, 3, n + 6, 50 - n // 4) for n in LENGTHS])
     assert len(traces()) == 2
+
+
+class InChunks(nn.Module):
+    rows = 32
+
+    def forward(self, x):
+        total = 0
+        for start in range(0, x.size(0) - 1, self.rows):
+            total = total + x[start : start + self.rows].softmax(0).square().sum()
+        return total
+
+
+def test_a_loop_over_chunks_is_traced_once_for_each_number_of_turns(traces):
+    same_at_all(InChunks(), [(n, 4) for n in (20, 21, 9, 31, 17, 50, 40, 61, 36, 12)])
+    assert len(traces()) == 3
+    same_at_all(InChunks(), [(n, 4) for n in (20, 21, 32, 33, 34, 64, 65, 66, 2, 1)])
 
 
 def test_the_log_names_the_line_that_pins_a_size(traces, caplog):

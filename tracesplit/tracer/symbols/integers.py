@@ -1,12 +1,14 @@
 """The symbolic size as Python sees it. It behaves as an `int`, also in `isinstance`."""
 
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from tracesplit.ir.sizes import Size
+from tracesplit.tracer.symbols import ranges
 from tracesplit.tracer.symbols.nodes import Node
 from tracesplit.tracer.symbols.table import Symbols
 
@@ -42,7 +44,18 @@ class Integer(torch.SymInt):
     def __class__(self) -> type:
         return int
 
-    __int__ = __index__ = _on_value(int)
+    def __index__(self) -> int:
+        node: Any = self.node
+        loop = ranges.start_and_step(sys._getframe(1))
+        if loop is None:
+            return int(node.guard())
+        (start, step), value = loop, int(node.content)
+        end = start + step * len(range(start, value, step))
+        # Each comparison becomes a condition, and together they fix the number of turns.
+        has_as_many = self <= end and (end == start or self > end - step)
+        return value if has_as_many else int(node.guard())
+
+    __int__ = _on_value(int)
     __float__, __complex__, __hash__ = map(_on_value, (float, complex, hash))
     __str__ = __repr__ = _on_value(repr)
     __format__, __invert__, __round__ = map(_on_value, (format, operator.invert, round))
