@@ -26,7 +26,7 @@ def start_and_step(frame: FrameType) -> tuple[int, int] | None:
 
 
 @functools.lru_cache(256)
-def _loops(code: CodeType) -> dict[int, tuple[Any, Sequence[dis.Instruction]]]:
+def _loops(code: CodeType) -> dict[int, tuple[Any, list[dis.Instruction]]]:
     """By the offset of each such call: its start, and the instructions that load its step."""
     ops, found = list(dis.get_instructions(code)), {}
     for at, op in enumerate(ops[:-1]):
