@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tracesplit import _torch
 from tracesplit.ir import Joint, Layout, Op, Value, View, dataflow, interpreter, primitives
-from tracesplit.ir.loops import unrolled
+from tracesplit.ir.loops import Loop, unrolled
 from tracesplit.ir.operators import argument, family, is_pointwise
 from tracesplit.ir.randomness import Draws, default_generator, keyed, preserved
 from tracesplit.kernels import op_table
@@ -132,6 +132,13 @@ class Operands:
         return dataflow.producers(reversed(self._ops))
 
     @cached_property
+    def _blanks(self) -> set[Op]:
+        """They make room for a loop's integer results, which a slice would leave uninitialised."""
+        targets = (op.target for joint in self.versions for op in joint.ops)
+        setup = (op for loop in targets if isinstance(loop, Loop) for op in loop.setup)
+        return {op for op in setup if not op.results.layout.is_float}
+
+    @cached_property
     def _gradients(self) -> set[Value]:
         """They are always made up: cotangents can be anything, and real ones would take a step."""
         made = dataflow.producers(unrolled(op for joint in self.versions for op in joint.backward))
@@ -193,6 +200,8 @@ class Operands:
         while pending:
             op = self.producer.get(pending.pop())
             if op is None or op.modes.awaited:  # Other ranks would not join a collective.
+                return None
+            if op in self._blanks:
                 return None
             if op not in needed:
                 needed.add(op)
