@@ -1,6 +1,7 @@
 """Thirty-odd transformers architectures: bit-identical, inside 60% of eager's measured peak."""
 
 import random
+import re
 
 import pytest
 import torch
@@ -100,6 +101,8 @@ def test_architecture(name):
 
 
 PINNING = {"swin"}
+# Whisper draws two labels, and shifts them through a slice of one. Later lengths are free again.
+PINS = {"whisper": ["labels.shape[1] is pinned to 2"]}
 IN_EVERY_RUN = {"mistral", "mixtral", "t5", "dinov2"}
 
 
@@ -139,5 +142,9 @@ def test_architecture_at_ten_sizes(name, traces, caplog):
             peak, actual = _step(model, fast, batch)
         assert_identical(actual, wanted)
         assert peak <= budget
-    assert ("pinned" in caplog.text or "symbolic" in caplog.text) == (name in PINNING)
-    assert len(traces()) < 8 or name in PINNING
+    pins = re.findall(r"\S+ is pinned to \d+|cannot be symbolic", caplog.text)
+    if name in PINNING:
+        assert pins
+    else:
+        assert pins == PINS.get(name, [])
+        assert len(traces()) < 8
