@@ -78,7 +78,7 @@ class Size(int):
         return not self == other
 
     def __hash__(self) -> int:
-        return hash(self.text)
+        return hash((self.text, int(self)))
 
     def __bool__(self) -> bool:
         return True
