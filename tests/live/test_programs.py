@@ -206,7 +206,7 @@ def test_a_raw_kernel_runs_once():
 @pytest.mark.parametrize(
     ("counted", "step", "pattern"),
     [
-        pytest.param(RawSine, RawSine.apply, RawSine, marks=ON_HOST_MEMORY),
+        pytest.param(RawSine, lambda x: RawSine.apply(x), RawSine, marks=ON_HOST_MEMORY),
         (swish, swish, torch.ops.live_tests.swish),
     ],
     ids=["a Function", "an op"],

@@ -170,7 +170,7 @@ def test_running_out_of_memory_while_recording_is_not_taken_for_an_untraceable_b
             return grad
 
     with pytest.raises(error, match="no room"):
-        tracesplit.compile(Failing.apply)(rand(8)).sum().backward()
+        tracesplit.compile(lambda x: Failing.apply(x))(rand(8)).sum().backward()
 
 
 @BUDGETS
@@ -203,5 +203,5 @@ def test_an_error_in_a_custom_backward_keeps_its_type_and_its_context():
                 raise ValueError("mine")  # noqa: B904
 
     with pytest.raises(ValueError, match="mine") as raised:
-        tracesplit.compile(Failing.apply, mode="traced")(rand(8))
+        tracesplit.compile(lambda x: Failing.apply(x), mode="traced")(rand(8))
     assert isinstance(raised.value.__context__, KeyError)

@@ -7,6 +7,7 @@ import array
 import contextlib
 import contextvars
 import datetime
+import decimal
 import functools
 import logging
 import queue
@@ -186,6 +187,40 @@ def a_context_variable(wrap):
     gain = contextvars.ContextVar("gain", default=1)
     run, x = wrap(lambda x: x * gain.get()), rand(2)
     return run(x), gain.set(2) and None, run(x)
+
+
+@story
+def stored_methods_that_are_written_in_c(wrap):
+    gain, weights, table = contextvars.ContextVar("gain", default=1), numpy.ones(2), {"a": 1}
+    numbers, messages = array.array("i", [1]), queue.SimpleQueue()
+    cases = [
+        (gain.get, lambda: gain.set(2)),
+        (weights.sum, lambda: weights.fill(3)),
+        (functools.partial(numbers.count, 1), lambda: numbers.append(1)),
+        (functools.partial(types.MappingProxyType(table).get, "a"), lambda: table.update(a=2)),
+        (messages.qsize, lambda: messages.put(1)),
+    ]
+    seen, x = [], rand(2)
+    for read, change in cases:
+        run = wrap(lambda x, read=read: x * float(read()))
+        seen += run(x), change() and None, run(x)
+    return seen
+
+
+@story
+def a_context_variable_that_the_call_sets_first(wrap):
+    seen = []
+    for setter in (lambda own: lambda: own.set(1), lambda own: functools.partial(own.set, 1)):
+        change = setter(variable := contextvars.ContextVar("flag"))
+        wrap(lambda x, change=change: change() and x * 2)(rand(2))
+        seen.append(variable.get(0))
+    return seen
+
+
+def test_a_context_variable_that_c_sets_on_first_use_does_not_end_tracing():
+    x = rand(2)
+    fast = tracesplit.compile(lambda x: x * float(decimal.Decimal(1) / 4), mode="traced")
+    assert_identical(contextvars.Context().run(fast, x), x * 0.25)
 
 
 # Python effects

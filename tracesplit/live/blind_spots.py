@@ -41,7 +41,8 @@ def _exposing(original: Callable[..., Any]) -> Callable[..., Any]:
             with watcher.store.lock, _torch.no_torch_function():
                 for storage in storages_of([self]) if isinstance(self, Tensor) else [self]:
                     watcher.recorder.may_change(storage, _RAW)
-                    if watcher.inside is None:  # A Function is done with it when it returns.
+                    # A Function is done with it when it returns.
+                    if watcher.inside is None and not _torch.in_custom_forward():
                         watcher.recorder.exposed.add(storage)
         return original(self, *args, **kwargs)
 

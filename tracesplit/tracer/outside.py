@@ -3,6 +3,7 @@
 A trace can neither guard nor replay these, so it refuses, and where it can before they are touched.
 """
 
+import contextvars
 import dis
 import io
 import random
@@ -30,7 +31,7 @@ _CLOCKS = frozenset(
 _STATE_METHODS = {"get_state", "set_state", "seed", "set_offset", "clone_state", "initial_seed"}
 _DRAWS = frozenset({"random", "getrandbits", "urandom"})
 _FILE_READS = frozenset({"read", "readline", "readlines", "stat", "listdir", "scandir", "fromfile"})
-BUILTINS = _CLOCKS | _STATE_METHODS | _DRAWS | _FILE_READS | {"manual_seed", "data_ptr"}
+BUILTINS = _CLOCKS | _STATE_METHODS | _DRAWS | _FILE_READS | {"manual_seed", "data_ptr", "set"}
 
 _ON_BEHALF = frozenset(
     {"random", "secrets", "json", "pathlib", "genericpath", "os", "glob", "configparser"}
@@ -70,6 +71,8 @@ class Outside:
         self.recorder = recorder
         self.seeded: list[tuple[torch.Generator, torch.Generator]] = []
         self.sealed: list[Node] = []
+        self.variables: set[contextvars.ContextVar[Any]] = set()
+        """Those that the program has set or can reach. C libraries set others on first use."""
         self.numpy: Any = sys.modules.get("numpy.random")
         self.numpy_state = self.numpy.get_state() if self.numpy else None
         self.place, self.is_alone = "", threading.active_count() == 1
@@ -89,6 +92,8 @@ class Outside:
                 self.seeded.append((subject, subject.clone_state()))
             elif event == "c_return":
                 self.recorder.reseed(subject)
+        elif isinstance(subject, contextvars.ContextVar):
+            self.variables.add(subject)
         elif (isinstance(subject, random.Random) or name == "urandom") and serves_user(frame):
             refuse(
                 "The program draws from Python's `random`, and a trace would repeat that draw for "
@@ -115,6 +120,7 @@ class Outside:
 
     def note_objects(self, nodes: list[Node], names: set[str]) -> None:
         """`nodes` are new in the snapshot, and the user's code that has begun has these names."""
+        self.variables.update(n.thing for n in nodes if type(n.thing) is contextvars.ContextVar)
         self.sealed += [n for n in nodes if n.kind is Kind.OBJECT and _is_sealed(n.thing)]
         for node in self.sealed:
             if node.name in names or node.depth:
@@ -132,6 +138,12 @@ class Outside:
 
     def has_drawn(self) -> bool:
         return bool(self.numpy) and objects.differs(self.numpy.get_state(), self.numpy_state)
+
+    def changed_variable(self, before: contextvars.Context) -> str:
+        for variable, value in contextvars.copy_context().items():
+            if before[variable] is not value if variable in before else variable in self.variables:
+                return f"the context variable {variable.name}"
+        return ""
 
     def restore_seeds(self) -> None:
         while self.seeded:

@@ -150,11 +150,12 @@ class _Tracing:
         recorder, integers = self.recorder, self.integers
         integers.catch_up()
         recorder.origins.top = sys._getframe()
-        switches, context = ambient(), dict(contextvars.copy_context())
+        switches, context = ambient(), contextvars.copy_context()
         with self.observer.watching():
             result = call[2](*integers.args, **integers.kwargs)
         recorder.integers = None
-        if name := first_change(switches, ambient()) or _changed_variable(context):
+        outside = self.observer.outside
+        if name := first_change(switches, ambient()) or outside.changed_variable(context):
             recorder.refuse(f"The program leaves {name} changed. Set it outside the call")
         with recorder.working():
             _check_memoised(self.snapshot, recorder)
@@ -288,12 +289,6 @@ class _Tracing:
             literals=tuple(each.values[0] for each in literals),
             scalar_bytes=self.recorder.scalar_bytes,
         )
-
-
-def _changed_variable(before: dict[contextvars.ContextVar[Any], Any]) -> str:
-    now = contextvars.copy_context()
-    changed = (v for v in now if v not in before or before[v] is not now[v])
-    return next((f"the context variable {variable.name}" for variable in changed), "")
 
 
 def _check_borrowed(recorder: Recorder) -> None:

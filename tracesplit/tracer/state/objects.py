@@ -100,14 +100,10 @@ def is_opaque(thing: Any) -> bool:
     if isinstance(thing, types.FunctionType):
         return not thing.__closure__ and owner_of(thing.__code__.co_filename) is not Owner.USER
     if isinstance(thing, types.BuiltinMethodType):
-        return isinstance(thing.__self__, types.ModuleType | type | None) or not _is_data(
-            thing.__self__
-        )
+        owner = thing.__self__  # For a plain function, pybind11 puts a record of its own here.
+        is_record = str(type(owner).__module__).startswith("pybind11")
+        return is_record or isinstance(owner, types.ModuleType | type | None) or is_value(owner)
     return isinstance(thing, _OPAQUE) or thing is sys.modules
-
-
-def _is_data(thing: Any) -> bool:
-    return isinstance(thing, (*CONTAINERS, torch.Tensor)) or hasattr(thing, "__next__")
 
 
 def has_hidden_state(thing: Any) -> bool:
