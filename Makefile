@@ -33,8 +33,8 @@ test-device:
 	$(PYTHON) -m tests.device_check $(DEVICE)
 
 # The core tests against another torch: `make test-torch TORCH=2.14.1`.
-CORE := api fusion ir kernels planner reconstructor rewrites runtime sizes tracer test_generated.py \
-	stacks/test_distributed.py
+CORE := api fusion ir kernels live planner reconstructor rewrites runtime sizes tracer \
+	test_generated.py stacks/test_distributed.py
 OTHER ?= build/torch-$(TORCH)
 
 test-torch:

@@ -65,6 +65,9 @@ def test_a_compiled_module_keeps_its_budget_under_torch_compile(mode):
         torch.compile(fast, backend="eager")(torch.randn(64, 64))
 
 
+@pytest.mark.skipif(
+    torch.__version__ < "2.13", reason="linear pins the sizes of a transposed input"
+)
 def test_a_dynamic_graph_is_not_traced_again_for_each_size(traces):
     model = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True)
     fast = torch.compile(model, backend="tracesplit", dynamic=True, options={"budget": "min"})

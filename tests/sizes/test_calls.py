@@ -50,6 +50,9 @@ class Model(nn.Module):
         return self.body(x).square().mean()
 
 
+@pytest.mark.skipif(
+    torch.__version__ < "2.13", reason="linear pins the sizes of a transposed input"
+)
 @BUDGETS
 def test_two_traces_serve_all_lengths_and_batch_sizes(budget, traces):
     layer = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True)

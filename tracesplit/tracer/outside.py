@@ -5,6 +5,7 @@ A trace can neither guard nor replay these, so it refuses, and where it can befo
 
 import contextvars
 import dis
+import functools
 import io
 import random
 import sys
@@ -30,12 +31,26 @@ _CLOCKS = frozenset(
 )
 _STATE_METHODS = {"get_state", "set_state", "seed", "set_offset", "clone_state", "initial_seed"}
 _DRAWS = frozenset({"random", "getrandbits", "urandom"})
-_FILE_READS = frozenset({"read", "readline", "readlines", "stat", "listdir", "scandir", "fromfile"})
-BUILTINS = _CLOCKS | _STATE_METHODS | _DRAWS | _FILE_READS | {"manual_seed", "data_ptr", "set"}
+_FILE_READS = frozenset(
+    {
+        "read",
+        "readline",
+        "readlines",
+        "fromfile",
+        "stat",
+        "access",
+        "listdir",
+        "scandir",
+    }
+)
+BUILTINS = (
+    _CLOCKS | _STATE_METHODS | _DRAWS | _FILE_READS | {"manual_seed", "data_ptr", "set", "open"}
+)
 
 _ON_BEHALF = frozenset(
     {"random", "secrets", "json", "pathlib", "genericpath", "os", "glob", "configparser"}
-    | {"importlib", "uuid", "torch.serialization"}
+    | {"importlib", "uuid", "torch.serialization", "statistics", "gzip", "bz2", "lzma", "codecs"}
+    | {"pathlib._abc", "pathlib._local"}
 )
 """Modules that draw or read for their caller. Others do so for temporary names and the like."""
 _MESSAGING = (
@@ -101,7 +116,7 @@ class Outside:
             )
         elif name in _CLOCKS and owner is Owner.USER and _is_clock(subject):
             refuse("The program reads the clock. Read it outside the compiled function")
-        elif name in _FILE_READS and _is_file(subject) and serves_user(frame):
+        elif _reads_file(frame, function) and serves_user(frame):
             refuse(READS_FILE)
         elif name == "data_ptr" and owner is Owner.USER:
             refuse(
@@ -123,7 +138,7 @@ class Outside:
         self.variables.update(n.thing for n in nodes if type(n.thing) is contextvars.ContextVar)
         self.sealed += [n for n in nodes if n.kind is Kind.OBJECT and _is_sealed(n.thing)]
         for node in self.sealed:
-            if node.name in names or node.depth:
+            if node.name in names or node.depth or _is_bound_iterator(node):
                 kind = "iterator" if hasattr(node.thing, "__next__") else type(node.thing).__name__
                 self.recorder.refuse(
                     f"The program uses the {kind} {node.path}, whose state a trace can neither "
@@ -173,14 +188,29 @@ def _is_clock(subject: Any) -> bool:
     return getattr(subject, "__name__", "") in ("time", "datetime", "date")
 
 
-def _is_file(subject: Any) -> bool:
-    return isinstance(subject, io.IOBase) or getattr(subject, "__name__", "") in _FILE_MODULES
+def _reads_file(frame: types.FrameType, function: Any) -> bool:
+    if function is io.open and owner_of(frame.f_code.co_filename) is Owner.PYTHON:
+        # The hook sees no arguments of C, but `Path.open` and its like have the mode by that name.
+        return "r" in str(frame.f_locals.get("mode", ""))
+    subject = getattr(function, "__self__", None)
+    is_file = isinstance(subject, io.IOBase) or getattr(subject, "__name__", "") in _FILE_MODULES
+    return is_file and function.__name__ in _FILE_READS
+
+
+def _is_bound_iterator(node: Node) -> bool:
+    """A default argument, or one in a partial. No code names those, if torch makes the call."""
+    holder = node.parent.parent if node.parent else None
+    part = holder.parent if holder and isinstance(holder.thing, tuple | dict) else None
+    is_bound = part is not None and isinstance(part.thing, types.FunctionType | functools.partial)
+    return is_bound and hasattr(node.thing, "__next__")
 
 
 def _is_sealed(thing: Any) -> bool:
     """Whether the object is written in C, and may answer differently from one call to the next."""
     kind = type(thing)
-    if not objects.has_hidden_state(thing) or issubclass(kind, (*objects.REFERENCES, io.IOBase)):
+    if issubclass(kind, io.IOBase):  # One that can be written to may be a log.
+        return not thing.closed and thing.readable() and not thing.writable()
+    if not objects.has_hidden_state(thing) or issubclass(kind, tuple(objects.REFERENCES)):
         return False
     if hasattr(kind, "__next__"):
         return True

@@ -1,8 +1,9 @@
 """Recipes that rebuild what a traced call returned or stored, with a later call's real tensors."""
 
 import functools
+import io
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -26,6 +27,8 @@ class Encoder:
         self.exports = exports
         self.tensors: list[torch.Tensor] = []
         """The traced tensors that the templates need, each once."""
+        self.arrays: list[Any] = []
+        """The NumPy arrays that the templates copy."""
         self._known: dict[int, tuple[Any, Template]] = {}
 
     def encode(self, thing: Any) -> Template:
@@ -49,7 +52,8 @@ class Encoder:
             return _constant(thing)
         if isinstance(thing, torch.Tensor):
             return self._tensor(thing)
-        if objects.is_numpy(thing, "ndarray"):
+        if objects.is_array(thing):
+            self.arrays.append(thing)
             array = thing.copy()
             return lambda *_: array.copy()
         if isinstance(thing, types.MethodType):
@@ -65,6 +69,11 @@ class Encoder:
                 raise Untraceable(
                     f"A {type(thing).__name__} leaves the call with a tensor inside, and cannot be "
                     "rebuilt. Use tuples, lists, dicts or objects with attributes"
+                )
+            if isinstance(thing, (Iterator, *objects.BUFFERS)) and not isinstance(thing, io.IOBase):
+                raise Untraceable(
+                    f"A {type(thing).__name__} leaves the call, and later calls would share it. "
+                    "Use a list instead"
                 )
             return _constant(thing)
         return self._mutable(thing)

@@ -18,10 +18,10 @@ from tracesplit.errors import (
     TraceSplitError,
     as_original_error,
 )
-from tracesplit.ir import Joint, Op, primitives
-from tracesplit.ir.interpreter import needed_for, plain_kernels
+from tracesplit.ir import Joint, Op
+from tracesplit.ir.interpreter import needed_for
 from tracesplit.ir.modes import set_switches
-from tracesplit.tracer import fields, questions, wrappers
+from tracesplit.tracer import arrays, fields, questions, wrappers
 from tracesplit.tracer.brief import Brief
 from tracesplit.tracer.changing_integers import Integers
 from tracesplit.tracer.convention import (
@@ -159,7 +159,7 @@ class _Tracing:
             recorder.refuse(f"The program leaves {name} changed. Set it outside the call")
         with recorder.working():
             _check_memoised(self.snapshot, recorder)
-            _check_borrowed(recorder)
+            arrays.check_borrowed(recorder)
             self.changes = effects.changes(self.snapshot)
             made = [result, *(change.contents for change in self.changes)]
             questions.about_ids(recorder, self.snapshot, self.observer.identified.values(), made)
@@ -173,6 +173,9 @@ class _Tracing:
                 effects.replay_of(change, encoder.encode, self.exports, self.counters)
                 for change in self.changes
             ]
+            if self.may_go_live:
+                arrays.check_aliases(recorder, encoder)
+            recorder.borrowed.clear()
             self.boundary = Boundary(recorder, self.exports)
             with _torch.no_transforms():
                 self.used = self.boundary.collect(encoder.tensors)
@@ -289,19 +292,6 @@ class _Tracing:
             literals=tuple(each.values[0] for each in literals),
             scalar_bytes=self.recorder.scalar_bytes,
         )
-
-
-def _check_borrowed(recorder: Recorder) -> None:
-    """A trace has a copy of an array that went through `from_numpy`, so they must stay equal."""
-    while recorder.borrowed:
-        tensor, copy, slot = recorder.borrowed.pop()
-        with plain_kernels():
-            now, then = map(primitives.contents, (tensor, recorder.inputs.real(copy.reads[0])))
-        if now.raw != then.raw or slot.value is not copy.results:
-            raise TraceError(
-                "The program changes memory that a NumPy array and a tensor share. Clone the "
-                f"tensor first. (at {copy.origin.source})"
-            )
 
 
 def _check_quiet_changes(recorder: Recorder, backward: Iterable[Op]) -> None:

@@ -21,7 +21,7 @@ _REFLECTION = frozenset(
     {"__dict__", "attrgetter", "methodcaller", "__reduce_ex__", "globals", "eval", "exec"}
     | {"__getattr__", "__getattribute__", "__setattr__", "__delattr__"}
 )
-_FIELD = re.compile(r"\.(\w+)(?=[^{}]*})")
+FORMAT_FIELD = re.compile(r"\.(\w+)(?=[^{}]*})")
 """An attribute in a format string."""
 _COMPARISONS = frozenset({"IS_OP", "COMPARE_OP", "CONTAINS_OP"})
 _STORES = tuple(f"{a}_{b}" for a in ("STORE", "DELETE") for b in ("ATTR", "GLOBAL", "DEREF"))
@@ -78,7 +78,7 @@ def reach_of(code: CodeType) -> Reach:
     mentions = Counter(step.argval for step in steps if step.opcode in _NAME_OPS)
     constants = [c for item in code.co_consts for c in (item if type(item) is tuple else (item,))]
     texts = [c for c in constants if isinstance(c, str)]
-    strings = [*filter(str.isidentifier, texts), *_FIELD.findall(" ".join(texts))]
+    strings = [*filter(str.isidentifier, texts), *FORMAT_FIELD.findall(" ".join(texts))]
     strings += [text for text in texts if "modules" in code.co_names and " " not in text]
     mentions.update(strings)
     increments = Counter(filter(None, (_incremented(steps, i) for i in range(len(steps) - 3))))

@@ -85,8 +85,11 @@ class Follower:
         if owner is Owner.USER:
             package = table.get("__package__")
             names = [importlib.util.resolve_name(n, package or "_") for n in reach.imports]
-            modules += [sys.modules.get(n) for name in names for n in (name, name.split(".")[0])]
-            modules += [*snapshot.modules, torch.Tensor]
+            imported = [sys.modules.get(n) for name in names for n in (name, name.split(".")[0])]
+            for module in filter(None, imported):
+                if not is_installed(module):
+                    snapshot.hold_any(module, "an import")
+            modules += [*imported, *snapshot.modules, torch.Tensor]
             if {"sys", "modules"} <= reach.names:
                 loaded = list(sys.modules.items())
                 modules += [m for name, m in loaded if name in reach.names or not is_installed(m)]

@@ -92,7 +92,20 @@ def is_value(thing: Any) -> bool:
         return is_value(thing.value) and all(name[0] == "_" for name in vars(thing))
     if isinstance(thing, str | int | float):
         return not getattr(thing, "__dict__", None)
-    return isinstance(thing, _VALUES) or is_numpy(thing, "generic") or is_numpy(thing, "dtype")
+    is_scalar = is_numpy(thing, "generic") and not is_array(thing)
+    return isinstance(thing, _VALUES) or is_scalar or is_numpy(thing, "dtype")
+
+
+def is_array(thing: Any) -> bool:
+    """A row of a structured array counts, since it is a view."""
+    return is_numpy(thing, "ndarray") or is_numpy(thing, "void")
+
+
+def inside_array(array: Any) -> Probe | None:
+    """Reads the objects that an array holds, which its bytes do not show."""
+    if not array.dtype.hasobject and not getattr(array, "__dict__", None):
+        return None
+    return Probe(lambda: (array.dtype.hasobject and array.tolist(), attributes(array)))
 
 
 def is_opaque(thing: Any) -> bool:

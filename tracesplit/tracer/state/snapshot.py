@@ -23,13 +23,14 @@ import torch
 from tracesplit import _torch
 from tracesplit.errors import TraceError
 from tracesplit.tracer.state import objects
-from tracesplit.tracer.state.code import Owner, owner_of
+from tracesplit.tracer.state.code import FORMAT_FIELD, Owner, is_installed, owner_of
 from tracesplit.tracer.state.spies import SPIES
 
 MAX_NESTING = 100
 MAX_OBJECTS = 100_000
 """Not counting the numbers and strings in a container that has nothing else."""
 LONGEST_SPELLED_OUT = 8
+_LONGEST_FORMAT = 1000
 
 
 class Kind(enum.Enum):
@@ -268,14 +269,22 @@ class Snapshot:
 
     def _visit(self, part: Node, key: Any, thing: Any) -> None:
         path = self._path(part, key)
-        if objects.is_numpy(thing, "ndarray") and not self.find(thing):
+        if objects.is_array(thing) and not self.find(thing):
             self.steps.append(Edge(part, key, thing.copy(), None, path))
+            if inside := objects.inside_array(thing):
+                self.hold(inside, path)
         elif thing is objects.MISSING or objects.is_value(thing) or objects.is_opaque(thing):
             self.steps.append(Edge(part, key, thing, None, path))
             if isinstance(thing, type):
                 self._visit_class(thing)
-            elif isinstance(thing, types.ModuleType) and part.kind is not Kind.NAMESPACE:
-                self.add_module(thing)
+            elif isinstance(thing, types.ModuleType):
+                # A library among the globals is followed only by the code that names it.
+                is_global = part.kind is Kind.NAMESPACE and not isinstance(part.thing, type)
+                if not is_global or not is_installed(thing):
+                    self.add_module(thing)
+            elif type(thing) is str and len(thing) <= _LONGEST_FORMAT and "{" in thing:
+                self.fetched.update(fields := FORMAT_FIELD.findall(thing))
+                self.mention(fields)
         elif known := self.find(thing):
             self.steps.append(Edge(part, key, thing, known, path))
             self._refuse_cycle(part, known)
