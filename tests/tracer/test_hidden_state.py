@@ -187,3 +187,18 @@ def test_a_draw_through_statistics():
         return around(list, wrap(lambda x: x * statistics.NormalDist().samples(1)[0]))
 
     same_story(story, None, ["auto"])
+
+
+def test_a_stored_module_of_torch_does_not_keep_the_tracers_patches(traces):
+    holder, before = types.SimpleNamespace(ops=torch._C._nn), dict(vars(torch._C._nn))
+
+    def function(x):
+        size = [2 * x.shape[-1]] * 2
+        return holder.ops.upsample_bicubic2d(x, size, False, None)
+
+    fast = tracesplit.compile(function, mode="traced")
+    for side in (4, 5, 5, 5):
+        x = rand(1, 2, side, side)
+        assert_identical(fast(x), function(x))
+    assert len(traces()) == 2
+    assert vars(torch._C._nn) == before

@@ -6,6 +6,7 @@ import functools
 import itertools
 import os
 import re
+import sys
 import sysconfig
 from collections import Counter
 from dataclasses import dataclass
@@ -52,6 +53,9 @@ def is_installed(module: object) -> bool:
     """Whether it is a library, and not the user's own script or package."""
     names = getattr(module, "__dict__", {})
     filename = names.get("__file__") or ("" if names.get("__spec__") is None else "<frozen")
+    package = str(names.get("__name__")).rpartition(".")[0]
+    if not filename and package in sys.modules:  # An extension's submodules have no file.
+        return is_installed(sys.modules[package])
     return "-packages" in filename or owner_of(filename) is not Owner.USER
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from tracesplit.tracer.hollow import Hollow
+from tracesplit.tracer.patches import is_patched
 from tracesplit.tracer.state import objects
 from tracesplit.tracer.state.code import Owner, owner_of
 from tracesplit.tracer.state.guards import Exports
@@ -42,6 +43,7 @@ def changes(snapshot: Snapshot) -> list[Change]:
             for k in {**before, **now}
             if k in keys and now.get(k, MISSING) is not before.get(k, MISSING)
             if k in before or part.kind is not Kind.NAMESPACE or not inspect.ismodule(now[k])
+            if part.kind is not Kind.NAMESPACE or not is_patched(part.thing, k)
         }
         if changed:
             changed_parts.append(Change(part, changed))

@@ -22,6 +22,7 @@ import torch
 
 from tracesplit import _torch
 from tracesplit.errors import TraceError
+from tracesplit.tracer.patches import is_patched
 from tracesplit.tracer.state import objects
 from tracesplit.tracer.state.code import FORMAT_FIELD, Owner, is_installed, owner_of
 from tracesplit.tracer.state.spies import SPIES
@@ -220,7 +221,8 @@ class Snapshot:
         if module not in self.modules:
             self.modules.append(module)
             space = self.namespace(vars(module))
-            self._todo += [(space, name) for name in self.names & space.before.keys()]
+            names = self.names & space.before.keys()
+            self._todo += [(space, name) for name in names if not is_patched(space.thing, name)]
 
     def _node(self, kind: Kind, thing: Any, path: str, parent: Node | None) -> Node:
         node = Node(len(self.nodes), kind, thing, path, parent, parent.depth if parent else 0)
