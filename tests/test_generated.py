@@ -7,25 +7,25 @@ from tests.oracles import in_sweeps, on_cpu_only
 
 pytestmark = pytest.mark.slow
 
-STARTS = in_sweeps(range(0, 500, 100), but=[0])
+STARTS = in_sweeps(range(0, 500, 50), but=[0])
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("start", STARTS)
 def test_random_programs_match_eager_inside_their_budgets(start):
-    assert sum(map(random_programs.check, range(start, start + 100))) > 50
+    assert sum(map(random_programs.check, range(start, start + 50))) > 25
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("start", STARTS)
 def test_random_programs_match_eager_with_chunking_forced_on(start):
-    assert sum(map(random_programs.check_chunked, range(start, start + 100))) > 30
+    assert sum(map(random_programs.check_chunked, range(start, start + 50))) > 15
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("start", STARTS)
 def test_random_programs_match_eager_live(start):
-    assert sum(map(random_programs.check_live, range(start, start + 100))) > 50
+    assert sum(map(random_programs.check_live, range(start, start + 50))) > 25
 
 
 @pytest.mark.filterwarnings("ignore")

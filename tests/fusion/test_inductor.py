@@ -43,6 +43,7 @@ def uncompiled(monkeypatch, always_fusing):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.usefixtures("uncompiled")
+@pytest.mark.sweep
 def test_segments_of_random_programs_compute_what_their_ops_do():
     codes = [random_programs.check_inexact(seed, executor="inductor") for seed in range(150)]
     assert sum("fused_" in code for code in codes) > 30

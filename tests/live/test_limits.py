@@ -201,6 +201,8 @@ def test_a_thousand_steps_leak_nothing_with_the_collector_off(has_backward):
             model.zero_grad()
             fast(x).backward() if has_backward else fast(x)
             assert not made
+        # A device's autograd thread lets go of a graph just after backward returns.
+        torch.ones(1, requires_grad=True).sum().backward()
         return len(gc.get_objects())
 
     objects_after(3)

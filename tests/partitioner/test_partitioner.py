@@ -89,6 +89,7 @@ def test_a_search_that_stops_early_still_never_gives_more_memory_a_slower_plan(s
 
 
 @pytest.mark.sweep
+@pytest.mark.sweep
 def test_the_smallest_peak_hardly_depends_on_the_times():
     peaks = [partitioner.best_plan(layered_problem(seed, 20), 0).peak for seed in range(20)]
     assert max(peaks) <= 1.05 * min(peaks)

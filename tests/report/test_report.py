@@ -25,7 +25,7 @@ HOSTILE = "<img src=x onerror=alert(1)>"
 @pytest.mark.parametrize(
     "options", [{}, {"budget": "50%"}, {"budget": "min", "exact": False}], ids=str
 )
-@pytest.mark.parametrize("name", ["llama", "resnet50"])
+@pytest.mark.parametrize("name", ["llama", pytest.param("resnet50", marks=pytest.mark.sweep)])
 def test_the_totals_are_the_measured_memory(name, options):
     workload = workloads.build(name, small=True)
     fast = tracesplit.compile(workload.loss, **options)

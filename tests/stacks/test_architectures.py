@@ -103,7 +103,7 @@ def test_architecture(name):
 PINNING = {"swin"}
 # Whisper draws two labels, and shifts them through a slice of one. Later lengths are free again.
 PINS = {"whisper": ["labels.shape[1] is pinned to 2"]}
-IN_EVERY_RUN = {"mistral", "mixtral", "t5", "dinov2"}
+IN_EVERY_RUN = {"mistral", "t5", "dinov2"}
 
 
 def _resized(name, batch, rng):

@@ -11,7 +11,7 @@ from tests.oracles import in_sweeps
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("mode", ["ddp", "fsdp", "shared", "tensor", *in_sweeps(["live"])])
+@pytest.mark.parametrize("mode", ["ddp", "shared", *in_sweeps(["fsdp", "tensor", "live"])])
 def test_two_ranks_train_like_eager_inside_their_limits(mode):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
