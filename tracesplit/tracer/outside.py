@@ -32,16 +32,7 @@ _CLOCKS = frozenset(
 _STATE_METHODS = {"get_state", "set_state", "seed", "set_offset", "clone_state", "initial_seed"}
 _DRAWS = frozenset({"random", "getrandbits", "urandom"})
 _FILE_READS = frozenset(
-    {
-        "read",
-        "readline",
-        "readlines",
-        "fromfile",
-        "stat",
-        "access",
-        "listdir",
-        "scandir",
-    }
+    {"read", "readline", "readlines", "fromfile", "stat", "access", "listdir", "scandir"}
 )
 BUILTINS = (
     _CLOCKS | _STATE_METHODS | _DRAWS | _FILE_READS | {"manual_seed", "data_ptr", "set", "open"}
@@ -156,7 +147,8 @@ class Outside:
 
     def changed_variable(self, before: contextvars.Context) -> str:
         for variable, value in contextvars.copy_context().items():
-            if before[variable] is not value if variable in before else variable in self.variables:
+            is_known = variable in before or variable in self.variables
+            if is_known and before.get(variable, objects.MISSING) is not value:
                 return f"the context variable {variable.name}"
         return ""
 

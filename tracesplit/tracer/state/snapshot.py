@@ -224,6 +224,10 @@ class Snapshot:
             names = self.names & space.before.keys()
             self._todo += [(space, name) for name in names if not is_patched(space.thing, name)]
 
+    def _fetch(self, names: Iterable[str]) -> None:
+        self.fetched.update(names)
+        self.mention(self.fetched)
+
     def _node(self, kind: Kind, thing: Any, path: str, parent: Node | None) -> Node:
         node = Node(len(self.nodes), kind, thing, path, parent, parent.depth if parent else 0)
         self.nodes.append(node)
@@ -285,8 +289,7 @@ class Snapshot:
                 if not is_global or not is_installed(thing):
                     self.add_module(thing)
             elif type(thing) is str and len(thing) <= _LONGEST_FORMAT and "{" in thing:
-                self.fetched.update(fields := FORMAT_FIELD.findall(thing))
-                self.mention(fields)
+                self._fetch(FORMAT_FIELD.findall(thing))
         elif known := self.find(thing):
             self.steps.append(Edge(part, key, thing, known, path))
             self._refuse_cycle(part, known)
@@ -316,11 +319,9 @@ class Snapshot:
         if isinstance(thing, torch.nn.Module):
             node.depth = 0
         if isinstance(thing, operator.attrgetter):
-            self.fetched.update(name for text in thing.__reduce__()[1] for name in text.split("."))
-            self.mention(self.fetched)
+            self._fetch(name for text in thing.__reduce__()[1] for name in text.split("."))
         elif type(thing) is functools.partial and thing.func in (getattr, hasattr):
-            self.fetched.update(name for name in thing.args if type(name) is str)
-            self.mention(self.fetched)
+            self._fetch(name for name in thing.args if type(name) is str)
         attributes = objects.attributes(thing)
         if attributes is not None and not getattr(type(thing), "_hides_attributes", False):
             self._node(Kind.ATTRIBUTES, attributes, path, node)
