@@ -19,7 +19,7 @@ _serial = itertools.count()
 
 @contextlib.contextmanager
 def no_collections() -> Iterator[None]:
-    """For work that makes many small objects, whose time Python's collector would double."""
+    """Pauses Python's collector, which would double the time of making many small objects."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -13,6 +13,7 @@ import torch
 
 from tracesplit import _torch
 from tracesplit.ir import Op, Value
+from tracesplit.ir.loader import no_collections
 
 CPU = torch.device("cpu")
 
@@ -87,7 +88,8 @@ def most_allocated(devices: Collection[torch.device]) -> Iterator[dict[torch.dev
     """
     peaks: dict[torch.device, int] = {}
     if CPU in devices:
-        with _torch.allocations() as sizes:
+        # Older garbage that was collected meanwhile would hide as much of the peak.
+        with no_collections(), _torch.allocations() as sizes:
             yield peaks
         peaks[CPU] = max(itertools.accumulate(sizes), default=0)
     else:
@@ -113,10 +115,11 @@ def step_peak(devices: Collection[torch.device]) -> Iterator[list[int]]:
         with most_allocated(devices) as peaks:
             yield peak
     else:
-        before = {d: accelerator.memory_allocated(d) for d in filter(has_statistics, devices)}
-        for device in before:
-            accelerator.reset_peak_memory_stats(device)
-        yield peak
+        with no_collections():
+            before = {d: accelerator.memory_allocated(d) for d in filter(has_statistics, devices)}
+            for device in before:
+                accelerator.reset_peak_memory_stats(device)
+            yield peak
         peaks = {d: accelerator.max_memory_allocated(d) - old for d, old in before.items()}
     peak.append(max(peaks.values(), default=0))
 
