@@ -1,6 +1,7 @@
 """State behind modules, arrays, files and iterators. Each program must give what eager gives."""
 
 import functools
+import gc
 import gzip
 import itertools
 import pickle
@@ -202,3 +203,49 @@ def test_a_stored_module_of_torch_does_not_keep_the_tracers_patches(traces):
         assert_identical(fast(x), function(x))
     assert len(traces()) == 2
     assert vars(torch._C._nn) == before
+
+
+@pytest.mark.only_on("cpu")
+def test_a_stored_row_follows_its_structured_array():
+    def story(wrap):
+        table, kept = numpy.ones(2, [("scale", "f")]), []
+        row = table[0]
+
+        def function(x):
+            if not kept:
+                kept.append(row)
+            return x * float(kept[0]["scale"])
+
+        return around(lambda: table.fill(3), wrap(function))
+
+    same_story(story, None, ["auto"])
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_closure_that_only_the_collector_can_find(is_frozen):
+    def story(wrap):
+        scale = [2]
+        order = functools.cmp_to_key(lambda a, b: scale[0] * (a - b))
+        run = wrap(lambda x: x * sorted([1, 3], key=order)[0])
+        if is_frozen:  # As programs do before they fork their data loaders.
+            gc.freeze()
+        try:
+            return around(lambda: scale.insert(0, -1), run)
+        finally:
+            gc.unfreeze()
+
+    same_story(story, None, ["auto"])
+
+
+def test_a_row_that_the_call_changes():
+    def story(wrap):
+        table = numpy.ones(2, [("scale", "f")])
+        row = table[0]
+
+        def function(x):
+            row["scale"] = 1 + row["scale"] % 2
+            return x * float(row["scale"])
+
+        return around(list, wrap(function)), table.tolist()
+
+    same_story(story, None, ["auto"])

@@ -33,7 +33,7 @@ def check_aliases(recorder: Recorder, encoder: Encoder) -> None:
         with plain_kernels():
             aliases += [t.numpy() for t, _, slot in recorder.borrowed if id(slot) in slots]
     for edge in encoder.snapshot.steps if aliases else ():
-        if isinstance(edge, Edge) and objects.is_numpy(edge.thing, "ndarray"):
+        if isinstance(edge, Edge) and objects.is_array(edge.thing):
             array = edge.part.before[edge.key]
             if any(sys.modules["numpy"].may_share_memory(array, alias) for alias in aliases):
                 raise TraceError(

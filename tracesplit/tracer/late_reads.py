@@ -34,7 +34,7 @@ class Noted(NamedTuple):
         keys = {**now, **self.contents} if self.place.kind is Kind.ITEMS else paths
         for key in keys:
             a, b = (each.get(key, objects.MISSING) for each in (now, self.contents))
-            is_copy = objects.is_value(b) or objects.is_numpy(b, "ndarray")
+            is_copy = objects.is_value(b) or objects.is_array(b)
             if a is not b and (not is_copy or objects.differs(a, b)):
                 raise TraceSplitError(
                     f"{paths.get(key) or next(iter(paths.values()))} changed after forward, and a "
@@ -47,9 +47,7 @@ def noted(place: Place, bound: list[Any]) -> Noted:
     thing = bound[place.position]
     items = effects.read(place.kind, thing).items()
     wanted = (pair for pair in items if place.kind is Kind.ITEMS or pair[0] in place.paths)
-    return Noted(
-        place, thing, {k: v.copy() if objects.is_numpy(v, "ndarray") else v for k, v in wanted}
-    )
+    return Noted(place, thing, {k: v.copy() if objects.is_array(v) else v for k, v in wanted})
 
 
 class LateReads:

@@ -221,8 +221,8 @@ def _undone(edge: Edge, place: str) -> TraceError | None:
     if part.kind is Kind.REFERENT and issubclass(type(part.thing), objects.CHANGE_IN_PLACE):
         return _undone_inside(part, thing)
     if node is None:
-        if objects.is_numpy(thing, "ndarray") and objects.differs(thing, edge.thing):
-            thing[...] = edge.thing
+        if objects.is_array(thing) and objects.differs(thing, edge.thing):
+            sys.modules["numpy"].asanyarray(thing)[...] = edge.thing  # A row takes no `...`.
             return TraceError(f"The program changes the array {edge.path}. Use a tensor instead.")
         return None
     if node.state is not None and objects.differs(objects.numpy_state(thing), node.state):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from tracesplit import _torch
+from tracesplit.errors import TraceError
 from tracesplit.tracer.patches import is_patched
 from tracesplit.tracer.state import objects
 from tracesplit.tracer.state.code import Owner, Reach, is_installed, owner_of, reach_of
@@ -122,9 +123,14 @@ class Follower:
         self.snapshot.mention([code.co_name])
         is_known = id(code) in self.snapshot.codes or id(code) in self._nested
         if not is_known and set(code.co_freevars) - {"__class__"}:
-            for function in gc.get_referrers(code):
-                if type(function) is types.FunctionType:
-                    self.snapshot.hold(function, code.co_name)
+            functions = [f for f in gc.get_referrers(code) if type(f) is types.FunctionType]
+            if not functions and gc.get_freeze_count():
+                raise TraceError(
+                    f"gc.freeze() hides the variables of the closure {code.co_name} from a trace. "
+                    f"Create it after freezing. (at {code.co_filename}:{code.co_firstlineno})"
+                )
+            for function in functions:
+                self.snapshot.hold(function, code.co_name)
 
     def widen_arguments(self, frame: types.FrameType) -> None:
         """Code that looks into `__dict__` may read anything on the objects that it names."""
