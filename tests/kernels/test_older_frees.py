@@ -19,7 +19,7 @@ def garbage_that_is_due():
     cycle = []
     peak_of(lambda: cycle.append(torch.empty(SIZE, dtype=torch.uint8)))
     cycle.append(cycle)
-    del cycle
+    cycle = None
     yield
     assert gc.isenabled()
 

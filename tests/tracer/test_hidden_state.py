@@ -249,3 +249,16 @@ def test_a_row_that_the_call_changes():
         return around(list, wrap(function)), table.tolist()
 
     same_story(story, None, ["auto"])
+
+
+def test_a_row_that_a_custom_backward_reads_late_is_refused():
+    row = numpy.ones(1, [("scale", "f")])[0]
+
+    class Scale(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 1)
+        backward = staticmethod(lambda ctx, grad: grad * float(row["scale"]))
+
+    output = tracesplit.compile(lambda x: Scale.apply(x).sum())(rand(3))
+    row["scale"] = 2
+    with pytest.raises(tracesplit.TraceSplitError, match="changed after forward"):
+        output.backward()

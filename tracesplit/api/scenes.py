@@ -18,7 +18,8 @@ from tracesplit.kernels.devices import CPU
 from tracesplit.tracer import Call, Program
 from tracesplit.tracer.observer import Observer
 from tracesplit.tracer.state import effects, objects
-from tracesplit.tracer.state.snapshot import Kind, Snapshot
+from tracesplit.tracer.state.nodes import Kind
+from tracesplit.tracer.state.snapshot import Snapshot
 
 
 class Scene(Protocol):

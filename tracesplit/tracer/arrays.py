@@ -9,7 +9,7 @@ from tracesplit.ir.interpreter import plain_kernels
 from tracesplit.tracer.hollow import Hollow
 from tracesplit.tracer.recorder import Recorder
 from tracesplit.tracer.state import objects
-from tracesplit.tracer.state.snapshot import Edge
+from tracesplit.tracer.state.nodes import Edge
 from tracesplit.tracer.templates import Encoder
 
 

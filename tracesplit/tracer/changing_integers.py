@@ -5,7 +5,8 @@ from typing import Any
 
 from tracesplit.ir.sizes import Size
 from tracesplit.tracer.state import effects
-from tracesplit.tracer.state.snapshot import Edge, Kind, Node, Snapshot
+from tracesplit.tracer.state.nodes import Edge, Kind, Node
+from tracesplit.tracer.state.snapshot import Snapshot
 from tracesplit.tracer.symbols.integers import for_torch
 from tracesplit.tracer.symbols.table import Symbols
 

@@ -18,7 +18,7 @@ from tracesplit.tracer.lineage import Lineage
 from tracesplit.tracer.outputs import Output, Update
 from tracesplit.tracer.state.effects import Template
 from tracesplit.tracer.state.guards import Guard
-from tracesplit.tracer.state.snapshot import Kind
+from tracesplit.tracer.state.nodes import Kind
 from tracesplit.tracer.wrappers import Structure
 
 

@@ -19,7 +19,8 @@ from tracesplit.ir.randomness import default_generator
 from tracesplit.tracer import wrappers
 from tracesplit.tracer.hollow import Hollow, hollow, layout_of
 from tracesplit.tracer.state.guards import Question
-from tracesplit.tracer.state.snapshot import Node, Snapshot
+from tracesplit.tracer.state.nodes import Node
+from tracesplit.tracer.state.snapshot import Snapshot
 from tracesplit.tracer.storages import Storages
 from tracesplit.tracer.symbols.table import Symbols
 

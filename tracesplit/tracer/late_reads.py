@@ -12,7 +12,8 @@ from tracesplit.errors import TraceSplitError
 from tracesplit.tracer.state import effects, objects
 from tracesplit.tracer.state.code import Owner, owner_of, reach_of
 from tracesplit.tracer.state.guards import Exports
-from tracesplit.tracer.state.snapshot import Edge, Kind, Node, Snapshot
+from tracesplit.tracer.state.nodes import Edge, Kind, Node
+from tracesplit.tracer.state.snapshot import Snapshot
 
 
 class Place(NamedTuple):

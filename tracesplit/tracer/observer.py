@@ -16,7 +16,8 @@ from tracesplit.tracer.profiling import ProfileHook
 from tracesplit.tracer.state import objects
 from tracesplit.tracer.state.code import Owner, owner_of, reach_of
 from tracesplit.tracer.state.following import Follower
-from tracesplit.tracer.state.snapshot import Kind, Snapshot
+from tracesplit.tracer.state.nodes import Kind
+from tracesplit.tracer.state.snapshot import Snapshot
 from tracesplit.tracer.state.spies import BY_CODE
 
 _UNOBSERVED = ("importlib._bootstrap", "logging", "warnings")

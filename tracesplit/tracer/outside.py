@@ -19,7 +19,8 @@ from tracesplit.errors import Irreversible, TraceError
 from tracesplit.tracer.hollow import Hollow
 from tracesplit.tracer.state import objects
 from tracesplit.tracer.state.code import Owner, owner_of
-from tracesplit.tracer.state.snapshot import READERS, Edge, Kind, Node, Snapshot
+from tracesplit.tracer.state.nodes import READERS, Edge, Kind, Node
+from tracesplit.tracer.state.snapshot import Snapshot
 
 _CLOCKS = frozenset(
     {"now", "utcnow", "today", "localtime", "gmtime", "ctime", "asctime", "strftime"}

@@ -14,7 +14,8 @@ from tracesplit.tracer.hollow import Hollow
 from tracesplit.tracer.recorder import Recorder
 from tracesplit.tracer.state import objects
 from tracesplit.tracer.state.guards import Question
-from tracesplit.tracer.state.snapshot import Kind, Snapshot
+from tracesplit.tracer.state.nodes import Kind
+from tracesplit.tracer.state.snapshot import Snapshot
 
 _ADDRESSES = range(2**32, 2**57)
 

@@ -10,8 +10,9 @@ from tracesplit.tracer.patches import is_patched
 from tracesplit.tracer.state import objects
 from tracesplit.tracer.state.code import Owner, owner_of
 from tracesplit.tracer.state.guards import Exports
+from tracesplit.tracer.state.nodes import READERS, Kind, Node
 from tracesplit.tracer.state.objects import MISSING
-from tracesplit.tracer.state.snapshot import READERS, Kind, Node, Snapshot, is_users
+from tracesplit.tracer.state.snapshot import Snapshot, is_users
 
 Template = Callable[[list[Any], list[Any], dict[int, Any]], Any]
 """(the guard's objects, the output tensors, objects built so far) -> the object."""

@@ -15,7 +15,8 @@ from tracesplit.errors import TraceError
 from tracesplit.tracer.patches import is_patched
 from tracesplit.tracer.state import objects
 from tracesplit.tracer.state.code import Owner, Reach, is_installed, owner_of, reach_of
-from tracesplit.tracer.state.snapshot import Kind, Node, Snapshot, is_users
+from tracesplit.tracer.state.nodes import Kind, Node
+from tracesplit.tracer.state.snapshot import Snapshot, is_users
 from tracesplit.tracer.state.spies import SPIES
 
 

@@ -14,7 +14,8 @@ import torch
 from tracesplit import _torch
 from tracesplit.ir import Layout
 from tracesplit.tracer.state import objects
-from tracesplit.tracer.state.snapshot import Edge, Kind, Node, Snapshot, referent_getter
+from tracesplit.tracer.state.nodes import Edge, Kind, Node, referent_getter
+from tracesplit.tracer.state.snapshot import Snapshot
 from tracesplit.tracer.switches import ambient, first_change
 
 _MOST_LINES = 20_000

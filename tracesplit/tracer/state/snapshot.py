@@ -6,7 +6,6 @@ mentions, such as a trainer attached to a model, causes no retrace. Guards are g
 snapshot, and effects are found by comparing it with the state after the call.
 """
 
-import enum
 import functools
 import inspect
 import operator
@@ -14,119 +13,29 @@ import sys
 import types
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 
 from tracesplit import _torch
 from tracesplit.errors import TraceError
 from tracesplit.tracer.patches import is_patched
-from tracesplit.tracer.state import objects
+from tracesplit.tracer.state import objects, paths
 from tracesplit.tracer.state.code import FORMAT_FIELD, Owner, is_installed, owner_of
-from tracesplit.tracer.state.spies import SPIES
+from tracesplit.tracer.state.nodes import (
+    LONGEST_SPELLED_OUT,
+    READERS,
+    Edge,
+    Kind,
+    Node,
+    referent_getter,
+)
 
 MAX_NESTING = 100
 MAX_OBJECTS = 100_000
 """Not counting the numbers and strings in a container that has nothing else."""
-LONGEST_SPELLED_OUT = 8
 _LONGEST_FORMAT = 1000
-
-
-class Kind(enum.Enum):
-    """An OBJECT node is a whole object. The others are its parts, which hold further objects."""
-
-    OBJECT = enum.auto()
-    ITEMS = enum.auto()
-    ATTRIBUTES = enum.auto()
-    FIELDS = enum.auto()
-    CELLS = enum.auto()
-    REFERENT = enum.auto()
-    NAMESPACE = enum.auto()
-    """The globals of a module, or the attributes of a class."""
-
-
-@dataclass(eq=False, slots=True)
-class Node:
-    index: int
-    kind: Kind
-    thing: Any
-    path: str
-    parent: "Node | None"
-    depth: int = 0
-    """How many containers deep in the arguments it is; 0 outside them."""
-    before: dict[Any, Any] = field(default_factory=dict)
-    positions: dict[Any, int] = field(default_factory=dict)
-    followed: set[Any] = field(default_factory=set)
-    parts: list["Node"] = field(default_factory=list)
-    is_open: bool = False
-    """Of attributes or globals: code may read and write them by names that nobody has seen."""
-    absent: frozenset[str] = frozenset()
-    """Of a namespace: the names that the code looked for in vain, or might have."""
-    name: str = ""
-    """The attribute, global or cell that leads to it, or to the container that it is in."""
-    state: Any = None
-    """For a NumPy generator."""
-
-    @property
-    def is_bulk(self) -> bool:
-        """Whether it is a long container of constants, which are compared all at once."""
-        is_long = self.kind is Kind.ITEMS and len(self.before) > LONGEST_SPELLED_OUT
-        return is_long and all(map(objects.is_value, self.before.values()))
-
-
-class Edge(NamedTuple):
-    """`thing` was found at `key` of a part. `node` is None for a constant."""
-
-    part: Node
-    key: Any
-    thing: Any
-    node: Node | None
-    path: str
-    is_first: bool = False
-    """Whether this is how `node` was found."""
-
-    @property
-    def position(self) -> int:
-        return self.part.positions[self.key]
-
-
-def referent_getter(thing: Any) -> Callable[[Any], Any] | None:
-    kind = type(thing)
-    if issubclass(kind, torch.Tensor):
-        return _torch.unwrapped if _torch.is_batched(thing) else None
-    if issubclass(kind, dict):
-        return None if all(map(objects.is_value, dict.keys(thing))) else _keys
-    return next((get for base, get in objects.REFERENCES.items() if issubclass(kind, base)), None)
-
-
-def _keys(table: Any) -> tuple[Any, ...]:
-    return tuple(objects.items(table))
-
-
-def _names(thing: Any) -> dict[str, Any]:
-    names = dict(vars(thing) if isinstance(thing, type) else thing)
-    for name in [name for name, spy in SPIES.items() if names.get(name) is spy]:
-        del names[name]
-    return names
-
-
-def _fields(thing: Any) -> dict[str, Any]:
-    names = objects.field_names(type(thing))
-    if _torch.is_wrapper_subclass(thing):
-        names += tuple(thing.__tensor_flatten__()[0])
-    return {name: objects.field(thing, name) for name in names}
-
-
-READERS: dict[Kind, Callable[[Any], dict[Any, Any]]] = {
-    Kind.ITEMS: objects.items,
-    Kind.ATTRIBUTES: dict,
-    Kind.FIELDS: _fields,
-    Kind.CELLS: objects.cells,
-    Kind.REFERENT: lambda thing: {None: (referent_getter(thing) or _keys)(thing)},
-    Kind.NAMESPACE: _names,
-}
 
 
 class Snapshot:
@@ -147,7 +56,7 @@ class Snapshot:
         self.namespaces: dict[int, Node] = {}
         self._waiting: dict[str, list[Node]] = defaultdict(list)
         self._todo: list[tuple[Node, Any]] = []
-        self._labels = _parameter_names(call[2])
+        self._labels = paths.parameter_names(call[2])
         self.call = self._node(Kind.ITEMS, call, "", None)
         self._drain()
         self.follow(self.namespace(_torch.GLOBAL_HOOKS[0]), _torch.GLOBAL_HOOKS[1])
@@ -274,7 +183,7 @@ class Snapshot:
                 self._visit(part, key, part.before[key])
 
     def _visit(self, part: Node, key: Any, thing: Any) -> None:
-        path = self._path(part, key)
+        path = paths.path_of(part, key, self.call, self._labels)
         if objects.is_array(thing) and not self.find(thing):
             self.steps.append(Edge(part, key, thing.copy(), None, path))
             if inside := objects.inside_array(thing):
@@ -327,7 +236,7 @@ class Snapshot:
             self._node(Kind.ATTRIBUTES, attributes, path, node)
         if objects.container_type(thing):
             self._node(Kind.ITEMS, thing, path, node)
-        if _fields(thing):
+        if READERS[Kind.FIELDS](thing):
             self._node(Kind.FIELDS, thing, path, node)
         if isinstance(thing, types.FunctionType) and thing.__closure__:
             self.codes.add(id(thing.__code__))
@@ -348,34 +257,10 @@ class Snapshot:
                 )
             node = node.parent
 
-    def _path(self, part: Node, key: Any) -> str:
-        if part is self.call or part.kind is Kind.REFERENT:
-            return part.path
-        if part.kind is Kind.CELLS:
-            return key
-        holder = part.parent.parent if part.parent else None
-        if holder is self.call and part.kind is Kind.ITEMS:
-            is_labelled = isinstance(key, int) and key < len(self._labels)
-            return (
-                self._labels[key] if is_labelled else key if isinstance(key, str) else f"arg{key}"
-            )
-        if part.kind is Kind.ITEMS and not _is_module_table(part):
-            return f"{part.path}[{key!r}]" if objects.is_value(key) else f"{part.path}[...]"
-        if key in _torch.MODULE_TABLES or key in ("__self__", "__func__", "_original"):
-            return part.path
-        return f"{part.path}.{key}" if part.path else str(key)
-
 
 def _has_named_integers(part: Node) -> bool:
     """Such as keyword arguments, of which some may become symbols."""
     return isinstance(part.thing, dict) and len(part.before) <= 8 * LONGEST_SPELLED_OUT
-
-
-def _is_module_table(part: Node) -> bool:
-    holder = part.parent.parent if part.parent else None
-    return holder is not None and any(
-        holder.before.get(name) is part.thing for name in _torch.MODULE_TABLES
-    )
 
 
 def is_users(kind: type) -> bool:
@@ -390,14 +275,3 @@ def is_users(kind: type) -> bool:
             "pybind11_builtins",
         )
     return owner_of(filename) is Owner.USER
-
-
-def _parameter_names(function: Any) -> tuple[str, ...]:
-    function = function.forward if isinstance(function, torch.nn.Module) else function
-    is_bound = isinstance(function, types.MethodType)
-    function = inspect.unwrap(function.__func__ if is_bound else function)
-    code = getattr(function, "__code__", None)
-    if not isinstance(code, types.CodeType):
-        return ()
-    names = code.co_varnames[is_bound : code.co_argcount]
-    return tuple("" if name == "self" else name for name in names)
