@@ -212,12 +212,10 @@ class Cache:
         try:
             planned = pipeline.prepare(call, options, None, self.history, self.granted)
         except (RecordingFailed, TraceError) as error:
-            failure = error.error if isinstance(error, RecordingFailed) else error
-        else:
-            kind: Any = SizedTrace if isinstance(planned, Ladder) else PlainTrace
-            kind = kind if visit is None else SharedTrace
-            return self.keep(kind(planned, call, self.options, self.warned), cause)
-        self.refuse(call, failure)
+            self.refuse(call, error.error if isinstance(error, RecordingFailed) else error)
+        kind: Any = SizedTrace if isinstance(planned, Ladder) else PlainTrace
+        kind = kind if visit is None else SharedTrace
+        self.keep(kind(planned, call, self.options, self.warned), cause)
 
     def put_first(self, trace: CachedTrace) -> None:
         self.traces = (trace, *(each for each in self.traces if each is not trace))

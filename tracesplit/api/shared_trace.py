@@ -1,5 +1,6 @@
 """A cached trace under a shared `Budget`, which takes a plan of its own in each call."""
 
+import copy
 import dataclasses
 import math
 from collections.abc import Iterable
@@ -114,8 +115,9 @@ class SharedTrace(SizedTrace):
 
 
 def _refusal(ladder: Ladder, visit: Visit) -> BudgetError:
+    """Never the ladder's own error, whose traceback would keep the caller's batch alive."""
     choice, room = ladder.measured[1], max(int(min(visit.room - visit.extra, 2**62)), 0)
-    return ladder.refusal or choice.refusal("peak", room, [choice.smallest])
+    return copy.copy(ladder.refusal) or choice.refusal("peak", room, [choice.smallest])
 
 
 def _late_refusal(lack: int, visit: Visit) -> BudgetError:

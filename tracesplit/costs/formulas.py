@@ -5,7 +5,6 @@ the size. They get a generous estimate, and a further symbol through which a cal
 measurement.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -32,9 +31,13 @@ class Formulas:
         self.settled = settled
         self.erratic: dict[object, Op] = {}
         """The workspace of each is a symbol, after the trace's own."""
-        self.upper: Costs = functools.partial(self._costs, self._most)
-        self.likely: Costs = functools.partial(self._costs, _scaled_by_largest)
+
+    def upper(self, ops: Sequence[Op]) -> list[Cost]:
+        return self._costs(self._most, ops)
+
+    def likely(self, ops: Sequence[Op]) -> list[Cost]:
         """For eager's peak, of which a share must not come out too large."""
+        return self._costs(_scaled_by_largest, ops)
 
     def _costs(self, workspace: Callable[..., int], ops: Sequence[Op]) -> list[Cost]:
         keys = [(op.work, op.modes.settings) for op in ops]

@@ -90,10 +90,10 @@ class Limits:
         history.granted = max(history.granted or 0, self.granted(pool) or 0)
         history.largest_forward = max(history.largest_forward, self.forward_peak)
         if pool.peak > max(history.granted, self._share_at_most(pool.eager_peak)):
-            error = refusal(pool.peak, history.granted, op, origin)
             if not is_first:
                 history.refusals += 1
-                raise error
+                raise refusal(pool.peak, history.granted, op, origin)
+            error = refusal(pool.peak, history.granted, op, origin)
             history.warn("share", f"{error} The first live step runs on, and later ones raise.")
         elif (excess := pool.peak - history.granted - self.unseen - self.copies) > 0:
             history.warn(

@@ -89,9 +89,11 @@ class Recorder:
     def refuse(self, problem: str, kind: type[TraceError] = TraceError) -> NoReturn:
         """Raises a TraceError, and remembers it in case the traced code catches it."""
         where = self.origins.current().source
-        error = kind(f"{problem}.{f' (at {where})' if where else ''}")
-        self.refusal = self.refusal or error
-        raise error
+        try:  # A variable that outlived this frame would form a cycle that holds the batch.
+            raise kind(f"{problem}.{f' (at {where})' if where else ''}")
+        except TraceError as error:
+            self.refusal = self.refusal or error
+            raise
 
     def slot(self, tensor: Tensor) -> Slot:
         try:
