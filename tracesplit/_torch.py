@@ -475,6 +475,25 @@ backward_id = _C._current_graph_task_id
 after_backward = torch.autograd.Variable._execution_engine.queue_callback
 
 
+class AfterAnyBackward:
+    """Calls `ends` once, with whether the running backward has failed.
+
+    A backward that fails drops its callbacks uncalled, which is the only sign that it gives.
+    """
+
+    def __init__(self, ends: Callable[[bool], Any]) -> None:
+        self.ends: Callable[[bool], Any] | None = ends
+        after_backward(self)
+
+    def __call__(self, has_failed: bool = False) -> None:
+        ends, self.ends = self.ends, None
+        if ends is not None:
+            ends(has_failed)
+
+    def __del__(self) -> None:
+        self(has_failed=True)
+
+
 def unboxed(grads: tuple[Any, ...]) -> list[Any]:
     """The cotangents of a Function with `boxed_grads_call`, which older versions ignore."""
     return grads[0] if type(grads[0]) is list else list(grads)

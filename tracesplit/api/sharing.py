@@ -30,7 +30,7 @@ class Watch:
 
     def __init__(self, begins: Callable[[], None]) -> None:
         self.begins = begins
-        self.ends: Callable[[], None] = lambda: None
+        self.ends: Callable[[bool], None] = lambda has_failed: None
         self.backward = -1
 
     def attach(self, result: Any, first: int) -> range:
@@ -49,7 +49,7 @@ class Watch:
             self.backward = _torch.backward_id()
             self.begins()
             if not _torch.keeps_graph():
-                _torch.after_backward(self.ends)
+                _torch.AfterAnyBackward(self.ends)
 
 
 class Sharer:
@@ -92,7 +92,7 @@ class Sharer:
             visit.has_begun = True
 
         watch = Watch(begins)
-        watch.ends = lambda: setattr(visit, "is_done", True)
+        watch.ends = visit.end
         with _torch.no_torch_function():
             visit.nodes = watch.attach(result, visit.nodes.start)
         visit.stay(watch)

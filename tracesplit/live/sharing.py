@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections.abc import Sequence
+from fractions import Fraction
 
 from torch import Tensor
 
@@ -11,6 +12,10 @@ from tracesplit.live.room import Room
 from tracesplit.planner.shared import Menu, Offer, Visit
 
 _EARLIER = "for its gradients to fit beside the backward of an earlier call"
+_LATE = (
+    "A live forward passed the shared Budget before earlier calls gave way to it. Later steps plan "
+    "for it."
+)
 _LEVELS = 16
 _REBUILT_AT_ONCE = 0.2
 """Of all that can be dropped, about the least that backward gets by with."""
@@ -20,6 +25,8 @@ def limits_for(visit: Visit, history: History) -> Limits:
     visit.is_live = True
     if visit.room == math.inf:
         return Limits("min", history)
+    if isinstance(visit.ledger.limit, Fraction):  # Its bytes are known when forward has ended.
+        return Limits(visit.ledger.limit, history)
     limits = Limits(max(int(visit.room) - visit.extra, 0), history)
     limits.target = max(visit.aim - visit.extra, limits.ceiling / 2)
     limits.ask_for_room = visit.reclaim
@@ -48,6 +55,9 @@ def make_way(
     offers = tuple(offer(level / _LEVELS) for level in range(_LEVELS + 1))
     chosen = visit.take(menu := Menu(offers, offers[-1], outputs, cotangents))
     assert chosen is not None
+    is_share = not limits.is_bytes
+    if is_share and visit.room < math.inf:
+        _settle_share(room, visit, pool.peak)
     if lack := visit.shortfall(menu):
         raise room.refusal(int(limits.ceiling) + lack, limits.ceiling, *room.peak_at, _EARLIER)
     room.drop_down_to(device, pool.held - max(pool.live - chosen.held, 0))
@@ -57,6 +67,8 @@ def make_way(
     def squeeze(nbytes: float) -> None:
         if (limits := own()) is not None and limits.is_bytes:
             limits.ceiling = nbytes - visit.extra
+            aim = limits.ceiling - (visit.room - visit.aim)
+            limits.target = max(aim, offers[0].peak if is_share else limits.target)
 
     def give_up() -> int:
         if (room := rooms()) is None:
@@ -67,3 +79,16 @@ def make_way(
             return before - pool.live
 
     visit.squeeze, visit.give_up = squeeze, give_up
+
+
+def _settle_share(room: Room, visit: Visit, peak: int) -> None:
+    """From here on the limit is in bytes."""
+    limits, was_over = room.limits, peak > visit.room - visit.extra
+    if was_over:
+        visit.reclaim()
+    limits.budget = limits.ceiling = max(int(visit.room) - visit.extra, 0)
+    limits.ask_for_room = visit.reclaim
+    if peak > limits.ceiling:
+        raise room.refusal(peak, limits.ceiling, *room.peak_at)
+    if was_over:
+        limits.history.warn("late", _LATE)

@@ -204,10 +204,10 @@ class Pending:
         return run
 
     def keep_until_done(self, table: dict[int, Any], item: Any) -> None:
-        """`autograd.grad` may run only some links, so the end of backward lets go of the rest."""
+        """`autograd.grad` or an error may leave links unrun, so the end of backward lets go."""
         task = _torch.backward_id()
         table[task] = item
-        _torch.after_backward(lambda: table.pop(task, None))
+        _torch.AfterAnyBackward(lambda _: table.pop(task, None))
 
 
 def _with_version(tensor: Tensor) -> tuple[Tensor, int]:

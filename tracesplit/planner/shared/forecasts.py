@@ -33,9 +33,9 @@ class Seen(NamedTuple):
     """A call in a finished forward."""
 
     menu: Menu
-    waiting: int
+    waiting: int = 0
     """The bytes of its cotangents, if they come before later calls have run their backward."""
-    left: int
+    left: int = 0
     """What later calls leave behind for the time of its backward: gradients and outputs."""
 
     def merged(self, other: "Seen") -> "Seen":

@@ -35,26 +35,47 @@ class Ledger:
         self.forecasts: dict[Order, Forecast] = {}
         self.recent: deque[Order] = deque(maxlen=_MEMORY)
         self.aim = self.granted = 0.0
-        """What a share comes to in this step, and the most that it has come to."""
+        """What a share should come to in this step, or 0, and the most that it has come to."""
         self.lost = 0.0
         """Bytes that the device calls free, and that a forward has failed to get."""
         self.is_tight = False
         """Whether the latest call would have been faster with more room."""
 
+    @property
+    def most(self) -> float:
+        """What a share allows in this step."""
+        return max(self.granted, self.aim)
+
     def visit(self, caller: Hashable) -> "Visit":
+        self.forget_deleted()
         for each in self.open:
             self.spent |= each.new_gradients if each.is_done else {}
+            if each.has_failed:
+                each.give_up()
         self.open = [each for each in self.open if each.is_open]
         if not self.open:
             self.spent.clear()
+            self.aim = 0.0
         return Visit(self, caller)
 
-    def bounds(self, taken: int, waiting: int) -> tuple[float, float]:
-        """The most that the next call may take, and the most that it should."""
+    def forget_deleted(self) -> None:
+        """Later calls get the room of those whose graph is gone. Their outputs may live on."""
+        calls, self.open, freed = self.open, [], 0
+        for each in calls:
+            each.widen(freed)
+            if each.is_open or each.is_done:
+                self.open.append(each)
+            else:
+                gradients = sum(each.new_gradients.values()) if each.has_begun else 0
+                freed += max(each.offer.held + each.waiting - each.menu.outputs - gradients, 0)
+
+    def bounds(self, order: Order, taken: int, waiting: int) -> tuple[float, float]:
+        """The most that the last call of `order` may take, and the most that it should."""
         if isinstance(self.limit, int):
             return (self.limit - taken - waiting,) * 2
         if self.limit != "auto":
-            return self.granted - taken - waiting if self.granted else math.inf, 0
+            is_known = self.granted and (self.aim or self.forecast(order))
+            return self.most - taken - waiting if is_known else math.inf, 0
         if self.is_tight and not self.open and CPU in self.devices:
             release_host_memory()
         free = min(map(available_bytes, self.devices)) - waiting
@@ -65,14 +86,38 @@ class Ledger:
         known = [each for key, each in self.forecasts.items() if key[: len(order)] == order]
         return max(known, key=lambda each: each.eager_peak, default=None)
 
+    def grant(self, earlier: Sequence["Visit"], menu: Menu, forecast: Forecast | None) -> None:
+        """A share follows the first call's size, and rises if a later call is larger than that."""
+        assert isinstance(self.limit, Fraction)
+        before = self.most
+        if forecast is not None:
+            largest = float(self.limit * forecast.eager_peak)
+            self.granted = max(self.granted, largest)
+            if not earlier:
+                self.aim = largest * forecast.scale(0, menu)
+        if forecast is not None or self.aim:
+            so_far = self.share_of((*(each.seen for each in earlier), Seen(menu)))
+            self.aim, self.granted = max(self.aim, so_far), max(self.granted, so_far)
+        for each in earlier:
+            each.room += self.most - before
+
+    def share_of(self, calls: tuple[Seen, ...]) -> float:
+        assert isinstance(self.limit, Fraction)
+        return float(self.limit) * (Forecast(calls).eager_peak + sum(self.spent.values()))
+
     def backward_begins(self, visit: "Visit") -> bool:
         """Notes the order of calls. Returns whether the step is still sure to fit."""
+        self.forget_deleted()
         calls = [each for each in self.open if each.is_open]
         if visit not in calls:
             return True
         order = tuple(each.key for each in calls)
         if not any(each.has_begun for each in calls):
-            seen = tuple(Seen(each.menu, each.waiting, each.left) for each in calls)
+            seen = tuple(each.seen for each in calls)
+            if isinstance(self.limit, Fraction) and self.aim:  # Only now are all sizes known.
+                unused = self.most - self.share_of(seen)
+                for each in calls:
+                    each.aim = each.room - unused
             known = self.forecasts.pop(order, None)
             self.forecasts[order] = known.merged(seen) if known else Forecast(seen)
             self.recent.append(order)
@@ -99,7 +144,7 @@ class Visit:
     offer: Offer
 
     def __init__(self, ledger: Ledger, caller: Hashable) -> None:
-        self.ledger, self.caller, self.key = ledger, caller, caller
+        self.ledger, self.caller, self.key = ledger, caller, (caller, False)
         self.is_apart = _torch.backward_id() != -1
         """A checkpoint is rerunning it, inside a backward whose room has been set aside."""
         self.earlier = [] if self.is_apart else list(ledger.open)
@@ -110,7 +155,7 @@ class Visit:
         """For each tensor that gets a gradient, the bytes of that."""
         self.leaves: list[int] = []
         """What it leaves behind for each earlier call."""
-        self.has_begun = self.is_done = self.is_live = False
+        self.has_begun = self.is_done = self.has_failed = self.is_live = False
         self.token: Callable[[], Any] = lambda: None
         self.squeeze: Callable[[float], None] = lambda room: None
         """Tells a live call how much room its backward has."""
@@ -123,6 +168,14 @@ class Visit:
     def is_open(self) -> bool:
         return not self.is_done and self.token() is not None
 
+    @property
+    def order(self) -> Order:
+        return *(each.key for each in self.earlier), self.key
+
+    @property
+    def seen(self) -> Seen:
+        return Seen(self.menu, self.waiting, self.left)
+
     def arrive(self, arguments: Iterable[Tensor], extra: int) -> None:
         """`extra` bytes are taken while it runs, beside its own."""
         numbers = [_torch.node_number(each.grad_fn) for each in arguments if each.grad_fn]
@@ -131,16 +184,21 @@ class Visit:
                 each.waiting = 0  # Its cotangents will be this call's gradients.
         self.extra = extra
         self.taken = sum(each.offer.held for each in self.earlier) + sum(self.ledger.spent.values())
-        self.room, self.aim = self.ledger.bounds(self.taken, sum(e.waiting for e in self.earlier))
+        waiting = sum(each.waiting for each in self.earlier)
+        self.room, self.aim = self.ledger.bounds(self.order, self.taken, waiting)
+
+    def widen(self, freed: int) -> None:
+        self.room, self.aim, self.taken = self.room + freed, self.aim + freed, self.taken - freed
 
     def reclaim(self) -> int:
         """Takes back what earlier calls hold, if they have counted on another future."""
         calls, freed = self.ledger.open, 0
         for each in calls[: calls.index(self)] if self in calls else self.earlier:
+            each.widen(freed)
             nbytes = each.give_up() if each.was_foreseen and not each.has_begun else 0
             each.offer = each.offer._replace(held=each.offer.held - nbytes)
             freed += nbytes
-        self.room, self.aim, self.taken = self.room + freed, self.aim + freed, self.taken - freed
+        self.widen(freed)
         return freed
 
     def expect(self, sources: Sequence[Tensor]) -> int | None:
@@ -184,19 +242,18 @@ class Visit:
             for e, n in pairs
             if not e.is_live and not e.was_foreseen
         )
-        return int(max([0, *lacks]))
+        lack = int(max([0, *lacks]))
+        return self.shortfall(menu) if lack and self.reclaim() else lack
 
     def take(self, menu: Menu, is_fixed: bool = False) -> Offer | None:
         """Chooses a plan, or None if none fits. A fixed choice depends on the menu alone."""
         ledger, position = self.ledger, len(self.earlier)
-        forecast = ledger.forecast((*(each.key for each in self.earlier), self.key))
-        if isinstance(ledger.limit, Fraction) and forecast is not None:
-            if not position:
-                largest = float(ledger.limit * forecast.eager_peak)
-                ledger.aim = largest * forecast.scale(0, menu)
-                ledger.granted = max(ledger.granted, ledger.aim, largest)
-            waiting = sum(each.waiting for each in self.earlier)
-            self.room, self.aim = (n - self.taken - waiting for n in (ledger.granted, ledger.aim))
+        forecast = ledger.forecast(self.order)
+        if isinstance(ledger.limit, Fraction):
+            ledger.grant(self.earlier, menu, forecast)
+            if ledger.aim:
+                used = self.taken + sum(each.waiting for each in self.earlier)
+                self.room, self.aim = ledger.most - used, ledger.aim - used
         offers = [offer for offer in menu.offers if self.is_live or offer.peak <= self.room]
         if not offers:
             return None
@@ -226,6 +283,9 @@ class Visit:
         self.token, self.earlier = weakref.ref(token), []
         if not self.is_apart:
             self.ledger.open.append(self)
+
+    def end(self, has_failed: bool) -> None:
+        self.is_done, self.has_failed = True, has_failed
 
     def explanation(self) -> str:
         ledger = self.ledger
