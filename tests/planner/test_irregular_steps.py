@@ -54,7 +54,7 @@ def test_a_share_follows_the_size_of_each_call(mode, last):
     fast = tracesplit.compile(model, budget=tracesplit.Budget("50%"), mode=mode)
     actual, peaks = trained(model, contrastive(fast), sizes)
     assert max(map(distance, tensors(actual), tensors(expected))) < 1e-5
-    assert max(peaks) <= (0.5 if mode == "traced" else 0.53) * max(eager)
+    assert max(peaks) <= (0.5 if mode == "traced" else 0.53) * max(eager)  # Live, it is estimated.
 
 
 @MODES
@@ -63,7 +63,7 @@ def test_a_share_serves_a_larger_model_after_a_small_one(mode):
     small, large = each_under(budget, model[:4], mode), each_under(budget, model, mode)
     eager = trained(model, chain(model), [8 * ROWS])[1][0]
     trained(model, chain(small), [128] * 2)
-    assert max(trained(model, chain(large), [8 * ROWS] * 2)[1]) <= 0.53 * eager
+    assert max(trained(model, chain(large), [8 * ROWS] * 2)[1]) <= 0.5 * eager
 
 
 @MODES

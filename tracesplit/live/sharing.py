@@ -62,13 +62,15 @@ def make_way(
         raise room.refusal(int(limits.ceiling) + lack, limits.ceiling, *room.peak_at, _EARLIER)
     room.drop_down_to(device, pool.held - max(pool.live - chosen.held, 0))
     visit.offer = chosen._replace(held=pool.live + room.unseen(device))
+    # A share is granted of an estimate of eager's peak, but aims at what forward has shown of it.
+    doubt = limits.share * (menu.eager.peak - pool.eager_peak) if is_share else 0
     own, rooms = weakref.ref(limits), weakref.ref(room)
 
     def squeeze(nbytes: float) -> None:
         if (limits := own()) is not None and limits.is_bytes:
             limits.ceiling = nbytes - visit.extra
             aim = limits.ceiling - (visit.room - visit.aim)
-            limits.target = max(aim, offers[0].peak if is_share else limits.target)
+            limits.target = max(aim - doubt, offers[0].peak if is_share else limits.target)
 
     def give_up() -> int:
         if (room := rooms()) is None:

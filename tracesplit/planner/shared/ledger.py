@@ -36,6 +36,8 @@ class Ledger:
         self.recent: deque[Order] = deque(maxlen=_MEMORY)
         self.aim = self.granted = 0.0
         """What a share should come to in this step, or 0, and the most that it has come to."""
+        self.guess = 0.0
+        """What it comes to if all calls have grown like the first. It only prevents refusals."""
         self.lost = 0.0
         """Bytes that the device calls free, and that a forward has failed to get."""
         self.is_tight = False
@@ -44,7 +46,7 @@ class Ledger:
     @property
     def most(self) -> float:
         """What a share allows in this step."""
-        return max(self.granted, self.aim)
+        return max(self.granted, self.guess)
 
     def visit(self, caller: Hashable) -> "Visit":
         self.forget_deleted()
@@ -55,7 +57,7 @@ class Ledger:
         self.open = [each for each in self.open if each.is_open]
         if not self.open:
             self.spent.clear()
-            self.aim = 0.0
+            self.aim = self.guess = 0.0
         return Visit(self, caller)
 
     def forget_deleted(self) -> None:
@@ -94,7 +96,8 @@ class Ledger:
             largest = float(self.limit * forecast.eager_peak)
             self.granted = max(self.granted, largest)
             if not earlier:
-                self.aim = largest * forecast.scale(0, menu)
+                self.guess = largest * forecast.scale(0, menu)
+                self.aim = min(self.guess, largest)
         if forecast is not None or self.aim:
             so_far = self.share_of((*(each.seen for each in earlier), Seen(menu)))
             self.aim, self.granted = max(self.aim, so_far), max(self.granted, so_far)
