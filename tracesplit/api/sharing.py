@@ -89,7 +89,7 @@ class Sharer:
         def begins() -> None:
             if not visit.ledger.backward_begins(visit):
                 warnings.warn(_EARLY, stacklevel=2)
-            visit.has_begun = True
+            visit.begin()
 
         watch = Watch(begins)
         watch.ends = visit.end

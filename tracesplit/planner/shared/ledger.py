@@ -1,6 +1,7 @@
 """The calls on one device that share a `Budget`, and still await their backward."""
 
 import math
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -22,6 +23,8 @@ _MEMORY = 40
 """An order is forgotten once this many backwards have gone by without it."""
 _AFTER_FAILURE = 0.8
 """Of the peak of a plan that has run out of memory, what the next may take."""
+_PATIENCE = 1.0
+"""Seconds. The wait is this long only while another thread's backward is still running."""
 
 Order = tuple[Hashable, ...]
 
@@ -49,6 +52,8 @@ class Ledger:
         return max(self.granted, self.guess)
 
     def visit(self, caller: Hashable) -> "Visit":
+        for each in self.open:
+            each.await_end()
         self.forget_deleted()
         for each in self.open:
             self.spent |= each.new_gradients if each.is_done else {}
@@ -164,6 +169,8 @@ class Visit:
         """Tells a live call how much room its backward has."""
         self.give_up: Callable[[], int] = int
         """Frees what it has saved, as far as that can be had again. Gives the bytes."""
+        self.ending: threading.Event | None = None
+        """While a backward that frees its graph is under way."""
         self.was_foreseen = False
         self.room, self.aim = math.inf, 0.0
 
@@ -287,8 +294,20 @@ class Visit:
         if not self.is_apart:
             self.ledger.open.append(self)
 
+    def begin(self) -> None:
+        self.has_begun = True
+        self.ending = None if _torch.keeps_graph() else threading.Event()
+
     def end(self, has_failed: bool) -> None:
-        self.is_done, self.has_failed = True, has_failed
+        self.has_failed, self.is_done = has_failed, True
+        if (ending := self.ending) is not None:
+            ending.set()
+
+    def await_end(self) -> None:
+        """A device's thread lets go of a failed backward just after the caller gets the error."""
+        if (ending := self.ending) is not None and _torch.backward_id() == -1:
+            ending.wait(_PATIENCE)
+            self.ending = None
 
     def explanation(self) -> str:
         ledger = self.ledger
