@@ -30,10 +30,10 @@ test: lint
 DEVICE ?= cuda
 
 test-device:
-	$(PYTHON) -m tests.device_check $(DEVICE)
+	$(PYTHON) -m tests.device_check $(DEVICE) $(PART)
 
 # The core tests against another torch: `make test-torch TORCH=2.14.1`.
-CORE := api fusion ir kernels live planner reconstructor rewrites runtime sizes tracer \
+CORE := api budget compat fusion ir kernels live planner reconstructor rewrites runtime sizes tracer \
 	test_generated.py stacks/test_distributed.py
 OTHER ?= build/torch-$(TORCH)
 
@@ -41,7 +41,7 @@ test-torch:
 	$(if $(TORCH),,$(error Name a version, as in TORCH=2.14.1))
 	$(PYTHON) -m venv $(OTHER)
 	grep -v '^torch==' constraints.txt > $(OTHER)/constraints.txt
-	$(OTHER)/bin/pip install --quiet -c $(OTHER)/constraints.txt "torch==$(TORCH)" networkx psutil \
+	$(OTHER)/bin/pip install --quiet -c $(OTHER)/constraints.txt "torch==$(TORCH)" psutil \
 		transformers scipy expecttest pytest pytest-xdist
 	$(OTHER)/bin/pip install --quiet --no-deps -e .
 	OMP_NUM_THREADS=1 $(OTHER)/bin/pytest -n 2 $(CORE:%=tests/%)
@@ -55,6 +55,7 @@ ifeq ($(WORKLOAD)$(ARGS),)
 	$(STEADY) $(BIN)/python -m benchmarks.ragged
 	$(STEADY) $(BIN)/python -m benchmarks --suite live
 	$(STEADY) $(BIN)/python -m benchmarks.fine_tuning
+	$(STEADY) $(BIN)/python -m benchmarks --suite quantized
 	$(STEADY) $(BIN)/python -m benchmarks --suite floors
 	$(STEADY) $(BIN)/python -m benchmarks --suite chunking
 	$(STEADY) $(BIN)/python -m benchmarks --suite inductor
@@ -69,6 +70,7 @@ sweep: $(READY)
 	$(BIN)/python -m tests.random_sizes 2000
 	$(BIN)/python -m tests.random_state 10000
 	$(BIN)/pytest --sweep -m sweep
+	$(BIN)/python -m tests.stacks.causal_models
 	$(BIN)/python -m tests.operator_samples live
 	$(BIN)/python -m tests.random_programs 10000 0 live
 

@@ -15,6 +15,7 @@ from benchmarks.suites import SUITES
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     known = workloads.WORKLOADS | workloads.WIDE_HEADS | workloads.UNTRACEABLE | workloads.FLOORS
+    known |= workloads.QUANTIZED
     parser.add_argument("names", nargs="*", help=f"default: the suite's, of {', '.join(known)}")
     parser.add_argument("--suite", choices=SUITES, default="exact")
     parser.add_argument("--rounds", type=int, default=5, help="timed steps for each runner")
@@ -27,6 +28,7 @@ def main() -> None:
     options = parser.parse_args()
     special = {
         "chunking": workloads.WIDE_HEADS,
+        "quantized": workloads.QUANTIZED,
         "floors": workloads.FLOORS,
         "live": workloads.WORKLOADS | workloads.UNTRACEABLE,
     }

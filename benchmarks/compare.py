@@ -100,6 +100,7 @@ class Comparison:
                 "first_call_seconds": row.first_call,
                 "gradient_error": row.error,
                 "budget": row.budget,
+                "mode": row.split and row.split.mode,
                 "predicted_peak_bytes": row.split and row.split.peak_bytes,
                 "optimality_gap": row.split and row.split.optimality_gap,
                 "frontier": row.split

@@ -8,7 +8,7 @@ import torch
 
 import tracesplit
 from benchmarks.memory import peak_of
-from tracesplit.kernels.checksums import Witness
+from tracesplit.kernels.checksums import Checksum
 
 
 def compare(title: str, peers: dict[str, Callable[[], object]], number: int) -> None:
@@ -41,7 +41,7 @@ def tiny_call() -> None:
 
 def checksum() -> None:
     x = torch.randn(2**24)
-    peers = {"one copy": x.clone, "both checksums": lambda: Witness(x).sees_change(x)}
+    peers = {"one copy": x.clone, "both checksums": lambda: Checksum(x).differs(x)}
     compare("An input of 64 MiB that only reruns read", peers, 1)
 
 

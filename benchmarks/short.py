@@ -1,5 +1,6 @@
-"""Three models of plain torch, for a benchmark that needs no other library and takes a minute."""
+"""A benchmark of a few minutes for a new device. It downloads nothing, and needs only torch."""
 
+import importlib.util
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,7 +16,7 @@ class Block(nn.Sequential):
         return x + super().forward(x)
 
 
-def _workloads(scale: int) -> Iterator[tuple[str, nn.Module, tuple[int, ...], str]]:
+def _plain_models(scale: int) -> Iterator[tuple[str, nn.Module, tuple[int, ...], str]]:
     width = 64 * scale
     layers = (nn.TransformerEncoderLayer(width, 4, 4 * width) for _ in range(8))
     yield "transformer", nn.Sequential(*layers), (width, 8, width), "TransformerEncoderLayer"
@@ -29,14 +30,43 @@ def _workloads(scale: int) -> Iterator[tuple[str, nn.Module, tuple[int, ...], st
     yield "mlp", nn.Sequential(*blocks), (32 * width, width), "Block"
 
 
-def results(device: str, rounds: int = 5) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each model's name with a row of `Comparison.results`."""
-    for name, model, shape, block in _workloads(8 if device == "cuda" else 1):
+def _llama_with_lora(scale: int) -> tuple[nn.Module, dict[str, torch.Tensor]]:
+    """Its rows are padded, to a length that is no multiple of 8."""
+    import peft
+    import transformers as hf
+
+    widths = {"hidden_size": 128 * scale, "intermediate_size": 344 * scale}
+    heads = {"num_attention_heads": 2 * scale, "num_key_value_heads": scale}
+    config = hf.LlamaConfig(num_hidden_layers=4, vocab_size=512, use_cache=False, **widths, **heads)
+    lora = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    ids = torch.randint(512, (4, 64 * scale - 3))
+    mask = torch.arange(ids.shape[1]) < torch.tensor([[1], [0.5], [0.9], [0.7]]) * ids.shape[1]
+    batch = {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.where(mask, -100)}
+    return peft.get_peft_model(hf.LlamaForCausalLM(config), lora).train(), batch
+
+
+def _workloads(device: str) -> Iterator[tuple[str, Workload]]:
+    scale = 8 if device == "cuda" else 1
+    if all(map(importlib.util.find_spec, ("peft", "transformers"))):
+        model, batch = _llama_with_lora(scale)
+        model.forward = torch.autocast(device, torch.bfloat16)(model.forward)
+        batch = {name: tensor.to(device) for name, tensor in batch.items()}
+        yield "llama with LoRA", Workload(model.to(device), batch, ("LlamaDecoderLayer",))
+    for name, model, shape, block in _plain_models(scale):
         batch = {"input": torch.randn(shape, device=device)}
-        workload = Workload(model.to(device), batch, (block,), lambda y: y.square().mean())
+        yield name, Workload(model.to(device), batch, (block,), lambda y: y.square().mean())
+
+
+def results(device: str, rounds: int = 5) -> Iterator[tuple[str, list[dict[str, Any]]]]:
+    """Yields each model's name, with the rows of `checkpoint` and then of tracesplit."""
+    for name, workload in _workloads(device):
         comparison = Comparison(workload, device)
-        comparison.add("checkpoint", peers.checkpointed(workload.loss, model, workload.blocks))
-        comparison.add_tracesplit("two thirds", comparison.rows[0].peak * 2 // 3)
+        by_block = peers.checkpointed(workload.loss, workload.model, workload.blocks)
+        theirs = comparison.add("checkpoint", by_block).peak
+        comparison.add_tracesplit("at checkpoint's peak", theirs)
         comparison.add_tracesplit("min", "min")
         comparison.time(rounds)
-        yield from ((name, row) for row in comparison.results()[1:])
+        rows = comparison.results()[1:]
+        for row in rows:
+            row["limit_bytes"] = row["predicted_peak_bytes"] if row["budget"] == "min" else theirs
+        yield name, rows

@@ -42,6 +42,11 @@ def live(comparison: Comparison, budgets: list[float]) -> None:
         comparison.add_tracesplit(name, budget, mode="live")
 
 
+def quantized(comparison: Comparison, budgets: list[float]) -> None:
+    checkpoint = _checkpoint(comparison, "checkpoint", comparison.workload.loss)
+    comparison.add_tracesplit("checkpoint's peak", checkpoint.peak)
+
+
 def floors(comparison: Comparison, budgets: list[float]) -> None:
     """Programs on which `checkpoint` saves little."""
     _checkpoint(comparison, "checkpoint", comparison.workload.loss)
@@ -91,4 +96,4 @@ def _empty_cache():
     return mock.patch.dict("os.environ", TORCHINDUCTOR_CACHE_DIR=tempfile.mkdtemp())
 
 
-SUITES = {suite.__name__: suite for suite in (exact, live, floors, chunking, inductor)}
+SUITES = {suite.__name__: suite for suite in (exact, live, quantized, floors, chunking, inductor)}

@@ -117,6 +117,15 @@ def llama_lora(small: bool) -> Workload:
     return workload
 
 
+def qlora(small: bool) -> Workload:
+    from examples.with_qlora import quantized
+
+    workload = llama(small)
+    workload.model = quantized(workload.model, use_gradient_checkpointing=False)
+    workload.batch = _tokens(512, 4, 64 if small else 256)
+    return workload
+
+
 def wav2vec2(small: bool) -> Workload:
     """With SpecAugment, which draws from NumPy, and without layer drop, so that steps are equal."""
     config = hf.Wav2Vec2Config(
@@ -199,6 +208,7 @@ def _itself(loss: torch.Tensor) -> torch.Tensor:
 FLOORS = {each.__name__: each for each in (basic_unet, pinn, gradient_penalty)}
 UNTRACEABLE = {each.__name__: each for each in (wav2vec2, gat, eager_experts)}
 WIDE_HEADS = {each.__name__: each for each in (distilgpt2_8x512, llama_lora)}
+QUANTIZED = {qlora.__name__: qlora}
 WORKLOADS = {
     each.__name__: each for each in (llama, distilgpt2, distilbert, resnet50, vit, t5_small, unet)
 }
@@ -206,7 +216,7 @@ WORKLOADS = {
 
 def build(name: str, small: bool = False, device: torch.device | str = "cpu") -> Workload:
     torch.manual_seed(0)
-    workload = (WORKLOADS | WIDE_HEADS | UNTRACEABLE | FLOORS)[name](small)
+    workload = (WORKLOADS | WIDE_HEADS | UNTRACEABLE | FLOORS | QUANTIZED)[name](small)
     workload.model.to(device).train()
     workload.batch = {key: tensor.to(device) for key, tensor in workload.batch.items()}
     return workload

@@ -1,19 +1,23 @@
 import contextlib
 import logging
 import os
+from unittest import mock
 
 import pytest
 import torch
 
 from tests import standin
+from tests.ir.joint_checker import check_joint
+from tests.oracles import brief_search
 from tests.timings import seeded_times
 from tracesplit import rewrites
-from tracesplit.ir.checker import check_joint
 from tracesplit.kernels.devices import warm_up_matmuls
 from tracesplit.rewrites import chunking
 
 NOT_FOR_DEVICES = {"fusion", "partitioner", "report", "stacks", "test_project.py"}
 """All other tests are the core ones, which take the device as a parameter."""
+ABOUT_PYTHON = {"test_caches.py", "test_python_state.py"}
+"""In these files, only the tests that use the `device` fixture are repeated on other devices."""
 
 
 def pytest_addoption(parser):
@@ -60,6 +64,8 @@ def pytest_collection_modifyitems(config, items):
         kinds = {device, "cpu" if device == "cpu" else "accelerator"}
         if item.get_closest_marker("sweep") and not config.getoption("sweep"):
             return False
+        if device != "cpu" and item.path.name in ABOUT_PYTHON and "device" not in item.fixturenames:
+            return False
         return only is None or not kinds.isdisjoint(only.args)
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
@@ -83,6 +89,22 @@ def default_device(pytestconfig):
 def seeded(pytestconfig):
     torch.manual_seed(0)
     with seeded_times(pytestconfig.getoption("times")):
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def cheaper_searches(request):
+    """Spares the partitioner's work where a folder's tests repeat it, or do not depend on it.
+
+    Search results are normally freed with their problem. Here a file's tests share them, except
+    in the folders that test for leaks.
+    """
+    folder = request.path.relative_to(request.config.rootpath).parts[1]
+    with contextlib.ExitStack() as patches:
+        if folder in ("budget", "planner", "rewrites", "stacks"):
+            patches.enter_context(mock.patch("tracesplit.partitioner.search._results", {}))
+        if folder == "tracer":
+            patches.enter_context(brief_search())
         yield
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import gc
 from unittest import mock
 
 import pytest
@@ -14,6 +15,7 @@ import tracesplit
 from benchmarks.memory import peak_of
 from tracesplit.planner import StepPlanner
 
+CACHE = type(functools.cache(len))
 BUDGETS = pytest.mark.parametrize("budget", [None, "min"])
 
 
@@ -108,6 +110,13 @@ def rng_states():
     return [torch.get_rng_state(), *own]
 
 
+def empty_caches():
+    """For where eager must run first, to give a budget. The compiled run then starts cold too."""
+    for thing in gc.get_objects():
+        if type(thing) is CACHE and not str(thing.__module__).startswith(("torch.", "tracesplit")):
+            thing.cache_clear()
+
+
 def same_story(story, budget, modes=("traced", "live")):
     """`story(wrap)` builds its own objects. It must observe the same with and without compile."""
 
@@ -115,10 +124,11 @@ def same_story(story, budget, modes=("traced", "live")):
         torch.manual_seed(0)
         return story(wrap), rng_states()
 
+    # Eager runs last, since it would fill caches and so hide what a trace leaves in them.
+    seen = [observed(functools.partial(tracesplit.compile, budget=budget, mode=m)) for m in modes]
     expected = observed(lambda target: target)
-    for mode in modes:
-        wrap = functools.partial(tracesplit.compile, budget=budget, mode=mode)
-        assert_identical(observed(wrap), expected)
+    for each in seen:
+        assert_identical(each, expected)
 
 
 def same_steps(target, *args, budget, steps=2, modes=("traced", "live")):

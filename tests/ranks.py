@@ -99,10 +99,10 @@ def accumulating(compile):
     return [parameter.grad for parameter in model.parameters()]
 
 
-def shared():
-    """Twelve blocks under one Budget, which holds for the whole step of each rank."""
+def shared(layers=4):
+    """Blocks under one Budget, which holds for the whole step of each rank."""
     for mode in ("traced", "live"):
-        build = functools.partial(distributed.fsdp, layers=12)
+        build = functools.partial(distributed.fsdp, layers=layers)
         limit = step_peak(plain := build(eager)) * 2 // 3
         model = build(functools.partial(tracesplit.compile, mode=mode), limit)
         inputs = batch()
@@ -116,6 +116,10 @@ def shared():
             for m in (model, plain)
         ]
         assert seen[0][2] == seen[1][2]
+
+
+def shared_by_twelve():
+    shared(layers=12)
 
 
 def with_saved_budgets(compile):

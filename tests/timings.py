@@ -6,7 +6,7 @@ from unittest import mock
 
 from tracesplit.kernels import devices, measuring
 from tracesplit.kernels.estimates import estimate
-from tracesplit.kernels.facts import FACTS, Facts, Outcome
+from tracesplit.kernels.facts import FACTS, Cost
 
 run_with_real_clock = measuring._run
 
@@ -32,12 +32,13 @@ def seeded_times(seed):
 def nothing_learnt():
     """As in a new process."""
     with (
-        mock.patch.object(FACTS, "tables", Facts().tables),
+        mock.patch.multiple(FACTS, recent={}, older={}),
         mock.patch.object(devices, "_warm", set()),
     ):
         yield
 
 
 def _forget_costs():
-    for basis, table in FACTS.tables.items():
-        FACTS.tables[basis] = {k: fact for k, fact in table.items() if isinstance(fact, Outcome)}
+    for generation in (FACTS.recent, FACTS.older):
+        for key in [key for key, fact in generation.items() if isinstance(fact, Cost)]:
+            del generation[key]

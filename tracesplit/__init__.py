@@ -3,6 +3,7 @@
 from tracesplit.api import pickles as _pickles
 from tracesplit.api.callables import _load_compiled as _load_compiled
 from tracesplit.api.functions import compile, last_split, split
+from tracesplit.api.results import FrontierPlan as FrontierPlan
 from tracesplit.api.results import Split
 from tracesplit.api.verification import Verification, verify
 from tracesplit.errors import BudgetError, TraceError, TraceSplitError
@@ -14,6 +15,8 @@ from tracesplit.runtime.manual import Gradients
 __version__ = "0.1.0"
 
 _pickles.keep_old_paths()
+_pickles.use_package_name(_load_compiled, Budget, BudgetError, TraceError, TraceSplitError)
+_pickles.use_package_name(FrontierPlan, Gradients, Report, SavedValue, Verification)
 
 __all__ = [
     "Budget",

@@ -1,8 +1,10 @@
 """The errors that tracesplit raises itself. An error that eager raises too keeps eager's type."""
 
 import contextlib
+import traceback
+import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -21,6 +23,10 @@ class Irreversible(TraceError):
 
 class NotYet(TraceError):
     """This call cannot be traced, but the next may be."""
+
+
+class ColdCache(NotYet):
+    """A live call must first make something that the program keeps, such as an entry in a cache."""
 
 
 class Overlapping(TraceError):
@@ -59,11 +65,13 @@ class RecordingFailed(Exception):
         self.error = error
 
 
-def changed_input(name: str) -> TraceSplitError:
+def changed_input(name: str, is_saved: bool = False) -> TraceSplitError:
+    """`is_saved` says whether eager's backward reads it too."""
+    but = "This" if is_saved else "Eager would not have saved it, but this"
     return TraceSplitError(
         f"{name} was modified between forward and backward, by an inplace operation or through "
-        ".data or NumPy. Eager would not have saved it, but this backward recomputes from it. Pass "
-        "a clone, change it after backward, or raise the budget."
+        f".data or NumPy. {but} backward recomputes from it. Pass a clone, change it after "
+        "backward, or raise the budget."
     )
 
 
@@ -87,15 +95,49 @@ def as_recording_failure() -> Iterator[None]:
 
 @contextlib.contextmanager
 def as_original_error() -> Iterator[None]:
-    """For where there is no way around a `RecordingFailed`."""
+    """Turns a `RecordingFailed` back into the error that it wraps, which users should see."""
     try:
         yield
     except RecordingFailed as failure:
         error = failure.error
     else:
         return
+    raise_original(error)
+
+
+def raise_original(error: Exception) -> NoReturn:
+    """Raises an error that was caught earlier, with the context that it had then."""
     context = error.__context__
     try:
         raise error
     finally:
         error.__context__ = context  # Raising it here has put the wrapper in its place.
+
+
+def release_frames(error: BaseException) -> None:
+    """Clears the finished frames that a handled error leads to, which hold the call's objects.
+
+    From Python 3.12, those of a generator's `with` block form a cycle with the error.
+    """
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        with contextlib.suppress(RuntimeError):  # The frame is still running.
+            for each, _ in list(traceback.walk_stack(frame)):
+                each.clear()
+
+
+class Warner:
+    """Gives each warning once for one compiled callable."""
+
+    def __init__(self) -> None:
+        self.given: set[object] = set()
+
+    def __call__(self, key: object, message: str) -> None:
+        if key not in self.given:
+            self.given.add(key)
+            warnings.warn(f"tracesplit: {message}", stacklevel=5)
+
+    def unbounded(self, cause: str) -> None:
+        message = f"The budget does not apply under {cause}. The results are still right."
+        if cause == "create_graph":
+            message += " To bound it, move autograd.grad inside the compiled function."
+        self("unbounded", message)

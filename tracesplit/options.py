@@ -1,23 +1,15 @@
 """The options of `compile` and `split`, checked when they are given."""
 
 import difflib
-import numbers
-import re
 from dataclasses import dataclass
-from fractions import Fraction
-from typing import Any, Literal
+from typing import Any, Protocol
 
 import torch
 
-Limit = int | Fraction | Literal["min"] | None
-"""Bytes, a share of what eager needs, the least possible, or no limit."""
-
-_UNITS = {"": 1, "b": 1}
-for _power, _prefix in enumerate("kmgt", start=1):
-    _UNITS |= {f"{_prefix}b": 1000**_power, f"{_prefix}ib": 1024**_power}
+from tracesplit.errors import TraceError
+from tracesplit.limits import SPELLINGS, ByteLimit, Limit, parse_limit
 
 _PATTERNS = (str, type(torch.ops.aten.mm), type(torch.ops.aten.mm.default))
-_SPELLINGS = 'Give bytes as an int, a size such as "1.5GiB", a share such as "40%", or "min".'
 
 
 class Budget:
@@ -29,9 +21,9 @@ class Budget:
 
     def __init__(self, limit: int | str) -> None:
         if limit is None:
-            raise TypeError(f"Budget needs a limit. {_SPELLINGS}")
-        self._given, self._limit = limit, "auto" if _is_auto(limit) else _limit("budget", limit)
-        self._ledgers: dict[torch.device, Any] = {}
+            raise TypeError(f"Budget needs a limit. {SPELLINGS}")
+        self._given, self._limit = limit, None if _is_auto(limit) else parse_limit("budget", limit)
+        self._by_device: dict[torch.device, Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Budget, (self._given,)
@@ -48,14 +40,20 @@ def _is_auto(given: Any) -> bool:
     return isinstance(given, str) and given.strip().lower() == "auto"
 
 
-Budget.__module__ = "tracesplit"
 _AUTO = Budget("auto")
+
+
+class Footprint(Protocol):
+    @property
+    def peak(self) -> int: ...
+    @property
+    def saved(self) -> int: ...
 
 
 @dataclass(frozen=True)
 class Options:
-    budget: Limit = None
-    saved_budget: Limit = None
+    budget: Limit | None = None
+    saved_budget: Limit | None = None
     save: tuple[Any, ...] = ()
     recompute: tuple[Any, ...] = ()
     exact: bool = True
@@ -64,7 +62,7 @@ class Options:
     mode: str = "auto"
     inplace: bool = False
     shared: Budget | None = None
-    """Given as `budget`. While a call is planned, `budget` is then the room that it has."""
+    """A `Budget` that was given as `budget`. A search then gets the call's room as its `budget`."""
 
     def __post_init__(self) -> None:
         if self.executor == "inductor" and self.exact:
@@ -81,7 +79,7 @@ class Options:
             raise TypeError(f"{name!r} is not an option of tracesplit. {hint}")
         budget, shared = given.get("budget"), None
         if isinstance(budget, Budget) or _is_auto(budget):
-            is_own = isinstance(budget, Budget) and budget._limit != "auto"
+            is_own = isinstance(budget, Budget) and budget._limit is not None
             given, shared = given | {"budget": None}, budget if is_own else _AUTO
         parsed = {name: _PARSERS[name](name, value) for name, value in given.items()}
         return Options(**parsed, shared=shared)
@@ -90,31 +88,17 @@ class Options:
     def has_limit(self) -> bool:
         return any(each is not None for each in (self.budget, self.saved_budget, self.shared))
 
+    def limits(self, eager: Footprint) -> dict[str, ByteLimit]:
+        """Returns the limits in bytes, by the figure that they bound. "min" comes last."""
+        given = [("saved", self.saved_budget), ("peak", self.budget)]
+        present = [(name, limit) for name, limit in given if limit is not None]
+        present.sort(key=lambda item: item[1].is_min)
+        return {name: limit.at(getattr(eager, name)) for name, limit in present}
 
-def _limit(name: str, given: Any) -> Limit:
-    if given is None:
-        return None
-    if isinstance(given, float):
-        raise TypeError(f"{name}={given!r} could mean bytes or a share. {_SPELLINGS}")
-    if isinstance(given, bool) or not isinstance(given, numbers.Integral | str):
-        raise TypeError(f"{name}={given!r} is not a limit. {_SPELLINGS}")
-    limit = _from_text(name, given) if isinstance(given, str) else int(given)
-    if limit != "min" and (limit < 0 or (limit == 0 and name == "budget")):
-        raise ValueError(f"{name}={given!r} must be positive.")
-    return limit
-
-
-def _from_text(name: str, given: str) -> int | Fraction | Literal["min"]:
-    text = given.strip().lower()
-    if text == "min":
-        return "min"
-    match = re.fullmatch(r"([0-9]+\.?[0-9]*|\.[0-9]+)\s*(%|[a-z]*)", text)
-    if match and match[2] == "%":
-        return Fraction(match[1]) / 100
-    if match and match[2] in _UNITS and (match[2] or "." not in match[1]):
-        return int(Fraction(match[1]) * _UNITS[match[2]])
-    problem = "has a comma, which is ambiguous" if "," in text else "is not a limit"
-    raise ValueError(f"{name}={given!r} {problem}. {_SPELLINGS}")
+    def check_traceable(self) -> None:
+        for function in filter(is_function, (*self.save, *self.recompute)):
+            name = function.__name__
+            raise TraceError(f"The options name {name}, and a trace has only the ops inside it.")
 
 
 def _patterns(name: str, given: Any) -> tuple[Any, ...]:
@@ -165,8 +149,8 @@ def _mode(name: str, given: Any) -> str:
 
 
 _PARSERS: dict[str, Any] = {
-    "budget": _limit,
-    "saved_budget": _limit,
+    "budget": parse_limit,
+    "saved_budget": parse_limit,
     "save": _patterns,
     "recompute": _patterns,
     "exact": _flag,
@@ -175,11 +159,3 @@ _PARSERS: dict[str, Any] = {
     "mode": _mode,
     "inplace": _flag,
 }
-
-
-def format_bytes(nbytes: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if abs(nbytes) < 1024:
-            return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"
-        nbytes /= 1024
-    return f"{nbytes:.1f} TiB"

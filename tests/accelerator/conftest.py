@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import tracesplit
 from tests.timings import nothing_learnt
 
 
@@ -9,6 +10,12 @@ def unknown_kernels():
     """A test may swap a kernel, so what was learnt of it must not carry over."""
     with nothing_learnt():
         yield
+
+
+@pytest.fixture(autouse=True)
+def fresh_auto_budget(monkeypatch):
+    """Under "auto", the process remembers that a device has run out of memory."""
+    monkeypatch.setattr("tracesplit.options._AUTO", tracesplit.Budget("auto"))
 
 
 @pytest.fixture

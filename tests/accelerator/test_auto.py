@@ -6,13 +6,15 @@ from unittest import mock
 
 import pytest
 import torch
+from torch import nn
+from torch.nn import functional as F
 
 import tracesplit
 from benchmarks.memory import peak_of
 from tests import standin
-from tests.oracles import assert_identical, mlp
+from tests.oracles import assert_identical, in_sweeps, mlp
+from tracesplit.budget import CallRecord
 from tracesplit.kernels import availability
-from tracesplit.planner.shared import Visit
 
 pytestmark = pytest.mark.only_on("standin")
 
@@ -89,12 +91,78 @@ def test_a_forward_that_runs_out_of_memory_is_undone_and_that_is_remembered(monk
         tracesplit.compile(loss_of(model), budget="auto"),
     )
     monkeypatch.setattr(availability, "free_bytes", lambda device: 2 * eager)
-    original = Visit.ran_out_of_memory
+    original = CallRecord.ran_out_of_memory
     model.zero_grad()
-    spy = mock.patch.object(Visit, "ran_out_of_memory", autospec=True)
+    spy = mock.patch.object(CallRecord, "ran_out_of_memory", autospec=True)
     with standin.capacity(eager // 2), spy as failed:
         failed.side_effect = original
         assert_identical(steps(fast, model, x), expected)
         failures = failed.call_count
         steps(fast, model, x)
     assert failed.call_count == failures > 0
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.heads, self.wide, self.narrow = (
+            nn.Linear(32, 96),
+            nn.Linear(32, 176),
+            nn.Linear(88, 32),
+        )
+
+    def forward(self, x):
+        heads = self.heads(F.rms_norm(x, [32])).unflatten(2, (3, 2, 16)).permute(2, 0, 3, 1, 4)
+        x = x + F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
+        return x + self.narrow(F.glu(self.wide(F.rms_norm(x, [32]))))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_expandable", in_sweeps([False, True], but=[False]))
+@pytest.mark.parametrize("mode", in_sweeps(["traced", "live"], but=["traced"]))
+def test_ragged_steps_never_run_out_of_a_nearly_full_cache(mode, is_expandable):
+    model = nn.Sequential(nn.Embedding(256, 32), *(Gated() for _ in range(6)), nn.Linear(32, 256))
+
+    def loss(ids):
+        return F.cross_entropy(model(ids).flatten(0, 1), ids.flatten())
+
+    eager = peak_of(lambda: torch.autograd.grad(loss(torch.randint(256, (8, 64))), model[0].weight))
+    fast, rng = tracesplit.compile(loss, budget="auto", mode=mode), random.Random(0)
+    optimizer, fullest = torch.optim.AdamW(model.parameters(), foreach=False), 0
+    with standin.caching(is_expandable, scale=1024), standin.capacity(room := 2 * eager // 3):
+        for _ in range(200):
+            ids = torch.randint(256, (8, rng.randint(24, 64)))
+            fullest = max(fullest, peak_of(lambda ids=ids: fast(ids).backward()))
+            optimizer.step()
+            optimizer.zero_grad()
+    assert fullest > room * (0.5 if mode == "traced" else 0.4)
+
+
+def test_plans_shrink_while_the_allocator_retries():
+    model, x, peaks = mlp(12), torch.randn(1024, 64), []
+    eager = peak_of(lambda: steps(loss_of(model), model, x, 1))
+    fast = tracesplit.compile(loss_of(model), budget="auto")
+    with standin.caching(False, scale=256), standin.capacity(eager):
+        for _ in range(4):
+            steps(fast, model, x, 2)
+            peaks.append(tracesplit.last_split(fast).peak_bytes)
+            with pytest.raises(torch.OutOfMemoryError):
+                torch.empty(eager)
+    assert peaks[-1] < 0.9 * peaks[0]
+
+
+def test_a_limit_on_the_processs_share_of_the_device_is_kept():
+    model, x = mlp(12), torch.randn(1024, 64)
+    eager = peak_of(lambda: steps(loss_of(model), model, x, 1))
+    expected, fast = (
+        steps(loss_of(model), model, x),
+        tracesplit.compile(loss_of(model), budget="auto"),
+    )
+    total, used = torch.accelerator.get_memory_info()[1], torch.accelerator.memory_allocated()
+    failures = torch.accelerator.memory_stats()["num_ooms"]
+    torch.ops.standin.set_fraction(0, (used + eager / 2) / total)
+    try:
+        assert_identical(steps(fast, model, x), expected)
+    finally:
+        torch.ops.standin.set_fraction(0, 1.0)
+    assert torch.accelerator.memory_stats()["num_ooms"] == failures

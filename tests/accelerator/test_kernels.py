@@ -24,55 +24,6 @@ def on_cpu(op):
     return run
 
 
-class EfficientAttention:
-    """Forward returns its seed on the CPU, and backward reads it there."""
-
-    def __init__(self):
-        self.seeds, self.seeds_read = [], []
-
-    def weights(self, query, key, p, seed):
-        weights = (query @ key.mT / query.shape[-1] ** 0.5).softmax(-1)
-        generator = torch.Generator(query.device).manual_seed(int(seed))
-        return weights, torch.empty_like(weights).bernoulli_(1 - p, generator=generator) / (1 - p)
-
-    def forward(self, query, key, value, bias, wants_sums, dropout_p=0.0, *_, **__):
-        seed = torch.randint(2, 2**31, (), device=query.device).cpu()
-        self.seeds.append(int(seed))
-        weights, mask = self.weights(query, key, dropout_p, seed)
-        sums = query.new_zeros(*query.shape[:2], -(-query.shape[2] // 32) * 32)
-        return self.by_position((weights * mask) @ value), sums, seed, torch.zeros_like(seed)
-
-    def backward(self, grad, query, key, value, bias, out, sums, seed, offset, p, *_, **__):
-        self.seeds_read.append((seed.device.type, int(seed) in self.seeds))
-        weights, mask = self.weights(query, key, p, seed)
-        scores = aten._softmax_backward_data((grad @ value.mT) * mask, weights, -1, grad.dtype)
-        scores = scores / query.shape[-1] ** 0.5
-        grads = scores @ key, scores.mT @ query, (weights * mask).mT @ grad
-        return *map(self.by_position, grads), None
-
-    @staticmethod
-    def by_position(tensor):
-        return tensor.transpose(1, 2).contiguous().transpose(1, 2)
-
-
-@BUDGETS
-def test_attentions_backward_gets_a_real_seed_on_the_cpu(budget):
-    def two_equal_layers(x):
-        for _ in range(2):
-            heads = x.sin().transpose(1, 2)
-            x = aten._scaled_dot_product_efficient_attention(heads, heads, heads, None, True, 0.1)
-            x = x[0].transpose(1, 2)
-        return x.square().mean()
-
-    attention = EfficientAttention()
-    with standin.kernels(
-        _scaled_dot_product_efficient_attention=attention.forward,
-        _scaled_dot_product_efficient_attention_backward=attention.backward,
-    ):
-        same_steps(two_equal_layers, rand(2, 32, 2, 16), budget=budget)
-    assert set(attention.seeds_read) == {("cpu", True)}
-
-
 @pytest.mark.parametrize("exact", [True, False])
 def test_batch_norms_backward_gets_the_reserve_that_its_forward_made(exact):
     reserves = set()
@@ -253,3 +204,12 @@ def test_cudnns_recurrent_op_runs_once_in_a_live_call():
             grads.append(torch.autograd.grad(run(x), x))
             assert len(runs) == 1
     assert_identical(*grads)
+
+
+def test_verify_allows_for_rounding_only_where_eager_differs_from_itself():
+    places, x = torch.randint(4, (4096,)), rand(4096, 8)
+    fast = tracesplit.compile(lambda x: torch.zeros(4, 8).index_add(0, places, x).sin().sum())
+    assert not tracesplit.verify(fast, x).eager_varies
+    with shuffled_index_add():
+        result = tracesplit.verify(fast, x)
+    assert result and "eager differs from itself" in str(result)

@@ -176,3 +176,55 @@ def test_dropout_replays_and_the_budget_holds(budget):
         return [parameter.grad for parameter in model.parameters()]
 
     same_story(story, budget)
+
+
+@pytest.mark.only_on("standin")
+@pytest.mark.parametrize("depth", [2, 12])
+@pytest.mark.parametrize("budget", ["min", "auto"])
+def test_a_steady_step_waits_for_the_device_once_at_most(budget, depth):
+    layers = ((nn.Linear(64, 64), nn.BatchNorm1d(64), nn.Dropout()) for _ in range(depth))
+    model, x = nn.Sequential(*(each for layer in layers for each in layer)), torch.randn(512, 64)
+    fast = tracesplit.compile(model, budget=budget)
+    ours, eagers = (
+        [standin.waits_of(lambda run=run: run(x).square().mean().backward()) for _ in range(3)][-1]
+        for run in (fast, model)
+    )
+    assert ours - eagers == (budget == "min")
+
+
+@pytest.mark.only_on("standin")
+@pytest.mark.parametrize("mode", ["traced", "live"])
+def test_workspace_is_measured_with_an_allocator_that_keeps_no_totals(mode):
+    conv, x = nn.Conv2d(8, 8, 7, padding=3), torch.randn(2, 8, 64, 64)
+    fast = tracesplit.compile(conv, budget="1GiB", mode=mode)
+    torch.ops.standin.keep_totals(False)
+    try:
+        peak = [step_peak(fast, x) for _ in range(3)][-1]
+    finally:
+        torch.ops.standin.keep_totals(True)
+    assert 8 * x.nbytes < peak <= 1.05 * tracesplit.last_split(fast).peak_bytes
+
+
+@pytest.mark.only_on("standin")
+def test_a_live_call_runs_on_where_the_workspace_of_matmuls_takes_its_whole_budget():
+    fast, x = tracesplit.compile(mlp(), budget="1MiB", mode="live"), torch.randn(256, 64)
+    with standin.blas_workspace(2**19):
+        with pytest.warns(UserWarning, match="BLAS has taken 1.0 MiB"):
+            step_peak(fast, x)
+        assert step_peak(fast, x) <= 2**20
+
+
+@pytest.mark.only_on("standin")
+def test_a_live_call_does_not_learn_the_workspace_of_a_kernels_first_run():
+    tuned = set()
+
+    def tuning(x, dims):
+        torch.empty(2**26 * (x.shape not in tuned), dtype=torch.uint8, device=x.device)
+        tuned.add(x.shape)
+        return x.clone()
+
+    fast = tracesplit.compile(lambda x: x.flip(0).sin().sum(), budget="1MiB", mode="live")
+    with standin.kernels(flip=tuning):
+        with pytest.warns(UserWarning, match="flip.* passed the budget"):
+            step_peak(fast, rand(64, 64))
+        assert max(step_peak(fast, rand(64, 64)) for _ in range(3)) <= 2**20

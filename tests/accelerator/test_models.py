@@ -5,7 +5,7 @@ import torch
 
 import tracesplit
 from benchmarks.memory import peak_of
-from tests.oracles import assert_identical, rng_states
+from tests.oracles import assert_identical, brief_search, rng_states
 
 pytest.importorskip("transformers")
 pytest.importorskip("diffusers")
@@ -57,3 +57,21 @@ def test_models_match_eager_to_rounding(name, executor):
     fast = tracesplit.compile(workload.loss, budget="min", exact=False, executor=executor)
     result = tracesplit.verify(fast, **workload.batch)
     assert result, str(result)
+
+
+@pytest.mark.only_on("standin")
+@pytest.mark.parametrize("name", ["llama", "unet", "resnet50"])
+def test_a_workload_is_traced_under_autocast(name, device):
+    def train(wrap):
+        workload = workloads.build(name, small=True, device=device)
+        run = wrap(workload.loss)
+        forward = torch.autocast(device.type, torch.bfloat16)(lambda: run(**workload.batch))
+        peak = max(peak_of(lambda: forward().backward()) for _ in range(2))
+        state = workload.model.state_dict(), [p.grad for p in workload.model.parameters()]
+        return (state, rng_states()), peak, run
+
+    with brief_search():
+        actual, peak, fast = train(tracesplit.compile(budget="min", mode="traced"))
+    expected, eager_peak, _ = train(lambda loss: loss)
+    assert_identical(actual, expected)
+    assert peak <= tracesplit.last_split(fast).peak_bytes <= 1.01 * eager_peak

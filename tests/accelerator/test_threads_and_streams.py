@@ -1,5 +1,7 @@
 """An accelerator's backward has a thread of its own, and its kernels are queued on streams."""
 
+import subprocess
+import sys
 import time
 
 import pytest
@@ -201,3 +203,25 @@ def test_a_model_with_a_part_on_the_cpu(budget, device):
             return self.second(self.first(x).cpu()).to(device).square().mean()
 
     same_steps(Offloaded(), rand(128, 64), budget=budget)
+
+
+EXITS_AT_ONCE = """
+import atexit, torch
+atexit.register(lambda: print(len(tracesplit.compat.autograd_graph._callbacks)))
+import tracesplit
+from tests import standin
+standin.load()
+model = tracesplit.compile(torch.nn.Linear(8, 8).to("standin"), budget="auto", mode="live")
+for _ in range(100):
+    model(torch.ones(8, 8, device="standin")).sum().backward()
+    if tracesplit.compat.autograd_graph._callbacks:
+        print("held")
+        break
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.only_on("standin")
+def test_no_thread_holds_a_callback_when_python_shuts_down():
+    done = subprocess.run([sys.executable, "-c", EXITS_AT_ONCE], capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout.split()[-1] == "0", done.stderr

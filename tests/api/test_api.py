@@ -1,6 +1,7 @@
 import copy
 import inspect
 import pickle
+import sys
 
 import pytest
 import torch
@@ -39,7 +40,7 @@ def test_every_spelling_of_compile_splits_the_call():
     ("text", "nbytes"), [("1.5GiB", 3 * 2**29), ("800 mb", 8 * 10**8), ("2KIB", 2048), (77, 77)]
 )
 def test_sizes(text, nbytes):
-    assert Options.parse({"budget": text}).budget == nbytes
+    assert Options.parse({"budget": text}).budget.nbytes == nbytes
 
 
 @pytest.mark.parametrize(
@@ -148,7 +149,7 @@ def test_verify_leaves_everything_as_it_was():
 
 def test_verify_names_a_difference():
     def two_faced(x):
-        return (x * (2.0 if type(x + 0) is torch.Tensor else 3.0)).sum()
+        return (x * (2.0 if sys.getprofile() is None else 3.0)).sum()
 
     result = tracesplit.verify(tracesplit.compile(two_faced), rand(4))
     assert not result and result.differences["x.grad"] == pytest.approx(0.5)

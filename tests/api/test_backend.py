@@ -52,6 +52,18 @@ def test_the_backend_runs_what_needs_a_graph_break(traces):
     assert peaks[1] < 0.6 * peaks[0] and len(traces()) > 2
 
 
+@pytest.mark.parametrize("mode", ["traced", "live"])
+def test_dropout_under_a_checkpoint_keeps_its_mask(mode):
+    def function(x):
+        return checkpoint(lambda x: torch.dropout(x.sin(), 0.5, True), x, use_reentrant=False)
+
+    x, grads = rand(16, 16), []
+    for run in (torch.compile(function, backend="tracesplit", options={"mode": mode}), function):
+        torch.manual_seed(0)
+        grads.append(torch.autograd.grad(run(x).square().sum(), x))
+    assert_identical(*grads)
+
+
 @pytest.mark.parametrize("options", [{"budgt": 1}, {"outputs": ["loss"]}])
 def test_the_backend_refuses_bad_options(options):
     with pytest.raises(RuntimeError, match=next(iter(options))):

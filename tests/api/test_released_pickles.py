@@ -1,8 +1,8 @@
-"""What commit 72dc7c2 saved must keep loading, with its weights and its options.
+"""What released commits saved must keep loading, with its weights and its options.
 
-`saved_by_72dc7c2.pt` is `torch.save(contents(), FIXTURE)`, run with that commit's `tracesplit`
-first on the path. It names the private modules of that commit, and only torch besides. Never write
-it again with later code: it would then prove nothing.
+Each `.pt` file was written with the `tracesplit` of the commit in its name, and names that commit's
+private modules. `saved_by_*.pt` holds `contents()`, and for 8256b6f the further objects that the
+tests read. Never write one again with later code: it would then prove nothing.
 """
 
 import dataclasses
@@ -22,7 +22,11 @@ from tests.oracles import assert_identical, rand
 
 pytestmark = pytest.mark.only_on("cpu")
 
-FIXTURE = Path(__file__).with_name("saved_by_72dc7c2.pt")
+RELEASES = pytest.mark.parametrize("commit", ["72dc7c2", "8256b6f"])
+
+
+def load(name):
+    return torch.load(Path(__file__).with_name(f"{name}.pt"), weights_only=False)
 
 
 def ramp(*shape):
@@ -69,9 +73,9 @@ def contents():
     }
 
 
-@pytest.fixture
-def loaded():
-    return torch.load(FIXTURE, weights_only=False)
+@pytest.fixture(params=RELEASES.args[1])
+def loaded(request):
+    return load(f"saved_by_{request.param}")
 
 
 def step(function, *args):
@@ -183,6 +187,47 @@ def test_an_old_budget_error_is_whole(loaded):
     assert ".py:" in error.source and error.source in str(error)
 
 
+@RELEASES
+@pytest.mark.filterwarnings("ignore:tracesplit")  # These models are too small for their limits.
+def test_an_old_checkpoint_trains_like_eager(commit):
+    loaded = load(f"checkpoint_by_{commit}")
+    modules = [each for each in (*loaded.values(), *loaded.get("shared", ())) if callable(each)]
+    assert len(modules) >= 2
+    assert any(torch.equal(m[0].weight, loaded["weight"]) for m in modules if hasattr(m, "0"))
+    for module in modules:
+        x = rand(64, 4)
+        plain = nn.Sequential(*module) if isinstance(module, nn.Module) else module.__wrapped__
+        assert_identical(step(module, x), step(plain, x))
+        assert tracesplit.last_split(module) is not None
+
+
+def test_old_callables_keep_their_shared_budget_and_their_mode():
+    loaded, x = load("saved_by_8256b6f"), rand(3, 4)
+    first, second = loaded["sharing"]
+    assert_identical(step(lambda x: second(first(x)), x), step(model(), x))
+    copies = pickle.loads(pickle.dumps([each.__reduce_ex__(2)[1][1] for each in (first, second)]))
+    assert copies[0]["budget"] is copies[1]["budget"]
+    for name, mode in (("live", "live"), ("in place", "traced")):
+        assert_identical(step(loaded[name], x), step(model(), x))
+        assert tracesplit.last_split(loaded[name]).mode == mode
+
+
+def test_an_old_report_error_and_saved_tree_are_whole():
+    loaded, plain, x = load("saved_by_8256b6f"), model(), ramp(3, 4).requires_grad_()
+    assert loaded["report"].to_dict()["saved_bytes"] == 0 and "<svg" in loaded["report"].html()
+    assert "peak" in str(loaded["report"]).lower()
+    assert (type(error := loaded["trace error"]), str(error)) == (tracesplit.TraceError, "why")
+    split = tracesplit.split(plain, (x,), saved_budget="min")
+    gradients = split.backward(loaded["saved"], torch.ones(3, 2))
+    assert_identical(gradients.args, torch.autograd.grad(plain(x).sum(), x))
+
+
+def test_public_records_pickle_under_the_packages_own_name():
+    loaded = load("saved_by_8256b6f")
+    for name in loaded.keys() - {"saved"}:
+        assert b"tracesplit." not in pickle.dumps(loaded[name]), name
+
+
 def test_the_old_file_loads_before_tracesplit_is_imported():
     script = """
 import sys, torch
@@ -194,8 +239,9 @@ for name in ("module", "function"):
     output.sum().backward()
     assert output.grad_fn.name() == "SplitBackward" and x.grad.any()
 """
-    command = [sys.executable, "-c", script, str(FIXTURE)]
-    done = subprocess.run(command, cwd=FIXTURE.parents[2], capture_output=True, text=True)
+    file = Path(__file__).with_name("saved_by_72dc7c2.pt")
+    command = [sys.executable, "-c", script, str(file)]
+    done = subprocess.run(command, cwd=file.parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 

@@ -25,7 +25,7 @@ def fused(target, **options):
 @pytest.fixture
 def always_fusing(monkeypatch):
     """Timing must not decide whether a test fuses anything."""
-    monkeypatch.setattr("tracesplit.fusion._BENEFIT_OF_DOUBT", 1e6)
+    monkeypatch.setattr("tracesplit.fusion._COLD_CACHE", 1e6)
     monkeypatch.setattr("tracesplit.rewrites.chunking._SMALLEST", 2**60)
 
 
@@ -37,7 +37,7 @@ def uncompiled(monkeypatch, always_fusing):
         count = len(sizes)
         return lambda *row: function(row[:count], row[count:]), lambda values: True
 
-    monkeypatch.setattr("tracesplit._torch.inductor", inductor)
+    monkeypatch.setattr("tracesplit.compat.inductor", inductor)
     monkeypatch.setattr("tracesplit.fusion.segments._kernels", {})
 
 
@@ -70,7 +70,7 @@ def test_equal_layers_share_their_kernels_and_keep_eagers_random_numbers():
 
 
 @pytest.mark.usefixtures("always_fusing")
-@pytest.mark.parametrize("name", ["llama", "resnet50"])
+@pytest.mark.parametrize("name", ["llama", pytest.param("resnet50", marks=pytest.mark.sweep)])
 def test_fused_models_keep_their_budgets(name, monkeypatch):
     monkeypatch.setattr("tracesplit.fusion._MOST_KERNELS", 5)
     workload = workloads.build(name, small=True)
@@ -212,7 +212,7 @@ def test_ties_survive_a_rerun_that_rounds_differently(name, monkeypatch):
         return sum(PICKS[name](x @ weight).square().mean() for weight in weights)
 
     runs = itertools.count()
-    monkeypatch.setattr("tracesplit._torch.onednn_linear", rounds_anew)
+    monkeypatch.setattr("tracesplit.compat.onednn_linear", rounds_anew)
     monkeypatch.setattr("tracesplit.fusion.matmuls._BUFFERS", -(2**30))
     fast = fused(function, recompute=["aten.mm"])
     result = tracesplit.verify(fast, torch.randn(256, 32), [rand(32, 64) for _ in range(4)])

@@ -6,6 +6,7 @@ import traceback
 import pytest
 import torch
 
+from tests.ir.joint_checker import check_joint
 from tracesplit import TraceSplitError
 from tracesplit.ir import (
     Joint,
@@ -19,7 +20,7 @@ from tracesplit.ir import (
     dataflow,
     interpreter,
 )
-from tracesplit.ir.checker import check, check_joint
+from tracesplit.ir.checker import check
 from tracesplit.ir.inplace import candidates, in_place
 from tracesplit.ir.modes import Diverged
 from tracesplit.ir.names import Names
@@ -182,3 +183,13 @@ def test_forward_cannot_read_a_cotangent():
     check_joint(Joint((x,), (), (), (seed,), (early,), ((y.whole,),), ((x,),)))
     with pytest.raises(TraceSplitError, match="seed is read where"):
         check_joint(Joint((x,), (early,), (y,), (seed,), (), (), ()))
+
+
+def test_the_interpreter_gives_a_result_its_own_shape_where_it_overwrites_an_operand():
+    x = torch.randn(6, 4)
+    flat, split = (Layout.of(each) for each in (x, x.view(2, 3, 4)))
+    given, result = Value("given", flat, x.nbytes), Value("result", split, x.nbytes)
+    operand = View(given, split)
+    op = in_place(Op(torch.ops.aten.sin.default, (operand,), results=result, reuse=operand))
+    made = interpreter.run([op], {given: x}, [result], Draws(()))[result]
+    assert torch.equal(made, x.sin().view(2, 3, 4))

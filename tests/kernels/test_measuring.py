@@ -25,7 +25,8 @@ def test_an_ops_time_and_workspace_come_from_running_it(monkeypatch):
     monkeypatch.setattr(measuring, "_run", run_with_real_clock)
     x = rand(1024)
     tracesplit.split(lambda x: slow(x).sum(), (x,))
-    costs = [fact for fact in FACTS.tables[Basis.RUN].values() if isinstance(fact, Cost)]
+    facts = FACTS.recent.items()
+    costs = [fact for key, fact in facts if isinstance(fact, Cost) and key[0] is Basis.RUN]
     cost = max(costs, key=lambda cost: cost.workspace)
     assert cost.time >= 0.02 and cost.workspace == 16 * x.nbytes
 

@@ -173,3 +173,14 @@ def test_a_module_that_has_run_live_can_be_pickled():
     torch.save(fast, file)
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     assert loaded(x) == loss and mode_of(loaded) == "live"
+
+
+def test_unused_traces_of_a_checkpointed_program_settle_under_auto(traces):
+    def function(x, scale):
+        return checkpoint(lambda x: (x * scale).sin().sin(), x, use_reentrant=False).sum()
+
+    fast = tracesplit.compile(function, budget="auto", exact=False)
+    with pytest.warns(match="traces keep going unused"):
+        for step in range(8):
+            fast(rand(64, 64), 1.5 + step).backward()
+    assert len(traces()) == 4 and mode_of(fast) == "live"

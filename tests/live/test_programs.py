@@ -51,8 +51,11 @@ class Noisy(torch.autograd.Function):
         return grad
 
 
-@torch.library.custom_op("live_tests::swish", mutates_args=())
+@torch.library.custom_op(
+    "live_tests::swish", mutates_args=(), tags=[torch.Tag.nondeterministic_bitwise]
+)
 def swish(x: torch.Tensor) -> torch.Tensor:
+    """Its tag keeps it from counting as pure."""
     swish.calls += 1
     return x * x.sigmoid()
 

@@ -1,41 +1,88 @@
 import ast
+import functools
 import pathlib
 import random
+import statistics
+from unittest import mock
 
+import networkx as nx
 import pytest
 
 from tests.exact_plans import brute_force, integer_program, random_problem, replay
 from tests.oracles import in_sweeps
 from tracesplit import partitioner
-from tracesplit.partitioner import Problem, Task
+from tracesplit.partitioner import Problem, Task, frontier, mincut, search, smallest
 from tracesplit.partitioner import plan as plan_module
 
-pytestmark = pytest.mark.slow
 
-
-@pytest.mark.parametrize("seed", in_sweeps(range(30), but=[*range(16), 24]))
+@pytest.mark.parametrize("seed", in_sweeps(range(30), but=[*range(0, 16, 2), 24]))
 def test_plans_are_valid_and_their_peaks_match_a_replay(seed):
     problem = random_problem(seed, 4 + seed, extras=True)
-    frontier = partitioner.peak_plans(problem)
-    for plan in (*frontier, *partitioner.saved_plans(problem), *partitioner.safe_plans(problem)):
+    plans = partitioner.peak_plans(problem)
+    for plan in (*plans, *partitioner.saved_plans(problem), *partitioner.safe_plans(problem)):
         assert replay(problem, plan.schedule) == plan.peak
         assert partitioner.least_time(problem, plan.peak, plan.saved) <= plan.time + 1e-9
-    assert [plan.time for plan in frontier] == sorted((p.time for p in frontier), reverse=True)
+    assert [plan.time for plan in plans] == sorted((plan.time for plan in plans), reverse=True)
 
 
-@pytest.mark.parametrize(
-    ("oracle", "depth", "seed"),
-    [(brute_force, 8, seed) for seed in range(20)] + [(integer_program, 13, s) for s in range(5)],
-)
+SOLVABLE = [(brute_force, 8, seed) for seed in range(20)]
+SOLVABLE += [(integer_program, 13, seed) for seed in range(5)]
+
+
+@functools.cache
+def optimum_of(oracle, depth, seed, limit):
+    return oracle(random_problem(seed, depth), limit)
+
+
+def limits_for(plans):
+    low, high = plans[0].peak, plans[-1].peak
+    return {low + (high - low) * share // 4 for share in range(4)}
+
+
+@pytest.mark.parametrize(("oracle", "depth", "seed"), SOLVABLE)
 def test_plans_are_within_two_percent_of_the_optimum_and_the_bound_is_below_it(oracle, depth, seed):
     problem = random_problem(seed, depth)
-    frontier = partitioner.peak_plans(problem)
-    low, high = frontier[0].peak, frontier[-1].peak
-    for limit in {low + (high - low) * share // 4 for share in range(4)}:
-        plan = min(plan.time for plan in frontier if plan.peak <= limit)
-        optimum = oracle(problem, limit)
-        assert partitioner.least_time(problem, limit) - 1e-9 <= optimum <= plan + 1e-9
-        assert plan <= 1.02 * optimum
+    plans = partitioner.peak_plans(problem)
+    for limit in limits_for(plans):
+        time = min(plan.time for plan in plans if plan.peak <= limit)
+        optimum = optimum_of(oracle, depth, seed, limit)
+        assert partitioner.least_time(problem, limit) - 1e-9 <= optimum <= time + 1e-9
+        assert time <= 1.02 * optimum
+
+
+@pytest.mark.parametrize("quick", [smallest._QUICK, 0], ids=["a few layers", "a whole model"])
+def test_the_search_of_a_longer_step_is_near_the_optimum_too(quick, monkeypatch):
+    """Only short steps can be solved exactly, so they are given the search of longer ones.
+
+    That search has no local edits, stops early, and drops plans that depend on measured times.
+    """
+    for module in (frontier, search, smallest):
+        monkeypatch.setattr(module, "SHORT", 0)
+    monkeypatch.setattr(smallest, "_QUICK", quick)
+    monkeypatch.setattr(search, "_results", {})
+    ratios = []
+    for oracle, depth, seed in SOLVABLE:
+        problem = random_problem(seed, depth)
+        for limit in limits_for(partitioner.peak_plans(problem)):
+            plan = partitioner.best_plan(problem, limit)
+            assert replay(problem, plan.schedule) == plan.peak <= limit
+            ratios.append(plan.time / optimum_of(oracle, depth, seed, limit))
+    assert min(ratios) > 1 - 1e-9 and max(ratios) <= 1.13 and statistics.mean(ratios) <= 1.01
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_min_cuts_are_those_of_networkx(seed):
+    problem = random_problem(seed, 30, extras=True)
+    readers = mincut.readers_from(problem, problem.boundary)
+    with mock.patch.object(mincut, "_solve", wraps=mincut._solve) as solve:
+        for price in mincut.prices(problem, 8):
+            mincut.min_cut(problem, range(problem.boundary), readers, price)
+    for (arcs,), _ in solve.call_args_list:
+        graph = nx.DiGraph()
+        for tail, head, capacity in arcs:
+            graph.add_edge(tail, head, **{} if capacity is None else {"capacity": capacity})
+        value, (_, sink_side) = nx.minimum_cut(graph, mincut._SOURCE, mincut._SINK)
+        assert mincut._solve(arcs) == (value, sink_side)
 
 
 def test_reruns_nest_below_one_saved_storage_for_each_block():
@@ -89,12 +136,12 @@ def test_a_search_that_stops_early_still_never_gives_more_memory_a_slower_plan(s
 
 
 @pytest.mark.sweep
-@pytest.mark.sweep
 def test_the_smallest_peak_hardly_depends_on_the_times():
     peaks = [partitioner.best_plan(layered_problem(seed, 20), 0).peak for seed in range(20)]
     assert max(peaks) <= 1.05 * min(peaks)
 
 
+@pytest.mark.slow
 def test_the_work_of_a_search_grows_no_faster_than_the_step(monkeypatch):
     unroll, work = plan_module.unroll, []
     monkeypatch.setattr(plan_module, "unroll", lambda p, q: work.append(p.length) or unroll(p, q))

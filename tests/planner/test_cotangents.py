@@ -1,6 +1,8 @@
 """Cotangents with other strides than the plan's, for which backward is traced again."""
 
+import functools
 import types
+import warnings
 
 import pytest
 import torch
@@ -151,7 +153,7 @@ class Counting(torch.autograd.Function):
 def test_a_backward_that_changes_an_object_on_its_ctx_is_not_traced_again():
     x = rand(4, 5, 6)
     same_with_permuted_cotangents(lambda: Counting.apply(x), x)
-    _, y = tracesplit.compile(lambda: ((y := Counting.apply(x)).sum(), y))()
+    _, y = tracesplit.compile(lambda: ((y := Counting.apply(x)).sum(), y), mode="traced")()
     with pytest.raises(tracesplit.TraceSplitError, match="changes an object on its ctx"):
         y.backward(torch.ones_like(y))
 
@@ -205,3 +207,70 @@ def test_an_error_in_a_custom_backward_keeps_its_type_and_its_context():
     with pytest.raises(ValueError, match="mine") as raised:
         tracesplit.compile(lambda x: Failing.apply(x), mode="traced")(rand(8))
     assert isinstance(raised.value.__context__, KeyError)
+
+
+def two_losses(width):
+    """The second loss has large gradients, which do not fit beside what the first one saves."""
+    trunk = mlp(12, 32, dropout=0.0)
+    head = torch.nn.Sequential(torch.nn.Linear(32, width), torch.nn.Linear(width, width))
+
+    def losses(x):
+        hidden = trunk(x)
+        return hidden.square().mean(), head(hidden.mean(0)).square().mean()
+
+    def step(run, rows, which):
+        x = torch.randn(rows, 32)
+        trunk.zero_grad(), head.zero_grad()
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            return peak_of(lambda: run(x)[which].backward()), len(caught)
+
+    return losses, step
+
+
+@pytest.mark.parametrize("wrap", [int, tracesplit.Budget])
+@pytest.mark.parametrize("growth", [0, 1])
+def test_steps_that_alternate_between_two_losses_pass_the_budget_only_with_a_warning(wrap, growth):
+    losses, step = two_losses(384)
+    fast = tracesplit.compile(losses, budget=wrap(limit := 1_500_000))
+    steps = [step(fast, 400 + growth * i, i % 2) for i in range(10)]
+    assert all(peak <= limit or warned for peak, warned in steps)
+    assert max(peak for peak, _ in steps[6:]) <= limit
+
+
+@pytest.mark.parametrize("wrap", [int, tracesplit.Budget])
+@pytest.mark.parametrize("growth", [0, 1])
+def test_one_backward_that_cannot_fit_refuses_one_call(wrap, growth):
+    losses, step = two_losses(1024)
+    fast = tracesplit.compile(
+        lambda x: (lambda main, other: (main, other[None]))(*losses(x)), budget=wrap(1_500_000)
+    )
+    warned = [step(fast, 400 + growth * i, which)[1] for i, which in enumerate((0, 0, 1))]
+    assert warned == [0, 0, 1]
+    with pytest.raises(tracesplit.BudgetError):
+        step(fast, 400, 0)
+    assert step(fast, 400, 0)[0] <= 1_500_000
+
+
+@pytest.mark.parametrize("retains", [False, True])
+@pytest.mark.parametrize("growth", [0, 1])
+def test_two_backwards_of_one_call_keep_the_budget_after_the_first_steps(retains, growth):
+    towers, limit = nn.ModuleList([mlp(6, 64), mlp(6, 64)]), 800_000
+
+    def losses(x):
+        hidden = towers[0](x)
+        return hidden.square().mean(), towers[1](hidden if retains else x).square().mean()
+
+    fast, peaks, warned = tracesplit.compile(losses, budget=limit), [], []
+
+    def step(x):
+        first, second = fast(x)
+        second.backward(retain_graph=retains)
+        first.backward()
+
+    for number in range(8):
+        towers.zero_grad()
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            peaks.append(peak_of(functools.partial(step, torch.randn(300 + growth * number, 64))))
+        warned.append(bool(caught))
+    assert max(peaks[:4]) <= limit or any(warned[:4])
+    assert max(peaks[4:]) <= limit

@@ -7,7 +7,7 @@ import torch
 
 import tracesplit
 from benchmarks.memory import allocations, peak_of
-from tests.oracles import assert_identical, distance, tensors
+from tests.oracles import assert_identical, distance, on_cpu_only, tensors
 from tests.planner.test_shared_budgets import (
     MODES,
     ROWS,
@@ -47,7 +47,9 @@ def test_a_share_serves_a_gan(mode, share):
 
 
 @MODES
-@pytest.mark.parametrize("last", [(64, 4096), (4096, 64), (64, 64, 4096)], ids=str)
+@pytest.mark.parametrize(
+    "last", [(64, 4096), *map(on_cpu_only, [(4096, 64), (64, 64, 4096)])], ids=str
+)
 def test_a_share_follows_the_size_of_each_call(mode, last):
     model, sizes = blocks(6), [(64, 128), (80, 160), last, last]
     expected, eager = trained(model, contrastive(model), sizes)
@@ -58,6 +60,7 @@ def test_a_share_follows_the_size_of_each_call(mode, last):
 
 
 @MODES
+@pytest.mark.only_on("cpu")
 def test_a_share_serves_a_larger_model_after_a_small_one(mode):
     model, budget = blocks(8), tracesplit.Budget("50%")
     small, large = each_under(budget, model[:4], mode), each_under(budget, model, mode)

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import tracesplit
-from tests.oracles import BUDGETS, mlp, rand, same_steps, step_peak
+from tests.oracles import BUDGETS, mlp, on_cpu_only, rand, same_steps, step_peak
 from tests.timings import seeded_times
 from tracesplit.ir import interpreter
 
@@ -27,6 +27,7 @@ def simulate(x, stiffness, steps=STEPS):
     return advance(x, torch.zeros_like(x), stiffness, steps)[0].square().mean()
 
 
+@pytest.mark.only_on("cpu")
 def test_the_smallest_plan_is_below_every_even_spacing_of_checkpoints_whatever_the_times():
     def by_hand(x, stiffness, spacing):
         v = torch.zeros_like(x)
@@ -44,6 +45,7 @@ def test_the_smallest_plan_is_below_every_even_spacing_of_checkpoints_whatever_t
 
 @BUDGETS
 @pytest.mark.slow
+@pytest.mark.only_on("cpu")
 def test_a_trace_that_is_searched_coarsely_and_compiled_in_pieces(budget):
     same_steps(lambda x, k: simulate(x, k, 400), rand(512), rand(512), budget=budget, steps=1)
 
@@ -58,6 +60,7 @@ def guarded_loop(x, weight, steps):
     return (x + total).sum()
 
 
+@pytest.mark.only_on("cpu")
 def test_a_value_that_is_read_at_every_step_takes_no_rerun_from_the_start(monkeypatch):
     calls, call = [], interpreter.call
     monkeypatch.setattr(interpreter, "call", lambda *args: calls.append(1) or call(*args))
@@ -69,17 +72,18 @@ def test_a_value_that_is_read_at_every_step_takes_no_rerun_from_the_start(monkey
     assert counts[1] <= 12 * counts[0]
 
 
-@BUDGETS
+@pytest.mark.parametrize("budget", [None, on_cpu_only("min")])
 def test_values_that_are_kept_between_reads_lead_down_eagers_branches(budget):
     same_steps(guarded_loop, rand(64, 32), rand(32, 32), 20, budget=budget, steps=3)
 
 
 @pytest.mark.only_on("cpu")
 def test_planning_leaves_little_for_the_collector():
-    """It is off meanwhile, and what it frees later is scattered among objects that stay."""
+    """The collector is off meanwhile, and what it frees later is scattered among other objects."""
     model, x = mlp(16), torch.randn(256, 64)
     tracesplit.split(model, (x,))
-    gc.collect()
+    while gc.collect():  # Earlier tests' garbage can take several collections.
+        pass
     gc.disable()
     try:
         split = tracesplit.split(model, (x,), budget="min")

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tracesplit
 from benchmarks.memory import peak_of
-from tests.oracles import assert_identical, distance, mlp, tensors
+from tests.oracles import assert_identical, distance, mlp, on_cpu_only, tensors
 
 MODES = pytest.mark.parametrize("mode", ["traced", "live"])
 ROWS = 512
@@ -60,7 +60,9 @@ def reruns(model):
 
 
 @pytest.mark.parametrize("modes", [["traced"], ["live"], ["traced", "live"]], ids=str)
-@pytest.mark.parametrize("sizes", [[ROWS] * 3, [300, ROWS, 100, 400]], ids=["fixed", "ragged"])
+@pytest.mark.parametrize(
+    "sizes", [[ROWS] * 3, on_cpu_only([300, ROWS, 100, 400])], ids=["fixed", "ragged"]
+)
 def test_twelve_blocks_keep_one_budget_and_use_it(modes, sizes):
     model = blocks()
     expected, eager = trained(model, chain(model), sizes)
@@ -76,6 +78,7 @@ def test_twelve_blocks_keep_one_budget_and_use_it(modes, sizes):
     assert max(peaks) <= limit and peaks[-1] > 0.7 * limit
 
 
+@pytest.mark.only_on("cpu")
 def test_blocks_rerun_about_as_much_as_the_whole_model():
     model = blocks()
     limit = trained(model, chain(model), [ROWS])[1][0] // 2

@@ -8,7 +8,7 @@ from torch.utils import _pytree as pytree
 import tracesplit
 from tests.oracles import BUDGETS, assert_identical, mlp, on_cpu_only, rand
 from tracesplit.ir import Value
-from tracesplit.reconstructor import proxify
+from tracesplit.reconstructor.saved import proxify
 
 
 def test_only_tensors_are_proxified():

@@ -296,14 +296,14 @@ def test_logits_that_are_returned_are_right_and_can_be_differentiated():
     [
         (2.2, "with exact=False[.]|with outputs=.'loss'.[.]"),
         (0.6, "exact=False and outputs=.'loss'."),
+        (0.001, r"smaller batch\.$"),
     ],
 )
+@pytest.mark.only_on("cpu")
 def test_a_refusal_names_the_options_that_would_meet_the_budget(logits, advice):
     model, batch = language_model()
     with pytest.raises(tracesplit.BudgetError, match=advice):
         tracesplit.compile(model, budget=int(logits * 2 * 129 * 4000 * 4))(**batch)
-    with pytest.raises(tracesplit.BudgetError, match=r"smaller batch\.$"):
-        tracesplit.compile(model, budget=1000)(**batch)
 
 
 Pair = collections.namedtuple("Pair", "loss rest")

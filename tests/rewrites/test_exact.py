@@ -22,7 +22,9 @@ def test_bits_round_trip_with_their_strides(dtype, shape):
     assert restored.stride() == mask.stride()
 
 
-@torch.library.custom_op("tests::opaque", mutates_args=())
+@torch.library.custom_op(
+    "tests::opaque", mutates_args=(), tags=[torch.Tag.nondeterministic_bitwise]
+)
 def opaque(x: torch.Tensor) -> torch.Tensor:
     """It cannot be rerun, so what follows it cannot be made again from the inputs."""
     return x.clone()

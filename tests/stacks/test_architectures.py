@@ -9,7 +9,7 @@ import transformers as hf
 
 import tracesplit
 from benchmarks.memory import peak_of
-from tests.oracles import assert_identical, brief_search
+from tests.oracles import assert_identical, brief_search, empty_caches, in_sweeps
 
 pytestmark = pytest.mark.slow
 
@@ -89,12 +89,17 @@ def _step(model, run, batch):
     return peak, (held[0].loss, held[0].logits, grads, torch.get_rng_state())
 
 
-@pytest.mark.parametrize("name", CASES)
+ONE_OF_EACH_KIND = "llama gemma2 gpt2 opt bloom mixtral bert deberta-v2 t5 bart vit convnext swin"
+ONE_OF_EACH_KIND += " wav2vec2 whisper"
+
+
+@pytest.mark.parametrize("name", in_sweeps(CASES, but=ONE_OF_EACH_KIND.split()))
 def test_architecture(name):
     auto, make_batch = CASES[name]
     model, batch = auto.from_config(small_config(name)).train(), make_batch()
     eager_peak, expected = _step(model, model, batch)
     budget = int(0.6 * eager_peak)
+    empty_caches()
     peak, actual = _step(model, tracesplit.compile(model, budget=budget, mode="traced"), batch)
     assert_identical(actual, expected)
     assert peak <= budget
@@ -103,7 +108,7 @@ def test_architecture(name):
 PINNING = {"swin"}
 # Whisper draws two labels, and shifts them through a slice of one. Later lengths are free again.
 PINS = {"whisper": ["labels.shape[1] is pinned to 2"]}
-IN_EVERY_RUN = {"mistral", "t5", "dinov2"}
+IN_EVERY_RUN = {"mistral", "dinov2"}
 
 
 def _resized(name, batch, rng):
@@ -127,14 +132,13 @@ def _resized(name, batch, rng):
     return batch
 
 
-@pytest.mark.parametrize(
-    "name", [n if n in IN_EVERY_RUN else pytest.param(n, marks=pytest.mark.sweep) for n in CASES]
-)
+@pytest.mark.parametrize("name", in_sweeps(CASES, but=IN_EVERY_RUN))
 def test_architecture_at_ten_sizes(name, traces, caplog):
     auto, make_batch = CASES[name]
     model, rng = auto.from_config(small_config(name)).train(), random.Random(0)
     batches = [_resized(name, make_batch(), rng) for _ in range(10)]
     peaks, expected = zip(*(_step(model, model, batch) for batch in batches), strict=True)
+    empty_caches()
     budget = int(0.8 * max(peaks))
     fast = tracesplit.compile(model, budget=budget, mode="traced")
     for batch, wanted in zip(batches, expected, strict=True):

@@ -11,7 +11,9 @@ from tests.oracles import in_sweeps
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("mode", ["ddp", "shared", *in_sweeps(["fsdp", "tensor", "live"])])
+@pytest.mark.parametrize(
+    "mode", ["ddp", "shared", *in_sweeps(["shared_by_twelve", "fsdp", "tensor", "live"])]
+)
 def test_two_ranks_train_like_eager_inside_their_limits(mode):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -1,8 +1,11 @@
 """TRL and sentence-transformers: the same losses, inside a budget that eager would pass."""
 
+import datasets
+import peft
 import pytest
 import torch
 import transformers as hf
+import trl
 from accelerate.state import AcceleratorState
 
 import tracesplit
@@ -24,10 +27,10 @@ def fresh_accelerate(monkeypatch):
     ("name", "inplace"),
     [
         ("sft", False),
-        ("lora", False),
+        pytest.param("lora", False, marks=pytest.mark.sweep),
         pytest.param("lora", True, marks=pytest.mark.sweep),
         ("packing", True),
-        ("dpo", False),
+        pytest.param("dpo", False, marks=pytest.mark.sweep),
         ("grpo", True),
     ],
 )
@@ -62,8 +65,8 @@ def test_a_trainer_that_looks_for_a_batch_size_finds_one(tmp_path):
     settings = {"per_device_train_batch_size": 4, "max_steps": 1, "auto_find_batch_size": True}
     arguments = hf.TrainingArguments(str(tmp_path), use_cpu=True, **settings)
     trainer = hf.Trainer(tracesplit.compile(model, budget=budget), arguments, tiny.collate, rows)
-    trainer.train()
-    assert trainer._train_batch_size == 3
+    _, peaks = measured(trainer)
+    assert trainer._train_batch_size == 3 and max(peaks) <= budget
     assert tracesplit.last_split(trainer.model).peak_bytes <= budget
 
 
@@ -78,3 +81,25 @@ def test_sentence_transformers(tmp_path):
     actual, peaks = measured(trainer)
     torch.testing.assert_close(*([row[0] for row in rows if row[0]] for rows in (actual, expected)))
     assert max(peaks) <= limit and tracesplit.last_split(trainer.model).mode == "traced"
+
+
+def test_dpo_with_lora_and_default_settings_keeps_its_trace(tmp_path, traces):
+    """Each step turns checkpointing off and on again, which adds a hook to the embedding."""
+
+    def build():
+        columns = ("prompt", "chosen", "rejected")
+        rows = datasets.Dataset.from_dict({c: tiny.sentences(32, i) for i, c in enumerate(columns)})
+        config = trl.DPOConfig(tmp_path, max_steps=6, use_cpu=True, bf16=False, logging_steps=1)
+        words, lora = tiny.tokenizer(), peft.LoraConfig()
+        return trl.DPOTrainer(
+            tiny.llama(1),
+            None,
+            config,
+            train_dataset=rows,
+            processing_class=words,
+            peft_config=lora,
+        )
+
+    model = tracesplit.compile((trainer := build()).model, budget="auto", inplace=True)
+    assert measured(trainer)[0] == measured(build())[0]
+    assert tracesplit.last_split(model).mode == "traced" and len(traces()) <= 3

@@ -7,9 +7,18 @@ from torch import nn
 
 import tracesplit
 from benchmarks import workloads
-from tests.oracles import BUDGETS, backward, in_sweeps, mlp, rand, same_story, step_peak
+from tests.oracles import BUDGETS, in_sweeps, mlp, rand, same_story, step_peak
 
 pytestmark = pytest.mark.slow
+
+
+def checked_step(run, target, *args, roots=lambda outputs: outputs, **kwargs):
+    """Runs both passes, and returns the outputs. A compiled step must keep its predicted peak."""
+    held = []
+    peak = step_peak(lambda: held.append(run(*args, **kwargs)) or roots(held[0]))
+    if run is not target:
+        assert peak <= tracesplit.last_split(run).peak_bytes
+    return held[0]
 
 
 class LoRA(nn.Module):
@@ -30,7 +39,7 @@ def test_lora_on_nf4_holds_no_dequantised_weight(budget):
     def story(wrap):
         model = nn.Sequential(*(LoRA(256) for _ in range(4)))
         run = wrap(model)
-        backward(output := run(torch.randn(8, 256)))
+        output = checked_step(run, model, torch.randn(8, 256))
         if run is not model:
             split = tracesplit.last_split(run)
             assert split.saved_bytes < 256 * 256
@@ -50,7 +59,7 @@ def test_int8_training(budget):
         quantize_(model, int8_weight_only_quantized_training())
         run = wrap(model)
         for _ in range(2):
-            backward(output := run(torch.randn(32, 64)))
+            output = checked_step(run, model, torch.randn(32, 64))
         return output, [p.grad for p in model.parameters()]
 
     same_story(story, budget)
@@ -60,10 +69,15 @@ def test_int8_training(budget):
 def test_nested_subclasses_as_inputs_outputs_and_gradients(budget):
     from torch.testing._internal.two_tensor import TwoTensor
 
+    def function(x):
+        return x.sin().exp() * 2
+
     def story(wrap):
         x = TwoTensor(*(TwoTensor(torch.randn(64), torch.randn(64)) for _ in range(2)))
-        output = wrap(lambda x: x.sin().exp() * 2)(x.requires_grad_())
-        output.square().sum().backward()
+        run = wrap(function)
+        checked_step(run, function, x.requires_grad_())
+        x.grad = None
+        (output := run(x)).square().sum().backward()
         return type(output), output.a.b.detach(), x.grad.b.a
 
     same_story(story, budget)
@@ -81,8 +95,9 @@ def test_tensordict(budget):
         run, seen = wrap(function), []
         for _ in range(2):
             batch = TensorDict({"x": rand(4, 3), "nested": {"w": rand(4, 1)}}, [4])
-            result = run(batch)
-            backward([result["y"], batch["hidden"]])
+            result = checked_step(
+                run, function, batch, roots=lambda r, b=batch: [r["y"], b["hidden"]]
+            )
             seen.append((type(result), result.batch_size, result["y"], batch["x"].grad))
         return seen
 
@@ -110,8 +125,7 @@ def test_torchrec(budget):
             sparse = KeyedJaggedTensor(
                 ["u", "v"], torch.randint(9, (3,)), lengths=torch.tensor(lengths)
             )
-            result = run(dense, sparse, table)
-            backward(result.values())
+            result = checked_step(run, function, dense, sparse, table, roots=KeyedTensor.values)
             seen.append((result.keys(), result["b"], dense.values().grad, table.grad.clone()))
         return seen
 
@@ -124,7 +138,8 @@ def test_a_key_value_cache_is_filled_with_real_tensors(budget):
         model, ids = workloads.llama(small=True).model, torch.randint(512, (2, 8))
         run, cache = wrap(model), transformers.DynamicCache()
         run(ids, past_key_values=cache, use_cache=True)
-        output = run(ids, labels=ids, past_key_values=cache, use_cache=True)
+        options = {"labels": ids, "past_key_values": cache, "use_cache": True}
+        output = checked_step(run, model, ids, **options, roots=lambda _: [])
         assert output.past_key_values is cache
         fresh = run(ids, use_cache=True, output_hidden_states=True)
         return (
@@ -156,16 +171,14 @@ def test_lora_adapters_and_gradient_checkpointing():
         ):
             change()
             model.zero_grad()
-            (loss := run(**workload.batch).loss).backward()
+            loss = checked_step(run, model, **workload.batch).loss
             seen.append((loss, [p.grad for p in model.parameters()]))
         return seen
 
     same_story(story, "min")
 
 
-@pytest.mark.parametrize(
-    "name", in_sweeps(workloads.WORKLOADS, but=["llama", "resnet50", "t5_small"])
-)
+@pytest.mark.parametrize("name", in_sweeps(workloads.WORKLOADS, but=["llama", "resnet50"]))
 def test_workloads_train_like_eager_inside_their_budgets(name):
     def story(wrap):
         workload = workloads.build(name, small=True)
@@ -204,4 +217,4 @@ def test_gradients_inside_the_loss_fit_in_half_of_eagers_peak(name):
 
     peaks = []
     same_story(story, "50%", ["traced"])
-    assert peaks[1] <= peaks[0] / 2
+    assert peaks[0] <= peaks[1] / 2

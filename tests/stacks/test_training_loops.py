@@ -9,6 +9,7 @@ import tracesplit
 from benchmarks.memory import peak_of
 from examples import tiny, with_accelerate, with_lightning, with_trainer
 from tests.oracles import assert_identical, in_sweeps
+from tests.stacks.trainers import measured
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore", "error:.*runs live")]
 
@@ -22,42 +23,38 @@ def fresh_accelerate(monkeypatch):
     AcceleratorState._reset_state(reset_partial_state=True)
 
 
-def assert_bounded(model, plain):
-    """In a step of its own, by the allocator, after the framework has prepared the model."""
+def assert_bounded(model, plain, loss=lambda model, batch: model(**batch).loss):
+    """Measures one more step of each model, after the framework has prepared it."""
     batch, peaks = tiny.collate(tiny.texts(8)), []
     for each in (plain, model):
         each.train().zero_grad()
-        peaks.append(peak_of(lambda each=each: each(**batch).loss.backward()))
+        peaks.append(peak_of(lambda each=each: loss(each, batch).backward()))
     assert tracesplit.last_split(model).mode == "traced" and peaks[1] <= 0.7 * peaks[0]
 
 
-def history(trainer):
-    names = ("loss", "eval_loss", "grad_norm")
-    return [[entry.get(name) for name in names] for entry in trainer.state.log_history]
-
-
-@pytest.mark.parametrize("arguments", [{"bf16": True}, {"gradient_checkpointing": True}], ids=str)
+@pytest.mark.parametrize(
+    "arguments", [{"bf16": True}, *in_sweeps([{"gradient_checkpointing": True}])], ids=str
+)
 def test_trainer_with_lora(tmp_path, arguments):
-    seen, models = [], []
+    without_checkpoints = arguments | {"gradient_checkpointing": False}
+    _, eager = measured(with_trainer.trainer(tmp_path, WRAPS[0], **without_checkpoints))
+    seen = []
     for number, wrap in enumerate(WRAPS):
         trainer = with_trainer.trainer(tmp_path / str(number), wrap, **arguments)
-        trainer.train()
-        models.append(trainer.model)
+        history, peaks = measured(trainer)
         prompt = {"input_ids": torch.tensor([[5, 6, 7]]), "max_new_tokens": 8, "do_sample": False}
         trainer.model.save_pretrained(tmp_path / "final")
         stored = (tmp_path / "final" / "adapter_model.safetensors").read_bytes()
-        seen.append((history(trainer), trainer.model.eval().generate(**prompt), stored))
+        seen.append((history, trainer.model.eval().generate(**prompt), stored))
     assert len(seen[0][0]) > 10
     assert_identical(seen[1], seen[0])
     split = tracesplit.last_split(trainer.model)
-    assert split.peak_bytes <= 0.6 * split.eager_peak_bytes
-
-    if "bf16" in arguments:  # The other reference has checkpoints.
-        assert_bounded(trainer.model, models[0])
+    assert split.mode == "traced" and split.peak_bytes <= 0.6 * split.eager_peak_bytes
+    assert max(peaks) <= 0.7 * max(eager)
 
     resumed = with_trainer.trainer(tmp_path / "resumed", **arguments)
-    resumed.train(resume_from_checkpoint=str(tmp_path / "1" / "checkpoint-5"))
-    assert history(resumed) == seen[0][0]
+    history, peaks = measured(resumed, resume_from_checkpoint=str(tmp_path / "1" / "checkpoint-5"))
+    assert history == seen[0][0] and max(peaks) <= 0.7 * max(eager)
 
 
 def test_save_pretrained_writes_a_model_that_loads_without_tracesplit(tmp_path):
@@ -101,5 +98,7 @@ def test_lightning(tmp_path, traces, compiles_task):
     assert (len(first.losses), len(resumed.losses)) == (20, 10)
     assert_identical(seen[1], seen[0])
     assert 2 <= len(traces()) <= 8  # One for each shape of batch.
-    if not compiles_task:
+    if compiles_task:
+        assert_bounded(first, task(WRAPS[0]), lambda task, batch: task(batch))
+    else:
         assert_bounded(first.model, tiny.llama())

@@ -10,7 +10,7 @@ import tracesplit
 from benchmarks.memory import peak_of
 from examples import loop
 from tests.live.steps import trained
-from tests.oracles import assert_identical
+from tests.oracles import assert_identical, empty_caches, in_sweeps
 from tests.stacks.untraceable import PROGRAMS
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -18,9 +18,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 SHARES = {"adjoint_ode": 1.1}
 """Its whole solve is inside one custom backward, where the solver itself holds the memory."""
 TRACED_AT_FIRST = ("layer_drop", "stored_item")
+SLOW_REPEATS = {"rt_detr", "smolvlm", "gcn"}
+"""These run only in sweeps, since detr, qwen2_vl and gat are of the same kinds."""
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("name", in_sweeps(PROGRAMS, but=PROGRAMS.keys() - SLOW_REPEATS))
 def test_five_steps_are_eagers_in_seven_tenths_of_the_memory(name):
     def five_steps(wrap):
         torch.manual_seed(0)
@@ -29,6 +31,7 @@ def test_five_steps_are_eagers_in_seven_tenths_of_the_memory(name):
         return run, *trained(model.train(), run, batch, steps=5)
 
     _, expected, eager_peaks = five_steps(lambda run: run)
+    empty_caches()
     budget = int(SHARES.get(name, 0.7) * max(eager_peaks))
     fast, actual, peaks = five_steps(tracesplit.compile(budget=budget))
     assert_identical(actual, expected)
@@ -36,7 +39,7 @@ def test_five_steps_are_eagers_in_seven_tenths_of_the_memory(name):
     assert tracesplit.last_split(fast).mode == "live" or name in TRACED_AT_FIRST
 
 
-@pytest.mark.parametrize("name", ["speech", "graphs", "detection", "qlora", "ode"])
+@pytest.mark.parametrize("name", ["graphs", "ode", *in_sweeps(["speech", "detection"])])
 def test_an_example_has_eagers_losses_in_less_memory(name):
     example, runs, train = importlib.import_module(f"examples.live_{name}"), [], loop.train
 

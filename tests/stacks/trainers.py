@@ -3,8 +3,8 @@
 from benchmarks.memory import peak_of
 
 
-def measured(trainer):
-    """Trains. Gives the logged losses and norms, and the peak of each step's two passes."""
+def measured(trainer, **options):
+    """Trains. Returns the logged losses and norms, and the peak of each step's two passes."""
     peaks, step, prepare = [], trainer.training_step, trainer._prepare_inputs
 
     def training_step(model, inputs, *rest):
@@ -15,6 +15,6 @@ def measured(trainer):
         return losses[0]
 
     trainer.training_step = training_step
-    trainer.train()
+    trainer.train(**options)
     names = ("loss", "eval_loss", "grad_norm")
     return [[entry.get(name) for name in names] for entry in trainer.state.log_history], peaks

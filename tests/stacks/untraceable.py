@@ -106,24 +106,6 @@ def eager_experts():
     return hf.MixtralForCausalLM(config), own_loss, tokens
 
 
-def qlora():
-    import peft
-    from bitsandbytes.nn import Linear4bit
-
-    model = hf.LlamaForCausalLM(
-        hf.LlamaConfig(**TEXT | {"hidden_size": 64, "head_dim": 32} | {"intermediate_size": 192})
-    )
-    for path, plain in list(model.model.named_modules()):
-        if isinstance(plain, nn.Linear):
-            sizes = plain.in_features, plain.out_features
-            packed = Linear4bit(*sizes, bias=False, compute_dtype=torch.float32, quant_type="nf4")
-            packed.load_state_dict(plain.state_dict())
-            model.model.set_submodule(path, packed.to("cpu"))
-    model.is_loaded_in_4bit = True
-    lora = peft.LoraConfig(target_modules="all-linear", lora_dropout=0.05, init_lora_weights=False)
-    return peft.get_peft_model(model, lora), own_loss, tokens
-
-
 def _detection():
     def objects():
         count = int(torch.randint(1, 5, ()))
@@ -187,7 +169,7 @@ def packed_lstm():
         return nn.utils.rnn.pad_packed_sequence(model(packed)[0])[0].square().mean()
 
     def batch():
-        return {"x": torch.randn(40, 32, 16), "lengths": torch.randint(10, 41, (32,))}
+        return {"x": torch.randn(16, 32, 16), "lengths": torch.randint(6, 17, (32,))}
 
     return nn.LSTM(16, 32, 3, dropout=0.1), loss, batch
 
@@ -237,7 +219,7 @@ def meta_tensors():
 
 def layer_drop():
     sizes = {"hidden_size": 32, "word_embed_proj_dim": 32, "ffn_dim": 128, "vocab_size": 64}
-    config = hf.OPTConfig(**sizes, num_hidden_layers=12, num_attention_heads=2, layerdrop=0.3)
+    config = hf.OPTConfig(**sizes, num_hidden_layers=8, num_attention_heads=2, layerdrop=0.3)
 
     def batch():
         return dict.fromkeys(("input_ids", "labels"), torch.randint(64, (4, 48)))
@@ -259,7 +241,7 @@ def stored_item():
 PROGRAMS = {
     each.__name__: each
     for each in (
-        *(wav2vec2, whisper, qwen2_vl, smolvlm, eager_experts, qlora, detr, rt_detr, gcn, gat),
+        *(wav2vec2, whisper, qwen2_vl, smolvlm, eager_experts, detr, rt_detr, gcn, gat),
         *(packed_lstm, adaptive_ode, adjoint_ode, meta_tensors, layer_drop, stored_item),
     )
 }

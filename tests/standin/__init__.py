@@ -1,8 +1,9 @@
 """An accelerator made of host memory, with the devices "standin:0" and "standin:1".
 
-It has a counting allocator with blocks of 512 bytes, generators, streams and autograd threads of
-its own. It has no asynchrony, no cache of freed blocks, and no choice of attention kernel. Loading
-it changes the whole process, so its tests run in a process of their own.
+It follows CUDA where that shows above the kernels: in its allocator, autocast, the choice of
+attention's kernel, generators, streams and autograd threads. Its kernels finish before they return,
+so it only counts the times that the host would wait. Loading it changes the whole process, so its
+tests run in a process of their own.
 """
 
 import contextlib
@@ -16,6 +17,8 @@ import warnings
 
 import torch
 
+from tests.standin import attention
+
 NAME = "standin"
 SOURCE = pathlib.Path(__file__).with_name("standin.cpp")
 BUILD = SOURCE.parents[2] / "build" / "standin"
@@ -23,7 +26,8 @@ BUILD = SOURCE.parents[2] / "build" / "standin"
 
 def built():
     """The shared library, compiled for this torch if that has not been done."""
-    digest = hashlib.sha256(SOURCE.read_bytes() + torch.__version__.encode()).hexdigest()
+    sources = b"".join(path.read_bytes() for path in (SOURCE, *sorted(SOURCE.parent.glob("*.h"))))
+    digest = hashlib.sha256(sources + torch.__version__.encode()).hexdigest()
     library = BUILD / f"{digest[:16]}.so"
     if not library.exists():
         BUILD.mkdir(parents=True, exist_ok=True)
@@ -44,10 +48,9 @@ def load():
     torch.backends.mkldnn.enabled = False
     library = torch.library.Library("aten", "IMPL")
     library.impl("native_dropout", _dropout, "PrivateUse1")
-    casts = torch.library.Library("_", "IMPL")
-    casts.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
-    library.impl("linear", _autocast_linear, "AutocastPrivateUse1")
-    return library, casts  # The registrations last as long as these do.
+    attention.register(library)
+    # The registrations last as long as the library does, and tests empty this function's cache.
+    torch.get_device_module(NAME).library = library
 
 
 def _device_module():
@@ -69,6 +72,7 @@ def _device_module():
         manual_seed_all=lambda seed: [generator.manual_seed(seed) for generator in generators],
         get_rng_state=lambda device=0: generator_of(device).get_state(),
         set_rng_state=lambda state, device=0: generator_of(device).set_state(state),
+        get_per_process_memory_fraction=lambda device: torch.ops.standin.fraction(device.index),
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
     )
     return module
@@ -80,21 +84,46 @@ def _dropout(x, p, train):
     return torch.ops.aten.native_dropout_backward(x, mask, 1 / (1 - p)), mask
 
 
-def _autocast_linear(*tensors):
-    dtype = torch.get_autocast_dtype(NAME)
-    with torch.autocast(NAME, enabled=False):
-        return torch.nn.functional.linear(*(t if t is None else t.to(dtype) for t in tensors))
-
-
 @contextlib.contextmanager
 def capacity(free_bytes, index=0):
-    """Leaves the device only this many bytes beyond what is allocated now."""
+    """Leaves the device only this many bytes beyond what is reserved now."""
     total = torch.accelerator.get_memory_info(index)[1]
-    torch.ops.standin.set_capacity(index, torch.accelerator.memory_allocated(index) + free_bytes)
+    torch.ops.standin.set_capacity(index, torch.accelerator.memory_reserved(index) + free_bytes)
     try:
         yield
     finally:
         torch.ops.standin.set_capacity(index, total)
+
+
+@contextlib.contextmanager
+def caching(is_expandable, scale=1):
+    """Turns on the cache of blocks, with its sizes divided by `scale`.
+
+    It is off otherwise, so that a test can leave a device exactly as many bytes as it means to.
+    """
+    torch.ops.standin.set_cache(is_expandable, scale)
+    try:
+        yield
+    finally:
+        torch.ops.standin.set_cache(False, 0)
+
+
+@contextlib.contextmanager
+def first_attention_prefers_cudnn():
+    """On an H100, a process's first attention reorders the priorities of the kernels."""
+    order = torch._C._get_sdp_priority_order()
+    torch.ops.standin.prefer_cudnn(True)
+    try:
+        yield
+    finally:
+        torch.ops.standin.prefer_cudnn(False)
+        torch._C._set_sdp_priority_order(order)
+
+
+def waits_of(function):
+    before = torch.ops.standin.waits()
+    function()
+    return torch.ops.standin.waits() - before
 
 
 @contextlib.contextmanager

@@ -13,6 +13,9 @@
 #include <mutex>
 #include <thread>
 
+#include "block_cache.h"
+#include "like_cuda.h"
+
 namespace {
 
 using namespace c10;
@@ -26,7 +29,8 @@ thread_local DeviceIndex current_device = 0;
 thread_local StreamId current_streams[kDevices];
 // While a kernel runs, what it allocates on the host counts on this device.
 thread_local std::optional<DeviceIndex> kernel_device;
-std::atomic<int64_t> synchronisations{0}, recorded_events{0};
+// `waits` counts the times that the host would wait for a real device.
+std::atomic<int64_t> waits{0}, synchronisations{0}, recorded_events{0};
 
 DeviceIndex or_current(DeviceIndex index) { return index < 0 ? current_device : index; }
 
@@ -37,7 +41,9 @@ struct Memory {
   CachingDeviceAllocator::DeviceStats stats;
   int64_t capacity = int64_t(4) << 30;
 
-  int64_t allocated() const { return stats.allocated_bytes[0].current; }
+  double fraction = 1;  // The share of the capacity that this process may take
+  std::shared_ptr<BlockCache> cache;  // Without one, each block is reserved by itself.
+  bool keeps_totals = true;  // cudaMallocAsync reports only the current bytes and their peak.
 };
 Memory* const memories = new Memory[kDevices];  // Never destroyed: tensors outlive static objects.
 
@@ -45,6 +51,8 @@ struct Block {
   void* data;
   int64_t nbytes;
   Memory& memory;
+  std::shared_ptr<BlockCache> cache;
+  BlockCache::Range range;
 };
 
 void release(void* context) {
@@ -53,8 +61,10 @@ void release(void* context) {
   memset(block->data, 0xff, block->nbytes);
   free(block->data);
   std::lock_guard guard(block->memory.lock);
-  block->memory.stats.allocated_bytes[0].decrease(block->nbytes);
-  block->memory.stats.reserved_bytes[0].decrease(block->nbytes);
+  block->memory.stats.allocated_bytes[0].decrease(block->range.nbytes);
+  if (!block->cache) return block->memory.stats.reserved_bytes[0].decrease(block->nbytes);
+  block->cache->give_back(block->range.address);
+  if (block->cache != block->memory.cache) block->cache->release_unused();
 }
 
 DataPtr acquire(size_t wanted, DeviceIndex index, Device label) {
@@ -62,11 +72,18 @@ DataPtr acquire(size_t wanted, DeviceIndex index, Device label) {
   int64_t nbytes = (int64_t(wanted) + kBlock - 1) / kBlock * kBlock;
   Memory& memory = memories[index];
   std::lock_guard guard(memory.lock);
-  TORCH_CHECK_WITH(OutOfMemoryError, memory.allocated() + nbytes <= memory.capacity,
-                   "Stand-in out of memory. Tried to allocate ", nbytes, " bytes.");
-  memory.stats.allocated_bytes[0].increase(nbytes);
-  memory.stats.reserved_bytes[0].increase(nbytes);
-  auto* block = new Block{aligned_alloc(kBlock, nbytes), nbytes, memory};
+  int64_t capacity = memory.capacity * memory.fraction;
+  std::optional<BlockCache::Range> range;
+  if (memory.cache) {
+    range = memory.cache->take(nbytes, capacity);
+  } else if (memory.stats.reserved_bytes[0].current + nbytes <= capacity) {
+    range = {0, nbytes};
+    memory.stats.reserved_bytes[0].increase(nbytes);
+  }
+  memory.stats.num_ooms += !range;
+  TORCH_CHECK_WITH(OutOfMemoryError, range, "Stand-in out of memory. Tried to allocate ", nbytes, " bytes.");
+  memory.stats.allocated_bytes[0].increase(range->nbytes);
+  auto* block = new Block{aligned_alloc(kBlock, nbytes), nbytes, memory, memory.cache, *range};
   return {block->data, block, release, label};
 }
 
@@ -76,7 +93,11 @@ struct StandInAllocator : DeviceAllocator {
   }
   void copy_data(void* to, const void* from, size_t n) const override { memcpy(to, from, n); }
   bool initialized() override { return true; }
-  void emptyCache(MempoolId_t) override {}
+  void emptyCache(MempoolId_t) override {
+    Memory& memory = memories[current_device];
+    std::lock_guard guard(memory.lock);
+    if (memory.cache) memory.cache->release_unused();
+  }
   void recordStream(const DataPtr&, Stream) override {}
   void resetAccumulatedStats(DeviceIndex) override {}
   void resetPeakStats(DeviceIndex index) override {
@@ -85,12 +106,15 @@ struct StandInAllocator : DeviceAllocator {
   }
   CachingDeviceAllocator::DeviceStats getDeviceStats(DeviceIndex index) override {
     std::lock_guard guard(memories[index].lock);
-    return memories[index].stats;
+    auto stats = memories[index].stats;
+    if (!memories[index].keeps_totals) stats.allocated_bytes[0].allocated = 0;
+    return stats;
   }
   std::pair<size_t, size_t> getMemoryInfo(DeviceIndex index) override {
     Memory& memory = memories[index];
     std::lock_guard guard(memory.lock);
-    return {std::max<int64_t>(memory.capacity - memory.allocated(), 0), memory.capacity};
+    int64_t reserved = memory.stats.reserved_bytes[0].current;
+    return {std::max<int64_t>(memory.capacity - reserved, 0), memory.capacity};
   }
 } device_allocator;
 
@@ -197,9 +221,9 @@ struct Guard : impl::DeviceGuardImplInterface {
   void record(void**, const Stream&, DeviceIndex, EventFlag) const override { ++recorded_events; }
   void block(void*, const Stream&) const override { ++synchronisations; }
   bool queryEvent(void*) const override { return true; }
-  void synchronizeEvent(void*) const override { ++synchronisations; }
-  void synchronizeStream(const Stream&) const override { ++synchronisations; }
-  void synchronizeDevice(DeviceIndex) const override { ++synchronisations; }
+  void synchronizeEvent(void*) const override { ++synchronisations, ++waits; }
+  void synchronizeStream(const Stream&) const override { ++synchronisations, ++waits; }
+  void synchronizeDevice(DeviceIndex) const override { ++synchronisations, ++waits; }
 };
 C10_REGISTER_GUARD_IMPL(PrivateUse1, Guard);
 
@@ -241,6 +265,7 @@ class HostCall {
       if (parameters[i].name() == "generator") arguments[i] = host_generator(arguments[i]);
     }
     if (op.operator_name().name.ends_with("mm")) blas.use(device->index());
+    waits += reads_back(op, arguments);
     run_kernel(op, stack);
     follow_changes();
     for (auto result = stack->end() - op.schema().returns().size(); result != stack->end(); ++result) {
@@ -255,6 +280,15 @@ class HostCall {
   std::optional<Device> device;
   std::vector<StoragePair> storages;
   std::vector<TensorPair> tensors;
+
+  // Whether the host needs a value from the device, for the result or for its shape.
+  static bool reads_back(const OperatorHandle& op, torch::jit::Stack::iterator arguments) {
+    if (op.operator_name().name == "aten::index") {
+      auto indices = arguments[1].toListRef();
+      return std::ranges::any_of(indices, [](auto& i) { return i.isTensor() && i.toTensor().dtype() == kBool; });
+    }
+    return op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape);
+  }
 
   at::Generator host_generator(const IValue& given) {
     auto generator = given.isNone() ? default_generators[device->index()] : given.toGenerator();
@@ -360,8 +394,10 @@ class HostCall {
 
 void on_host(const OperatorHandle& op, torch::jit::Stack* stack) { HostCall().run(op, stack); }
 
-Tensor copy_between(const Tensor& from, const Tensor& to, bool) {
-  auto hosted = [](const Tensor& t) { return t.is_cpu() ? t : laid_like(t, borrowed(t.storage())); };
+Tensor hosted(const Tensor& t) { return t.is_cpu() ? t : laid_like(t, borrowed(t.storage())); }
+
+Tensor copy_between(const Tensor& from, const Tensor& to, bool non_blocking) {
+  waits += !non_blocking && from.is_cpu() != to.is_cpu();
   impl::ExcludeDispatchKeyGuard plain(autograd_dispatch_keyset_with_ADInplaceOrView | python_ks);
   hosted(to).copy_(hosted(from));
   return to;
@@ -372,6 +408,7 @@ bool runs_on_host(const OperatorHandle& op) {
   const auto& [name, overload] = op.operator_name();
   if (!name.starts_with("aten::") || !op.hasSchema()) return false;
   if (name == "aten::native_dropout" || name == "aten::_fused_sdp_choice") return false;
+  if (name == "aten::_scaled_dot_product_flash_attention_for_cpu") return false;
   bool is_convolution = name == "aten::convolution" || name == "aten::convolution_backward";
   return (is_convolution && overload.empty()) || op.hasKernelForDispatchKey(DispatchKey::CPU);
 }
@@ -382,6 +419,18 @@ TORCH_LIBRARY(standin, library) {
   library.def("default_generator(int index) -> Generator?",
               [](int64_t index) { return default_generators[index]; });
   library.def("set_capacity", [](int64_t index, int64_t nbytes) { memories[index].capacity = nbytes; });
+  library.def("set_fraction", [](int64_t index, double share) { memories[index].fraction = share; });
+  library.def("fraction", [](int64_t index) { return memories[index].fraction; });
+  library.def("keep_totals", [](bool keeps) { memories[current_device].keeps_totals = keeps; });
+  library.def("set_cache", [](bool is_expandable, int64_t scale) {
+    device_allocator.emptyCache({});
+    Memory& memory = memories[current_device];
+    memory.cache = scale ? std::make_shared<BlockCache>(memory.stats, is_expandable, scale) : nullptr;
+    memory.stats.inactive_split_bytes[0] = {};
+  });
+  library.def("prefer_cudnn", [](bool on) { like_cuda::prefers_cudnn_from_next_choice = on; });
+  library.def("borrow", hosted);
+  library.def("waits", [] { return waits.load(); });
   library.def("reset_blas", [](int64_t nbytes) { blas.reset(nbytes); });
   library.def("synchronisations", [] { return synchronisations.load(); });
   library.def("recorded_events", [] { return recorded_events.load(); });

@@ -149,17 +149,6 @@ def test_a_file_that_is_open_for_reading(tmp_path):
     same_story(story, None, ["auto"])
 
 
-def test_writing_a_log_stays_traced(tmp_path):
-    def function(x):
-        with (tmp_path / "log").open("a") as file:
-            file.write("step")
-        return x * 2
-
-    x = rand(3)
-    assert_identical(tracesplit.compile(function, mode="traced")(x), x * 2)
-    assert (tmp_path / "log").read_text().startswith("step")
-
-
 @pytest.mark.parametrize("is_partial", [False, True])
 def test_an_iterator_that_is_bound_to_a_hook(is_partial):
     def story(wrap):

@@ -176,6 +176,8 @@ def the_attributes_of_a_function_mode(wrap):
 
 @story_on_cpu
 def a_script_module_that_is_put_in_eval(wrap):
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     with torch.jit.optimized_execution(False):
         script, model = torch.jit.script(nn.Dropout(0.5)), mlp(1)
         run = wrap(lambda x: script(model(x)))
@@ -607,7 +609,7 @@ def test_data_on_a_model_is_never_walked():
 
 
 def test_past_its_limits_a_call_runs_live(monkeypatch):
-    monkeypatch.setattr("tracesplit.tracer.recorder.MAX_OPS_BEFORE_LIVE", 20)
+    monkeypatch.setattr("tracesplit.tracer.recording.recorder.MAX_OPS_BEFORE_LIVE", 20)
     data, x = [[i] for i in range(200_000)], rand(2)
     for function in (lambda x: sum([x] * 30), lambda x: x * len(data)):
         assert_identical((run := tracesplit.compile(function))(x), function(x))

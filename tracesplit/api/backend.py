@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tracesplit import _torch
+from tracesplit import compat
 from tracesplit.api.callables import compile_target
 
 _FOR_WHOLE_CALLS = ("outputs", "save", "recompute")
@@ -16,11 +16,11 @@ def backend(
     example_inputs: Sequence[Any],
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    """Compiles one of Dynamo's graphs, with limits of its own."""
+    """Compiles one of Dynamo's graphs. Only a `Budget` or "auto" limits the graphs together."""
     for name in _FOR_WHOLE_CALLS:
         if name in (options or ()):
             raise ValueError(
                 f"{name} names parts of the whole call, which Dynamo's graphs do not keep. "
                 "Use tracesplit.compile for it."
             )
-    return compile_target(_torch.generated_forward(graph), dict(options or {}))
+    return compile_target(compat.generated_forward(graph), dict(options or {}))

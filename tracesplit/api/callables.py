@@ -1,4 +1,9 @@
-"""What `compile` returns: a function that can also be a method, or a twin of a module."""
+"""What `compile` returns: a function that can also be a method, or a compiled module.
+
+A compiled module is an instance of a generated subclass of the original's class. It has the very
+same `__dict__`, so it shares parameters, buffers, hooks and mode with the original, and keeps what
+is its own in two slots. With `inplace=True`, the original itself takes such a class.
+"""
 
 import copy
 import functools
@@ -12,10 +17,17 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
-from tracesplit.api.cache import Cache
 from tracesplit.api.methods import watched_methods
-from tracesplit.api.twins import Forward, Twin, is_in_place, plain_forward, twin_of
+from tracesplit.api.modules import (
+    CompiledState,
+    ForwardDescriptor,
+    is_in_place,
+    plain_forward,
+    state_of,
+)
+from tracesplit.dispatch import Dispatcher
 from tracesplit.options import Options
+from tracesplit.tracer import Call
 
 
 class CompiledFunction:
@@ -28,11 +40,11 @@ class CompiledFunction:
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self.__wrapped__ = function
-        self._cache = Cache(options)
+        self._dispatcher = Dispatcher(options)
         self._given = given
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._cache.call(self.__wrapped__, args, kwargs)
+        return self._dispatcher.call(Call(args, kwargs, self.__wrapped__))
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         is_method = instance is not None and isinstance(self.__wrapped__, types.FunctionType)
@@ -49,19 +61,19 @@ class CompiledFunction:
         return f"tracesplit.compile({self.__wrapped__!r})"
 
 
-_twin_classes: weakref.WeakValueDictionary[type, type] = weakref.WeakValueDictionary()
+_compiled_classes: weakref.WeakValueDictionary[type, type] = weakref.WeakValueDictionary()
 
 
-def _twin_class(base: type[nn.Module], own: dict[str, Any]) -> type:
-    """`own` gives each instance its `_twin` and its `_original`."""
+def _compiled_class(base: type[nn.Module], own: dict[str, Any]) -> type:
+    """`own` has the slots or attributes `_compiled_state` and `_original`."""
 
     def reduce(self: Any, protocol: int) -> Any:
-        if (twin := twin_of(self)) is None:
+        if (compiled := state_of(self)) is None:
             return object.__new__, (base,), self.__getstate__()
-        return _load_compiled, (self._original, twin.given)
+        return _load_compiled, (self._original, compiled.given)
 
     def deepcopy(self: Any, memo: dict[int, Any]) -> Any:
-        if (twin := twin_of(self)) is None:
+        if (compiled := state_of(self)) is None:
             return copy.deepcopy(_alias(self, base), memo)
         if is_in_place(self):
             memo[id(self)] = plain = object.__new__(base)
@@ -69,8 +81,8 @@ def _twin_class(base: type[nn.Module], own: dict[str, Any]) -> type:
             plain.__setstate__(copy.deepcopy(state, memo))
         else:
             plain = copy.deepcopy(self._original, memo)
-        memo[id(self)] = copied = compile_target(plain, twin.given)
-        if (assigned := twin.forward) is not None:
+        memo[id(self)] = copied = compile_target(plain, compiled.given)
+        if (assigned := compiled.forward) is not None:
             is_method = isinstance(assigned, types.MethodType)
             copied.forward = copy.deepcopy(
                 assigned if is_method else vars(assigned)["assigned"], memo
@@ -79,9 +91,9 @@ def _twin_class(base: type[nn.Module], own: dict[str, Any]) -> type:
 
     def replicate(self: Any) -> Any:
         """`nn.DataParallel` makes new replicas for each call. They share the traces and limits."""
-        if twin := twin_of(self):
+        if compiled := state_of(self):
             replica = self._original._replicate_for_data_parallel()
-            return _twin_for(replica, Twin(twin.cache, twin.given))
+            return _compiled_alias(replica, CompiledState(compiled.dispatcher, compiled.given))
         return base._replicate_for_data_parallel(self)
 
     namespace = {
@@ -92,7 +104,7 @@ def _twin_class(base: type[nn.Module], own: dict[str, Any]) -> type:
         "__reduce_ex__": reduce,
         "__deepcopy__": deepcopy,
         "_replicate_for_data_parallel": replicate,
-        "forward": Forward(base),
+        "forward": ForwardDescriptor(base),
     }
     metaclass: Any = type(base)
     return metaclass(base.__name__, (base,), namespace | own)
@@ -106,30 +118,30 @@ def compile_target(target: Any, given: dict[str, Any]) -> Any:
         if options.inplace:
             raise TypeError(f"inplace=True needs a module, not {target!r}.")
         return CompiledFunction(target, options, given)
-    own = Twin(Cache(options), given)
-    return _in_place(target, own) if options.inplace else _twin_for(target, own)
+    own = CompiledState(Dispatcher(options), given)
+    return _in_place(target, own) if options.inplace else _compiled_alias(target, own)
 
 
-def _twin_for(module: nn.Module, own: Twin) -> Any:
-    if (kind := _twin_classes.get(base := type(module))) is None:
-        slots = {"__slots__": ("_twin", "_original"), "_traced_fields": ("_original",)}
-        kind = _twin_classes[base] = _twin_class(base, slots)
-    twin: Any = _alias(module, kind)
-    object.__setattr__(twin, "_original", module)
-    object.__setattr__(twin, "_twin", own)
-    return twin
+def _compiled_alias(module: nn.Module, own: CompiledState) -> Any:
+    if (kind := _compiled_classes.get(base := type(module))) is None:
+        slots = {"__slots__": ("_compiled_state", "_original"), "_traced_fields": ("_original",)}
+        kind = _compiled_classes[base] = _compiled_class(base, slots)
+    compiled: Any = _alias(module, kind)
+    object.__setattr__(compiled, "_original", module)
+    object.__setattr__(compiled, "_compiled_state", own)
+    return compiled
 
 
-def _in_place(module: nn.Module, own: Twin) -> nn.Module:
-    """The module gets a class of its own, which holds what a twin has in its slots."""
-    if twin := twin_of(module):
-        twin.cache, twin.given = own.cache, own.given
+def _in_place(module: nn.Module, own: CompiledState) -> nn.Module:
+    """The module gets a class of its own, whose attributes take the place of the slots."""
+    if compiled := state_of(module):
+        compiled.dispatcher, compiled.given = own.dispatcher, own.given
         return module
     if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
         raise TypeError("A lazy module changes its class when it first runs. Call it once first.")
     base = type(module)
-    attributes = {"__slots__": (), "_twin": own, "_original": _alias(module, base)}
-    module.__class__ = _twin_class(base, attributes | {"_traced_fields": ()})
+    attributes = {"__slots__": (), "_compiled_state": own, "_original": _alias(module, base)}
+    module.__class__ = _compiled_class(base, attributes | {"_traced_fields": ()})
     return module
 
 
@@ -140,11 +152,8 @@ def _alias(module: nn.Module, kind: type) -> Any:
 
 
 def _load_compiled(target: Any, given: dict[str, Any]) -> Any:
-    """What a pickle calls. It is named as an attribute of the package, where it can stay."""
+    """A pickle of a compiled callable calls this, so its name and arguments must never change."""
     return compile_target(target, given)
-
-
-_load_compiled.__module__ = "tracesplit"
 
 
 def uncompiled(target: Any) -> Any:
@@ -152,19 +161,19 @@ def uncompiled(target: Any) -> Any:
         return target.__wrapped__
     if isinstance(target, types.MethodType) and isinstance(target.__func__, CompiledFunction):
         return types.MethodType(target.__func__.__wrapped__, target.__self__)
-    return target._original if isinstance(target, nn.Module) and twin_of(target) else target
+    return target._original if isinstance(target, nn.Module) and state_of(target) else target
 
 
-def parts_of(compiled: Any) -> tuple[Cache, Callable[..., Any], dict[str, Any]]:
-    """The cache of something that `compile` returned, the function that it traces, its options."""
+def parts_of(compiled: Any) -> tuple[Dispatcher, Callable[..., Any], dict[str, Any]]:
+    """Returns a compiled callable's dispatcher, the function that it traces, and its options."""
     if isinstance(compiled, nn.Module):
-        if twin := twin_of(compiled):
-            return twin.cache, plain_forward(compiled), twin.given
+        if own := state_of(compiled):
+            return own.dispatcher, plain_forward(compiled), own.given
         compiled = compiled.forward
     if isinstance(compiled, types.MethodType):
-        if twin_of(compiled.__self__) and not isinstance(compiled.__func__, CompiledFunction):
+        if state_of(compiled.__self__) and not isinstance(compiled.__func__, CompiledFunction):
             return parts_of(compiled.__self__)
         compiled = compiled.__func__
     if not isinstance(compiled, CompiledFunction):
         raise TypeError(f"Expected something that tracesplit.compile returned, not {compiled!r}.")
-    return compiled._cache, compiled.__wrapped__, compiled._given
+    return compiled._dispatcher, compiled.__wrapped__, compiled._given

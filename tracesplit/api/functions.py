@@ -1,23 +1,26 @@
 """The public functions."""
 
 import functools
+import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar, cast, overload
+from typing import Any, TypeVar, overload
 
 import torch
 from torch import nn
 
-from tracesplit import _torch, pipeline
+from tracesplit import compat, pipeline
 from tracesplit.api.callables import compile_target, parts_of, uncompiled
-from tracesplit.api.results import LiveSplit, Split
-from tracesplit.api.sharing import alone
+from tracesplit.api.results import Split
+from tracesplit.budget import alone
 from tracesplit.errors import TraceError, as_original_error, is_out_of_memory
-from tracesplit.live import Summary
 from tracesplit.options import Options
-from tracesplit.runtime.step import Step
+from tracesplit.planner import planning
+from tracesplit.tracer import Call
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 
+_splits: weakref.WeakValueDictionary[int, Split] = weakref.WeakValueDictionary()
+"""The splits that users still hold, by the id of the step or live call that each describes."""
 _NO_TARGET: Any = object()
 _GO_OUTSIDE = {
     "DistributedDataParallel": "DistributedDataParallel(tracesplit.compile(model))",
@@ -43,7 +46,8 @@ def compile(target: Any = _NO_TARGET, /, **options: Any) -> Any:
         budget: Limit on the step's peak: bytes, `"1.5GiB"`, `"40%"` of eager's, or `"min"`.
             `"auto"` takes what the device has free, and a `Budget` is shared with other calls.
             The default is the least peak within 2% of eager's time.
-        saved_budget: Limit on the bytes held between the passes, in the same spellings.
+        saved_budget: This limits the bytes saved between the passes. It takes bytes, a size, a
+            share of what eager saves, or `"min"`, but neither `"auto"` nor a `Budget`.
         save: Module patterns or ATen ops that are never rerun.
         recompute: Module patterns or ATen ops whose results are never held for backward.
         exact: If False, large intermediates may be computed in chunks, which changes rounding.
@@ -82,28 +86,27 @@ def split(
         raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}.")
     plain = uncompiled(target)
     parsed = Options.parse(options if plain is target else parts_of(target)[2] | options)
+    call = Call(tuple(args), dict(kwargs or {}), plain)
     if parsed.shared is not None:
-        parsed = alone(parsed, (tuple(args), dict(kwargs or {}), plain))
+        parsed = alone(parsed, call)
     if options.get("mode") == "live":
         raise TraceError('split needs a trace. With mode="live", run a step and ask last_split.')
-    is_bare = isinstance(plain, nn.Module) and not _torch.has_hooks(plain)
-    function = plain.forward if is_bare else plain
-    call = tuple(args), dict(kwargs or {}), function
-    with torch.inference_mode(False), as_original_error():
-        return Split(cast(Step, pipeline.prepare(call, parsed, _resolved(device))), function)
+    if isinstance(plain, nn.Module) and not compat.has_hooks(plain):
+        call = call._replace(function=plain.forward)
+    with torch.inference_mode(False), as_original_error(), planning():
+        traced = pipeline.trace(call, parsed, device=_resolved(device))
+        eager, (plan,) = pipeline.plan(traced, parsed).at(())
+        return Split(pipeline.lower(plan, traced.bound)(plan, eager.peak).step, call.function)
 
 
 def last_split(compiled: Callable[..., Any]) -> Split | None:
-    """The split of the latest call that had one, or None if there has been no such call."""
-    cache, function, _ = parts_of(compiled)
-    if cache.last is None:
+    """Returns the split of the latest call that had one, or None if there has been no such call."""
+    dispatcher, function, _ = parts_of(compiled)
+    if (last := dispatcher.last) is None:
         return None
-    if cache.last not in cache.splits:
-        last = cache.last
-        steps = {chain.step for trace in cache.traces for chain in trace.known_chains()}
-        cache.splits = {step: each for step, each in cache.splits.items() if step in steps}
-        cache.splits[last] = LiveSplit(last) if isinstance(last, Summary) else Split(last, function)
-    return cache.splits[cache.last]
+    if (split := _splits.get(id(last))) is None:
+        _splits[id(last)] = split = Split(last, function)
+    return split
 
 
 def _check_target(target: Any) -> None:

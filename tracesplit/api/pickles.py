@@ -1,6 +1,7 @@
-"""Keeps the module paths that are named in users' pickles importable after their modules move."""
+"""Keeps users' pickles loadable when the package's modules move."""
 
 import sys
+from typing import Any
 
 from tracesplit.api import backend, callables, results, verification
 
@@ -10,6 +11,13 @@ _MOVED = {
     "tracesplit.runtime.callables": callables,
     "tracesplit.verification": verification,
 }
+"""The modules that pickles of released versions name, and that have moved since."""
+
+
+def use_package_name(*things: Any) -> None:
+    """Makes new pickles name these classes and functions as attributes of `tracesplit` itself."""
+    for thing in things:
+        thing.__module__ = "tracesplit"
 
 
 def keep_old_paths() -> None:

@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from tracesplit import tracer
+from tracesplit.api.backups import LiveBackup, StateBackup, TracedBackup
 from tracesplit.api.callables import parts_of, uncompiled
 from tracesplit.api.functions import last_split
-from tracesplit.api.scenes import LiveScene, Scene, TracedScene
 from tracesplit.errors import Irreversible, TraceSplitError, is_out_of_memory
 from tracesplit.kernels.devices import step_peak
-from tracesplit.kernels.needs import parts_of as parts_of_tensors
-from tracesplit.tracer import Call, fields, wrappers
+from tracesplit.kernels.storages import parts_of as parts_of_tensors
+from tracesplit.tracer import Call
+from tracesplit.tracer.python import fields
+from tracesplit.tracer.recording import wrappers
 
 _TOLERANCES = {
     **dict.fromkeys((torch.float64, torch.complex128), 1e-10),
@@ -35,6 +37,8 @@ class Verification:
     """Relative L2 error of each output, gradient, changed input and generator state."""
     measured_peak_bytes: int
     predicted_peak_bytes: int
+    eager_varies: bool = False
+    """Whether two eager steps differ from each other, so that rounding errors were allowed."""
 
     def __bool__(self) -> bool:
         return self.ok
@@ -44,6 +48,7 @@ class Verification:
         verdict = "identical to eager"
         if name is not None and self.differences[name]:
             verdict = f"largest difference {self.differences[name]:.3g}, in {name}"
+        verdict += ", and eager differs from itself" * self.eager_varies
         return (
             f"{'ok' if self.ok else 'MISMATCH'}: {verdict}. Peak {self.measured_peak_bytes:,} "
             f"bytes measured, {self.predicted_peak_bytes:,} predicted."
@@ -56,39 +61,41 @@ def verify(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verifi
     The eager step needs eager's memory. The model, its gradients and the generators end unchanged.
     An accelerator's peak statistic is reset.
     """
-    cache = parts_of(compiled)[0]
+    dispatcher = parts_of(compiled)[0]
     with torch.inference_mode(False):
-        whole = args, kwargs, uncompiled(compiled)  # With a module's own hooks.
-        names = cache.options.outputs
-        scene = _scene(whole, cache.options.mode)
+        whole = Call(args, kwargs, uncompiled(compiled))  # With a module's own hooks.
+        names = dispatcher.options.outputs
+        backup = _backup_of(whole, dispatcher.options.mode)
 
         def eager(*args: Any, **kwargs: Any) -> Any:
-            return fields.selected(whole[2](*args, **kwargs), names)
+            return fields.selected(whole.function(*args, **kwargs), names)
 
-        expected, _ = _step(eager, scene)
-        actual, peak = _step(compiled, scene)
+        expected, _ = _step(eager, backup)
+        actual, peak = _step(compiled, backup)
+        differences, is_exact = _differences(actual, expected), dispatcher.options.exact
+        del actual
+        # Some kernels add in any order, such as the backward of CUDA's fused attention.
+        varies = is_exact and any(differences.values())
+        varies = varies and any(_differences(_step(eager, backup)[0], expected).values())
     if (split := last_split(compiled)) is None:
         raise TraceSplitError("The call was not split. Is TRACESPLIT_DISABLE set?")
-    differences = {
-        name: _difference(actual.get(name), expected.get(name)) for name in expected | actual
-    }
-    allowed = {} if cache.options.exact else _tolerances(scene.dtypes, expected)
+    allowed = {} if is_exact and not varies else _tolerances(backup.dtypes, expected)
     ok = all(error <= allowed.get(name, 0.0) for name, error in differences.items())
-    return Verification(ok, differences, peak, split.peak_bytes)
+    return Verification(ok, differences, peak, split.peak_bytes, varies)
 
 
-def _scene(call: Call, mode: str) -> Scene:
+def _backup_of(call: Call, mode: str) -> StateBackup:
     if mode != "live":
         try:
-            return TracedScene(call, tracer.trace(call))
+            return TracedBackup(call, tracer.trace(call))
         except Exception as error:
             if mode == "traced" or isinstance(error, Irreversible) or is_out_of_memory(error):
                 raise
-    return LiveScene(call)
+    return LiveBackup(call)
 
 
 def _tolerances(dtypes: set[torch.dtype], expected: dict[str, Tensor | None]) -> dict[str, float]:
-    """By the least precise dtype that the program computes in.
+    """Returns the allowed errors, by the least precise dtype that the program computes in.
 
     A gradient that is zero but for rounding, such as that of attention's key bias, is judged on the
     scale of the others.
@@ -107,14 +114,18 @@ def _tolerances(dtypes: set[torch.dtype], expected: dict[str, Tensor | None]) ->
     }
 
 
-def _step(function: Callable[..., Any], scene: Scene) -> tuple[dict[str, Tensor | None], int]:
-    with scene.stepping() as ((args, kwargs), changed):
-        with step_peak(scene.devices) as peak:
-            outputs = dict(fields.tensors_in(function(*args, **kwargs), "output", set(scene.given)))
-            grads = _gradients(list(outputs.values()), list(scene.sources.values()))
+def _step(
+    function: Callable[..., Any], backup: StateBackup
+) -> tuple[dict[str, Tensor | None], int]:
+    with backup.restored_after_step() as ((args, kwargs), changed):
+        with step_peak(backup.devices) as peak:
+            outputs = dict(
+                fields.tensors_in(function(*args, **kwargs), "output", set(backup.given))
+            )
+            grads = _gradients(list(outputs.values()), list(backup.sources.values()))
         results = {name: tensor.detach().clone() for name, tensor in (outputs | changed).items()}
-        states = {f"generator {i}": each.get_state() for i, each in enumerate(scene.generators)}
-    named: dict[str, Tensor | None] = dict(zip(scene.sources, grads, strict=True))
+        states = {f"generator {i}": each.get_state() for i, each in enumerate(backup.generators)}
+    named: dict[str, Tensor | None] = dict(zip(backup.sources, grads, strict=True))
     gradients = {f"{name}.grad": grad for name, grad in named.items()}
     return {**results, **states, **gradients}, peak[0]
 
@@ -131,6 +142,10 @@ def _gradients(outputs: list[Tensor], sources: list[Tensor]) -> list[Tensor | No
     return list(torch.autograd.grad(roots, sources, cotangents, allow_unused=True))
 
 
+def _differences(actual: dict[str, Any], expected: dict[str, Any]) -> dict[str, float]:
+    return {name: _difference(actual.get(name), expected.get(name)) for name in expected | actual}
+
+
 def _difference(actual: Tensor | None, expected: Tensor | None) -> float:
     if actual is None or expected is None:
         return 0.0 if actual is expected else math.inf
@@ -141,7 +156,7 @@ def _difference(actual: Tensor | None, expected: Tensor | None) -> float:
 
 
 def _plain_parts(tensor: Tensor) -> list[Tensor]:
-    """The dense tensors with its contents. A nested tensor's caches may or may not be filled."""
+    """Returns dense tensors with the same contents, but for a nested tensor's optional caches."""
     if tensor.is_nested:
         return list(tensor.unbind())
     return parts_of_tensors(wrappers.flatten(tensor)[0]) or [tensor]

@@ -1,23 +1,10 @@
-"""Joint trace -> the partitioner's problem, with the way back from its numbers to ops and values.
+"""Turns a joint trace into the partitioner's problem, in which ops and values are numbers.
 
-Sizes are the allocator's. Times and workspace are what `kernels` knows at that moment: nothing here
-runs an op.
+Sizes are rounded as the allocator rounds them. Times and workspaces are what `kernels` knows at the
+time of the call, since nothing here runs an op.
 """
 
-from tracesplit.costs.formulas import UNMEASURED, Formulas
+# ruff: noqa: F401
+from tracesplit.costs.formulas import UNMEASURED, CostFormulas
 from tracesplit.costs.overrides import check_patterns, overridden, with_overrides
 from tracesplit.costs.pricing import PricedTrace, all_ops, price, priced_as_eager, resized, resumed
-
-__all__ = [
-    "UNMEASURED",
-    "Formulas",
-    "PricedTrace",
-    "all_ops",
-    "check_patterns",
-    "overridden",
-    "price",
-    "priced_as_eager",
-    "resized",
-    "resumed",
-    "with_overrides",
-]

@@ -1,6 +1,5 @@
 """The options `save` and `recompute`, as changes to the partitioner's problem."""
 
-import dataclasses
 import fnmatch
 import functools
 from collections.abc import Sequence
@@ -13,7 +12,10 @@ from tracesplit.ir import Op
 def with_overrides(
     priced: PricedTrace, save: Sequence[Any], recompute: Sequence[Any]
 ) -> PricedTrace:
-    """Ops that match `save` never rerun. Of the rest, those that match `recompute` must."""
+    """Forbids reruns of the ops that match `save`, and forces those that match `recompute`.
+
+    An op that matches both is saved.
+    """
     if not save and not recompute:
         return priced
     problem, forward = priced.problem, priced.joint.forward
@@ -26,9 +28,9 @@ def with_overrides(
         )
         for i, task in enumerate(problem.tasks)
     ]
-    problem = dataclasses.replace(problem, tasks=tuple(tasks))
-    dropped = {s for i in rerun for s in tasks[i].writes} & problem.rebuildable
-    return priced.with_problem(dataclasses.replace(problem, volatile=problem.volatile | dropped))
+    priced = priced.with_problem(tasks=tuple(tasks))
+    dropped = {s for i in rerun for s in tasks[i].writes} & priced.problem.rebuildable
+    return priced.with_problem(volatile=problem.volatile | dropped)
 
 
 def overridden(op: Op, save: Sequence[Any], recompute: Sequence[Any]) -> bool:
@@ -56,7 +58,7 @@ def matches(op: Op, pattern: Any) -> bool:
 
 @functools.lru_cache(maxsize=65536)
 def _matches_text(module: str, op_name: str, pattern: str) -> bool:
-    """A pattern that matches a module covers its submodules."""
+    """Matches an op's name or a module's path. A module's pattern covers its submodules."""
     if pattern.startswith("aten."):
         return any(fnmatch.fnmatchcase(n, pattern) for n in (op_name, op_name.rpartition(".")[0]))
     parts = module.split(".")

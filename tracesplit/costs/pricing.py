@@ -1,19 +1,19 @@
-"""A joint trace as the partitioner's problem, with the way back from numbers to ops and values."""
+"""Prices a joint trace: each op becomes a task of the partitioner, and each value a storage."""
 
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from tracesplit.costs.formulas import Costs
-from tracesplit.costs.loops import loop_cost
-from tracesplit.ir import Joint, Op, Value, dataflow, primitives
+from tracesplit.ir import Joint, Op, Resizer, Value, dataflow, leaves, primitives, surely_at_most
+from tracesplit.ir.dataflow import dead_after
 from tracesplit.ir.loops import Loop, unrolled
 from tracesplit.ir.randomness import GENERATOR_STATE, takes_generator
-from tracesplit.ir.resizing import Resizer
-from tracesplit.ir.sizes import surely_at_most
+from tracesplit.ir.sizes import largest
 from tracesplit.kernels import Cost, devices_of, size_on
 from tracesplit.kernels.checksums import SMALL, WORKSPACE, checking_time
 from tracesplit.kernels.devices import CPU
@@ -27,14 +27,14 @@ class PricedTrace:
     joint: Joint
     problem: Problem
     ops: tuple[Op, ...]
-    """By task number."""
+    """The op of each task, by the task's number."""
     costs: tuple[Cost, ...]
     values: tuple[Value, ...]
-    """By storage number."""
+    """The value of each storage, by the storage's number."""
     number: dict[Value, int]
 
-    def with_problem(self, problem: Problem) -> "PricedTrace":
-        return dataclasses.replace(self, problem=problem)
+    def with_problem(self, **changes: Any) -> "PricedTrace":
+        return dataclasses.replace(self, problem=dataclasses.replace(self.problem, **changes))
 
     def reads_unsaved_inputs(self) -> bool:
         """Whether backward itself reads an input that eager's would not."""
@@ -43,14 +43,11 @@ class PricedTrace:
 
 
 def all_ops(joint: Joint) -> tuple[Op, ...]:
+    """Returns the trace's ops, and then those that pack and unpack its saved values."""
     return (*joint.ops, *(op for form in joint.forms for op in (form.pack, form.unpack)))
 
 
-def _costs(
-    ops: Sequence[Op],
-    devices: Collection[torch.device],
-    of_kernels: Costs,
-) -> list[Cost]:
+def _costs(ops: Sequence[Op], devices: Collection[torch.device], of_kernels: Costs) -> list[Cost]:
     inner = list(unrolled(ops))
     costs = dict(zip(inner, of_kernels(inner), strict=True))
     if CPU not in devices:  # An op on the CPU takes no workspace from an accelerator.
@@ -58,7 +55,7 @@ def _costs(
         costs |= {op: costs[op]._replace(workspace=0) for op in on_host}
     size_of = functools.partial(size_on, devices=devices)
     return [
-        loop_cost(op.target, costs.__getitem__, size_of)
+        _loop_cost(op.target, costs.__getitem__, size_of)
         if isinstance(op.target, Loop)
         else costs[op]
         for op in ops
@@ -71,15 +68,20 @@ def _estimates(ops: Sequence[Op]) -> list[Cost]:
 
 
 def price(
-    joint: Joint, lasting: Mapping[torch.device, int] | None = None, of_kernels: Costs = costs_of
+    joint: Joint, persistent: Mapping[torch.device, int] | None = None, of_kernels: Costs = costs_of
 ) -> PricedTrace:
-    """`lasting` are the bytes that planning has taken from each device for good."""
+    """`persistent` is each device's persistent workspace, and `of_kernels` gives ops' costs."""
     devices, ops = devices_of(joint.ops), all_ops(joint)
     values = tuple(dict.fromkeys(value for op in ops for value in op.defines))
     number = {value: i for i, value in enumerate(values)}
     costs = tuple(_costs(ops, devices, of_kernels))
     unsaved = set(joint.inputs) - joint.protected
-    large = {value for value in unsaved if not surely_at_most(value.nbytes, SMALL)}
+    checksummed = {
+        value
+        for value in (*joint.inputs, *joint.outputs)
+        if not surely_at_most(value.nbytes, SMALL)
+    }
+    large = unsaved & checksummed
 
     def numbers(items: Collection[Value]) -> tuple[int, ...]:
         return tuple([number[value] for value in items if value in number])
@@ -112,8 +114,9 @@ def price(
     def pool(device: torch.device) -> Pool:
         is_shared = len(devices) > 1
         overhead = sum(size_on(value, [device]) for value in joint.literals)
-        overhead += joint.scalar_bytes if device == CPU else (lasting or {}).get(device, 0)
-        overhead += WORKSPACE * (device != CPU and any(v.layout.device == device for v in large))
+        overhead += joint.scalar_bytes if device == CPU else (persistent or {}).get(device, 0)
+        if device != CPU and any(value.layout.device == device for value in checksummed):
+            overhead += WORKSPACE
         return Pool(
             frozenset(number[v] for v in values if is_shared and v.layout.device == device),
             frozenset(i for i, op in enumerate(ops) if is_shared and device in devices_of([op])),
@@ -138,7 +141,7 @@ def price(
 
 
 def _packings(joint: Joint, number: Mapping[Value, int]) -> tuple[Packing, ...]:
-    """The tasks that pack and unpack come after the trace's own, in pairs."""
+    """Returns the packed forms. Their tasks to pack and unpack follow the trace's, in pairs."""
     if not joint.forms:
         return ()
     readers = dataflow.readers(joint.ops)
@@ -158,10 +161,10 @@ def _packings(joint: Joint, number: Mapping[Value, int]) -> tuple[Packing, ...]:
 
 
 def priced_as_eager(
-    joint: Joint, lasting: Mapping[torch.device, int], of_kernels: Costs = costs_of
+    joint: Joint, persistent: Mapping[torch.device, int], of_kernels: Costs = costs_of
 ) -> PricedTrace:
-    """Eager changes inputs where they are, so the trace's copies of them take no room."""
-    priced, inputs = price(joint, lasting, of_kernels), set(joint.inputs)
+    """Prices the trace without its copies of mutated inputs, which eager changes in place."""
+    priced, inputs = price(joint, persistent, of_kernels), set(joint.inputs)
     sizes, copies = list(priced.problem.sizes), set()
     for op in joint.forward:
         if op.target is primitives.copy_storage and op.reads[0] in inputs:
@@ -169,17 +172,17 @@ def priced_as_eager(
         copies.update(new for old, new in op.writes if old in copies)
     for value in copies:
         sizes[priced.number[value]] = 0
-    return priced.with_problem(dataclasses.replace(priced.problem, sizes=tuple(sizes)))
+    return priced.with_problem(sizes=tuple(sizes))
 
 
 def resized(priced: PricedTrace, resizer: Resizer) -> PricedTrace:
-    """At plain sizes. Each time changes as its estimate does."""
+    """Returns the trace at concrete sizes. Each op's time is scaled as its estimate changes."""
     priced = resizer(priced)
     nominal = _costs(priced.ops, devices_of(priced.joint.ops), _estimates)
     tasks = (
         _rescaled(task, cost.time) for task, cost in zip(priced.problem.tasks, nominal, strict=True)
     )
-    return priced.with_problem(dataclasses.replace(priced.problem, tasks=tuple(tasks)))
+    return priced.with_problem(tasks=tuple(tasks))
 
 
 def _rescaled(task: Task, nominal: float) -> Task:
@@ -189,31 +192,50 @@ def _rescaled(task: Task, nominal: float) -> Task:
 
 
 def resumed(priced: PricedTrace, available: Collection[Value]) -> PricedTrace:
-    """The problem that is left once forward has run, and has kept only `available`."""
+    """Returns the problem that is left once forward has run and has kept only `available`."""
     joint, problem, number = priced.joint, priced.problem, priced.number
     gone = set(joint.inputs).difference(available)
     left = frozenset(number[value] for value in available if value in number)
     outputs = {number[value] for value in joint.outputs if value not in available}
 
     def incoming(before: int, storages: Collection[int]) -> int:
-        """The caller holds the outputs that backward is not given, as it holds the cotangents."""
+        """Adds the outputs that backward is not given. The caller holds those, like cotangents."""
         return before + sum(problem.sizes[storage] for storage in storages)
 
     tasks = tuple(
         task if gone.isdisjoint(op.reads) else task._replace(rerunnable=False)
         for op, task in zip(priced.ops, problem.tasks, strict=True)
     )
+    pools = (p._replace(incoming=incoming(p.incoming, outputs & p.storages)) for p in problem.pools)
     return priced.with_problem(
-        dataclasses.replace(
-            problem,
-            tasks=tasks,
-            resumed=left,
-            held=problem.held - outputs,
-            volatile=frozenset(),
-            incoming=incoming(problem.incoming, outputs),
-            pools=tuple(
-                pool._replace(incoming=incoming(pool.incoming, outputs & pool.storages))
-                for pool in problem.pools
-            ),
-        )
+        tasks=tasks,
+        resumed=left,
+        held=problem.held - outputs,
+        volatile=frozenset(),
+        incoming=incoming(problem.incoming, outputs),
+        pools=tuple(pools),
     )
+
+
+def _loop_cost(loop: Loop, cost_of: Callable[[Op], Cost], size_of: Callable[[Value], int]) -> Cost:
+    """Returns the loop's time, and as its workspace the peak beyond its own results."""
+    ops = loop.ops
+    costs = {op: cost_of(op) for op in ops}
+    live: dict[Value, int] = {}
+    levels = []
+    for op, dead in zip(ops, dead_after(ops, loop.results), strict=True):
+        for old, _ in op.writes:
+            del live[old]
+        if op.reuse is not None:
+            del live[op.reuse.value]
+        live.update((value, size_of(value)) for value in op.defines)
+        workspace = costs[op].workspace
+        if costs[op].layouts is False and op.reuse is None:  # The results are then copied.
+            workspace += sum(map(size_of, leaves(op.results, Value)))
+        levels.append(sum(live.values()) + workspace)
+        for value in dead:
+            live.pop(value, None)
+    repeats = {op: sweep.count for sweep in loop.sweeps for op in sweep.ops}
+    time = sum(cost.time * repeats.get(op, 1) for op, cost in costs.items())
+    made = sum(map(size_of, loop.results))
+    return Cost(time, largest(*levels, made) - made, True)

@@ -3,21 +3,21 @@
 import torch
 from torch import Tensor
 
-from tracesplit import _torch
+from tracesplit import compat
 from tracesplit.ir import Layout, Op
 
 aten = torch.ops.aten
 
 _BUFFERS = 2**19
-"""Bytes for each thread, above the most that oneDNN was seen to take for packing its operands."""
+"""The bytes to allow for each thread, more than oneDNN was seen to take to pack its operands."""
 
 
 def onednn_matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    return _torch.onednn_linear(left, right.t(), bias)
+    return compat.onednn_linear(left, right.t(), bias)
 
 
 def alternative(op: Op) -> Op | None:
-    """The op as a call of oneDNN, if it can be one."""
+    """Returns the op as a call of oneDNN, or None if it cannot be one."""
     if op.target not in (aten.mm.default, aten.addmm.default) or op.kwargs or op.has_modes:
         return None
     *bias, left, right = op.operands
@@ -47,6 +47,6 @@ def _is_contiguous(layout: Layout) -> bool:
 
 
 def _is_available() -> bool:
-    """Only on x86: elsewhere oneDNN hands the work to other libraries, which are untested."""
+    """Whether oneDNN is on and the CPU is x86. Elsewhere oneDNN calls untested libraries."""
     is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
     return bool(is_x86 and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)

@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 
 from tracesplit.errors import TraceSplitError
-from tracesplit.ir.nodes import Joint, Op, Value
+from tracesplit.ir.nodes import Op, Value
 from tracesplit.ir.trace import Trace
 
 
 def check(trace: Trace) -> Trace:
-    """Each value is defined once, under its own name, and not read after it is overwritten."""
-    scope = _Scope(trace.name)
+    """Checks that each value is defined once, and is not read after it has been overwritten."""
+    scope = Scope(trace.name)
     scope.receive({value for values in trace.parameters.values() for value in values})
     for op in trace.ops:
         scope.run(op)
@@ -18,28 +18,13 @@ def check(trace: Trace) -> Trace:
     return trace
 
 
-def check_joint(joint: Joint) -> Joint:
-    """As `check`, but an overwritten version stays readable: lowering copies or rebuilds it."""
-    scope = _Scope("joint")
-    scope.receive(joint.inputs)
-    for op in joint.forward:
-        scope.run(op)
-    scope.read((*joint.outputs, *joint.reserve))
-    for form in joint.forms:
-        scope.run(form.pack)
-        scope.read(form.unpack.reads)
-    scope.receive(joint.cotangents)
-    for op in joint.backward:
-        scope.run(op)
-    scope.read(joint.gradient_values)
-    return joint
+class Scope:
+    """The values that exist at one point of a trace."""
 
-
-class _Scope:
     def __init__(self, name: str) -> None:
         self.name = name
         self.live: set[Value] = set()
-        self.callers: set[Value] = set()
+        self.arguments: set[Value] = set()
         self.names: set[str] = set()
 
     def fail(self, value: Value, problem: str) -> None:
@@ -48,7 +33,7 @@ class _Scope:
     def receive(self, values: Iterable[Value]) -> None:
         for value in values:
             self.define(value)
-            self.callers.add(value)
+            self.arguments.add(value)
 
     def define(self, value: Value) -> None:
         if value.name in self.names:
@@ -64,7 +49,7 @@ class _Scope:
     def run(self, op: Op) -> None:
         self.read(op.reads)
         for old, _ in op.writes:
-            if old in self.callers:
+            if old in self.arguments:
                 self.fail(old, "belongs to the caller, and is overwritten")
         for value in op.defines:
             self.define(value)

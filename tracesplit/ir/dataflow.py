@@ -1,4 +1,4 @@
-"""Who makes each value, who reads it, and where it is last needed."""
+"""Tables of which op defines each value, which ops read it, and where it is last needed."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
@@ -11,7 +11,7 @@ def producers(ops: Iterable[Op]) -> dict[Value, Op]:
 
 
 def readers(ops: Iterable[Op]) -> defaultdict[Value, list[Op]]:
-    """The ops that read each value, in order."""
+    """Maps each value to the ops that read it, in order."""
     table = defaultdict(list)
     for op in ops:
         for value in op.reads:
@@ -20,14 +20,24 @@ def readers(ops: Iterable[Op]) -> defaultdict[Value, list[Op]]:
 
 
 def last_uses(ops: Iterable[Op]) -> dict[Value, int]:
-    """The position of the last op that reads each value, or of its producer if none does."""
+    """Maps each value to the position of its last reader, or of its producer if it has none."""
     return {value: i for i, op in enumerate(ops) for value in (*op.defines, *op.reads)}
 
 
 def dead_after(ops: Sequence[Op], kept: Collection[Value] = ()) -> list[list[Value]]:
-    """For each op, the values that can be freed once it has run. Those in `kept` never are."""
+    """Lists the values that can be freed after each op. Values in `kept` are never listed."""
     last = last_uses(ops)
     return [
         [value for value in (*op.reads, *op.defines) if last[value] == i and value not in kept]
         for i, op in enumerate(ops)
     ]
+
+
+def needed_for(ops: Sequence[Op], wanted: Iterable[Value]) -> list[Op]:
+    """Returns the ops that `wanted` depends on, in order."""
+    needed, kept = set(wanted), []
+    for op in reversed(ops):
+        if not needed.isdisjoint(op.defines):
+            kept.append(op)
+            needed.update(op.reads)
+    return kept[::-1]

@@ -1,4 +1,4 @@
-"""The ops that can write their result over an operand, and their in-place forms."""
+"""The ops that can write their result over an operand, and their in-place overloads."""
 
 import functools
 from typing import Any
@@ -10,6 +10,7 @@ from tracesplit.ir.nodes import Op, Value, View
 aten = torch.ops.aten
 
 _SMALLEST = 1024
+"""The fewest bytes for which a result is written over an operand."""
 
 _POINTWISE = {
     aten.add.Tensor: "out",
@@ -28,7 +29,7 @@ _POINTWISE = {
         for name in ("threshold", "silu", "tanh", "sigmoid", "leaky_relu")
     },
 }
-"""Ops with the overload that runs the same kernel into a given tensor."""
+"""The name of each op's overload that runs the same kernel into a given tensor."""
 
 _ROW_WISE: dict[Any, int] = {
     aten._softmax.default: 1,
@@ -36,7 +37,7 @@ _ROW_WISE: dict[Any, int] = {
     aten._softmax_backward_data.default: 2,
     aten._log_softmax_backward_data.default: 2,
 }
-"""On the CPU these read a whole row before they write it. The number is the position of `dim`."""
+"""Ops whose CPU kernels read a whole row before they write it, with the position of their `dim`."""
 
 _FIRST_OPERAND = {
     aten.mul.Scalar: aten.mul_.Scalar,
@@ -45,11 +46,11 @@ _FIRST_OPERAND = {
     aten.relu.default: aten.relu_.default,
     aten.masked_fill.Scalar: aten.masked_fill_.Scalar,
 }
-"""Ops whose `out=` overload makes a temporary, with their in-place twins."""
+"""Ops whose `out=` overload allocates a temporary, with their in-place overloads."""
 
 
 def candidates(op: Op) -> list[View]:
-    """The operands that could take the result."""
+    """Returns the operands that the op's result could overwrite."""
     result = op.results
     if not isinstance(result, Value) or result.nbytes < _SMALLEST or op.has_modes:
         return []
@@ -76,7 +77,7 @@ def _is_along_rows(op: Op, result: Value) -> bool:
 
 
 def in_place(op: Op) -> Op:
-    """The op, writing over the operand that it has marked."""
+    """Returns the op's in-place version, which overwrites `op.reuse`."""
     assert op.reuse is not None
     changes = {"results": None, "writes": ((op.reuse.value, op.results),), "reuse": None}
     if op.target in _FIRST_OPERAND:
@@ -87,7 +88,7 @@ def in_place(op: Op) -> Op:
 
 @functools.cache
 def _writing_overload(target: Any) -> tuple[Any, str]:
-    """The overload that writes into a given tensor, and its keyword for that."""
+    """Returns the overload that writes into a given tensor, and the keyword for that tensor."""
     packet = target.overloadpacket
     is_gradient = hasattr(packet, "grad_input") or target is aten._softmax_backward_data.default
     return getattr(packet, _POINTWISE.get(target, "out")), "grad_input" if is_gradient else "out"

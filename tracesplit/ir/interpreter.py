@@ -1,12 +1,12 @@
 """Runs a slice of a trace on real tensors, one op at a time."""
 
 import contextlib
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from tracesplit import _torch
+from tracesplit import compat
 from tracesplit.ir import primitives
 from tracesplit.ir.dataflow import dead_after
 from tracesplit.ir.loops import Loop
@@ -18,25 +18,15 @@ from tracesplit.ir.trees import map_arguments
 
 @contextlib.contextmanager
 def plain_kernels() -> Iterator[None]:
-    """Ops go straight to their kernels: no autograd, autocast, transform or mode sees them."""
+    """Sends ops straight to their kernels, unseen by autograd, autocast, transforms and modes."""
     with (
-        _torch.no_transforms(),
-        _torch.no_torch_function(),
-        _torch.no_dispatch_modes(),
-        _torch.no_autocast(),
-        _torch.below_autograd(),
+        compat.no_transforms(),
+        compat.no_torch_function(),
+        compat.no_dispatch_modes(),
+        compat.no_autocast(),
+        compat.below_autograd(),
     ):
         yield
-
-
-def needed_for(ops: Sequence[Op], wanted: Iterable[Value]) -> list[Op]:
-    """The ops that compute `wanted`."""
-    needed, kept = set(wanted), []
-    for op in reversed(ops):
-        if not needed.isdisjoint(op.defines):
-            kept.append(op)
-            needed.update(op.reads)
-    return kept[::-1]
 
 
 def call(op: Op, env: Mapping[Value, Tensor], rng: Draws | None = None, chunk: int = 0) -> Any:
@@ -58,15 +48,20 @@ def _run_loop(loop: Loop, args: Sequence[Tensor]) -> list[Tensor]:
     sweeps = ((sweep.ops, chunk) for sweep in loop.sweeps for chunk in range(sweep.count))
     for ops, chunk in ((loop.setup, 0), *sweeps, (loop.finish, 0)):
         for op, dead in zip(ops, dead_after(ops, {*outer, *loop.results}), strict=True):
-            env.update((new, env[old]) for old, new in op.writes)
+            env.update((new, _as_next(env[old], old, new)) for old, new in op.writes)
             env.update(pairs(op.results, call(op, env, chunk=chunk)))
             for value in dead:
                 del env[value]
     return [env[value] for value in loop.results]
 
 
+def _as_next(tensor: Tensor, old: Value, new: Value) -> Tensor:
+    """A result that overwrites an operand may have another shape than that operand's value."""
+    return primitives.apply_view(View(old, new.layout), tensor)
+
+
 def pairs(results: Any, returned: Any) -> Iterator[tuple[Value, Any]]:
-    """Each of an op's new values with what a call returned in its place."""
+    """Pairs each value in an op's `results` with the tensor that a call returned for it."""
     if isinstance(results, Value):
         yield results, returned
     elif results is not None:
@@ -81,9 +76,10 @@ def run(
     rng: Draws,
     owned: dict[Value, Tensor] | None = None,
 ) -> dict[Value, Tensor]:
-    """The tensors for `keep`. Others are freed at their last use, and `known` is left intact.
+    """Runs the ops and returns the tensors of `keep`. Other results are freed at their last use.
 
-    `owned` are further tensors to start from, which are taken out of that dict and used up.
+    The ops start from the tensors in `known` and `owned`. Those in `known` are left intact. `owned`
+    is emptied, so that its tensors can be freed or overwritten.
     """
     env = dict(known)
     if owned:
@@ -93,7 +89,9 @@ def run(
     for op, dead in zip(ops, dead_after(ops, keep), strict=True):
         for old, new in op.writes:
             is_spent = old in dead and old not in known
-            env[new] = env[old] if is_spent else primitives.copy_storage(env[old])
+            env[new] = _as_next(
+                env[old] if is_spent else primitives.copy_storage(env[old]), old, new
+            )
         returned = call(op.reading(dict(op.writes)) if op.writes else op, env, rng)
         made = pairs(op.results, returned)
         env.update((value, primitives.conformed(t, value.layout.plain)) for value, t in made)

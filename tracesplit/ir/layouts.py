@@ -28,7 +28,7 @@ class Layout(NamedTuple):
 
     @property
     def plain(self) -> "Layout":
-        """With each formula's value in its place."""
+        """The layout with plain integers in place of symbolic sizes."""
         return self._replace(shape=tuple(map(int, self.shape)), stride=tuple(map(int, self.stride)))
 
     @property
@@ -37,7 +37,7 @@ class Layout(NamedTuple):
 
     @property
     def is_float(self) -> bool:
-        """Real or complex."""
+        """Whether the dtype is floating-point or complex."""
         return self.dtype.is_floating_point or self.dtype.is_complex
 
     @property
@@ -51,7 +51,7 @@ class Layout(NamedTuple):
         return _is_dense(self.shape, self.stride)
 
     def addresses_like(self, other: "Layout") -> bool:
-        """Equality, but for the strides that never move a pointer."""
+        """Returns whether the layouts are equal, apart from strides that address no element."""
         steps = zip(self.shape, self.stride, other.stride, strict=False)
         return self._replace(stride=()) == other._replace(stride=()) and (
             0 in self.shape or all(n == 1 or a == b for n, a, b in steps)
@@ -78,16 +78,17 @@ def _span(shape: tuple[int, ...], stride: tuple[int, ...]) -> int:
 
 @functools.lru_cache(maxsize=4096)
 def _shared_layout(shape: torch.Size, *rest: Any) -> Layout:
-    """A long trace has few distinct layouts, and holds each once."""
+    """Interns a layout, since a long trace has many tensors but few distinct layouts."""
     return Layout(tuple(shape), *rest)
 
 
 def strides_like(
     real: Layout, shape: tuple[int, ...], unexplained: Callable[[int], int]
 ) -> tuple[int, ...]:
-    """The formulas for a tensor's strides, given those for its shape.
+    """Returns symbolic strides for a real tensor, given its symbolic shape.
 
-    A stride is that of the next inner dimension times its size, or else what `unexplained` gives.
+    Each stride is that of the next inner dimension times that dimension's size. Where the real
+    stride is not, `unexplained(dim)` gives it.
     """
     stride, known = list(real.stride), {0: 0, 1: 1}
     for dim in sorted(range(len(shape)), key=lambda d: (real.stride[d], real.shape[d] > 1, -d)):
@@ -98,7 +99,7 @@ def strides_like(
 
 
 def dense_like(layout: Layout, shape: tuple[int, ...]) -> Layout:
-    """A layout without gaps, with the dimensions in the same order, and broadcast as before."""
+    """Returns a layout of `shape` without gaps, with the same dimension order and broadcasts."""
     stride, step = [0] * len(shape), 1
     for dim in sorted(range(len(shape)), key=lambda d: (layout.stride[d], -d)):
         if layout.stride[dim]:

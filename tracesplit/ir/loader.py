@@ -1,4 +1,7 @@
-"""Makes a function of printed text. Tracebacks show its lines, and so the user's."""
+"""Compiles a printed trace into a function.
+
+Tracebacks show the printed lines, whose comments name the user's source lines.
+"""
 
 import contextlib
 import gc
@@ -49,7 +52,7 @@ def _compiled(lines: Sequence[str], skipped: int, filename: str) -> CodeType:
 
 
 def _in_pieces(lines: list[str], namespace: dict[str, Any], filename: str) -> Callable[..., Any]:
-    """The pieces run one after another, with the function's variables in one dict."""
+    """Returns a function that runs the lines piece by piece, with its variables in one dict."""
     parameters = lines[0].partition("(")[2].partition(")")[0].split(", ")
     body = [line.removeprefix("    ") for line in lines[1:]]
     returns = body[-1].startswith("return ")
@@ -75,7 +78,7 @@ def _in_pieces(lines: list[str], namespace: dict[str, Any], filename: str) -> Ca
 
 
 def _parts(body: list[str]) -> Iterator[range]:
-    """Each `yield` is a part of its own. The others end after a `del`, which ends a statement."""
+    """Splits a body. Each `yield` is a part, and the others end at a `del`, between statements."""
     start = 0
     for number, line in enumerate(body):
         if line == "yield\n":

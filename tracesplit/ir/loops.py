@@ -8,7 +8,7 @@ from tracesplit.ir.nodes import Op, Value
 
 
 class Sweep(NamedTuple):
-    """`ops` run `count` times. A view's `step` moves it on to the next chunk."""
+    """Ops that run `count` times. Each view's `step` moves it on to the next chunk."""
 
     count: int  # type: ignore[assignment]
     ops: tuple[Op, ...]
@@ -16,14 +16,14 @@ class Sweep(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Loop:
-    """The target of such an op. The printer writes it out as a function.
+    """The target of an op that loops over chunks. The printer writes it out as a function.
 
     Chunks of another length, such as the last, have a sweep of their own.
     """
 
     parameters: tuple[Value, ...]
     setup: tuple[Op, ...]
-    """Allocates the results and the running sums, which the sweeps then write into."""
+    """The ops that allocate the results and the running sums, which the sweeps write into."""
     sweeps: tuple[Sweep, ...]
     finish: tuple[Op, ...]
     results: tuple[Value, ...]
@@ -39,6 +39,6 @@ class Loop:
 
 
 def unrolled(ops: Iterable[Op]) -> Iterator[Op]:
-    """The ops that call kernels: for a loop, those inside it."""
+    """Yields the ops, with each loop replaced by the ops inside it."""
     for op in ops:
         yield from op.target.ops if isinstance(op.target, Loop) else (op,)

@@ -1,4 +1,4 @@
-"""An op's modes, as the wrappers that the printer and the interpreter put around its target."""
+"""Turns an op's `Modes` into wrappers, which the printer and the interpreter put around it."""
 
 import contextlib
 import warnings
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tracesplit import _torch
+from tracesplit import compat
 from tracesplit.ir.layouts import Layout
 from tracesplit.ir.nodes import Op, Value
 from tracesplit.ir.primitives import conformed
@@ -16,9 +16,10 @@ from tracesplit.ir.trees import map_leaves
 
 
 def expanded(op: Op) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-    """The function to call, and its positional arguments.
+    """Returns the function to call for an op, and its positional arguments.
 
-    Each wrapper takes its own arguments, then the function that it wraps, then that one's.
+    Each wrapper takes its own arguments, then the function that it wraps, then that function's
+    arguments.
     """
     target, args = op.target, op.args
     for wrapper, *own in _wrappers(op):
@@ -27,9 +28,9 @@ def expanded(op: Op) -> tuple[Callable[..., Any], tuple[Any, ...]]:
 
 
 def _wrappers(op: Op) -> Iterator[tuple[Any, ...]]:
-    """From the innermost to the outermost."""
+    """Yields each wrapper with its own arguments, from the innermost to the outermost."""
     modes = op.modes
-    if modes.draw is not None:  # First, since it looks at the op to see if that takes a generator.
+    if modes.draw is not None:  # Innermost, since it must see if the op itself takes a generator.
         key, is_rerun = modes.draw
         yield (redraw, RNG, key) if is_rerun else (draw, RNG, key, op.generator)
     if modes.grad_enabled:
@@ -38,6 +39,8 @@ def _wrappers(op: Op) -> Iterator[tuple[Any, ...]]:
         yield with_default_dtype, modes.default_dtype
     if modes.settings:
         yield with_settings, modes.settings
+    if modes.autocast:
+        yield with_autocast, modes.autocast
     if modes.awaited:
         yield (awaited,)
     if modes.catches_failure:
@@ -48,20 +51,20 @@ def _wrappers(op: Op) -> Iterator[tuple[Any, ...]]:
         yield conforming, map_leaves(lambda value: value.layout, op.results, Value)
 
 
-_RELAID = (
+_COPY_WARNING = (
     "tracesplit: Gradients may round differently from eager's. At these sizes a kernel's result "
     'has other strides than were traced, and is copied. mode="live" avoids that.'
 )
 
 
 def conforming(layouts: Any, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Calls an op whose result layouts were not confirmed, and holds it to the traced ones."""
+    """Calls an op, and copies any result whose strides differ from the traced ones."""
 
     def conform(result: Any, layout: Any) -> Any:
         if isinstance(layout, Layout):
             held = conformed(result, layout)
             if held is not result and not Layout.of(result).addresses_like(layout):
-                warnings.warn(_RELAID, stacklevel=4)
+                warnings.warn(_COPY_WARNING, stacklevel=4)
             return held
         if layout is None:
             return result
@@ -93,10 +96,11 @@ def with_default_dtype(
 
 
 @contextlib.contextmanager
-def settings(switches: Iterable[tuple[str, Any]]) -> Iterator[None]:
+def settings(flags: Iterable[tuple[str, Any]]) -> Iterator[None]:
+    """Sets the backend flags that are named, such as oneDNN's, for the length of the block."""
     with contextlib.ExitStack() as undo:
-        for name, value in switches:
-            get, put = _torch.SETTINGS[name]
+        for name, value in flags:
+            get, put = compat.SETTINGS[name]
             if (before := get()) != value:
                 undo.callback(put, before)
                 put(value)
@@ -104,27 +108,36 @@ def settings(switches: Iterable[tuple[str, Any]]) -> Iterator[None]:
 
 
 def with_settings(
-    switches: Iterable[tuple[str, Any]], op: Callable[..., Any], /, *args: Any, **kwargs: Any
+    flags: Iterable[tuple[str, Any]], op: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    with settings(switches):
+    with settings(flags):
+        return op(*args, **kwargs)
+
+
+def with_autocast(
+    casts: Iterable[tuple[str, torch.dtype]], op: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    with contextlib.ExitStack() as stack:
+        for kind, dtype in casts:
+            stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
         return op(*args, **kwargs)
 
 
 @contextlib.contextmanager
-def with_switches(switches: tuple[Any, ...]) -> Iterator[None]:
-    """Takes what `_torch.numeric_switches` gave."""
-    dtype, *values = switches
-    if switches == _torch.numeric_switches(len(values) < len(_torch.SETTINGS)):
+def with_numeric_flags(flags: tuple[Any, ...]) -> Iterator[None]:
+    """Applies a result of `compat.numeric_flags` for the length of the block."""
+    dtype, *values = flags
+    if flags == compat.numeric_flags(len(values) < len(compat.SETTINGS)):
         yield
         return
-    with default_dtype(dtype), settings(zip(_torch.SETTINGS, values, strict=False)):
+    with default_dtype(dtype), settings(zip(compat.SETTINGS, values, strict=False)):
         yield
 
 
-def set_switches(switches: tuple[Any, ...]) -> None:
-    """As `with_switches`, but for good."""
-    torch.set_default_dtype(switches[0])
-    for (get, put), value in zip(_torch.SETTINGS.values(), switches[1:], strict=True):
+def set_numeric_flags(flags: tuple[Any, ...]) -> None:
+    """Applies a result of `compat.numeric_flags`, and does not undo that."""
+    torch.set_default_dtype(flags[0])
+    for (get, put), value in zip(compat.SETTINGS.values(), flags[1:], strict=True):
         if get() != value:
             put(value)
 
@@ -133,12 +146,12 @@ def awaited(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Runs a collective to its end, so that its operands can be freed or overwritten."""
     result = op(*args, **kwargs)
     for tensor in result if isinstance(result, list) else [result]:
-        _torch.wait_for_collective(tensor)
+        compat.wait_for_collective(tensor)
     return result
 
 
 class Diverged(Exception):
-    """A tensor's value leads the program down another branch than the traced one."""
+    """Raised when a tensor's value leads the program down another branch than the traced one."""
 
     def __init__(self, index: int, actual: str) -> None:
         self.index = index
@@ -146,14 +159,17 @@ class Diverged(Exception):
 
 
 def expect(index: int, expected: str, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-    """Guards on a value that Python read. Reprs are compared, which tells -0.0 from 0.0."""
+    """Raises `Diverged` unless the op returns what it did when traced.
+
+    The comparison is of reprs, which tells -0.0 from 0.0.
+    """
     actual = repr(op(*args, **kwargs))
     if actual != expected:
         raise Diverged(index, actual)
 
 
 def failure(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
-    """The message of the error that a linear algebra check raises, which Python may catch."""
+    """Runs a linear algebra check, and returns the message of its error, or "" if it passes."""
     try:
         op(*args, **kwargs)
     except torch.linalg.LinAlgError as error:

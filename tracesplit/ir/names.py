@@ -1,4 +1,4 @@
-"""Users' text, made safe to stand in generated code."""
+"""Makes text from the user's program safe to use in generated code."""
 
 import builtins
 import functools
@@ -36,7 +36,13 @@ def _stem(hint: str) -> str:
 
 
 def one_line(text: str) -> str:
-    """The text with line breaks and other unprintable characters escaped."""
+    """Escapes line breaks and other unprintable characters."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+@functools.lru_cache(maxsize=4096)
+def short_source(source: str) -> str:
+    """Returns a `file:line` without the file's folders."""
+    return one_line(source.replace("\\", "/").rpartition("/")[2])

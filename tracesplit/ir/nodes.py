@@ -23,7 +23,7 @@ _FAST_PATHS = (0.0, 0.5, 1.0, 2.0, 3.0)
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Value:
-    """A storage's contents at one moment. At run time, a tensor with this layout."""
+    """One version of a storage. At run time it is a tensor with this layout."""
 
     name: str
     layout: Layout
@@ -42,7 +42,7 @@ class View:
     layout: Layout
     offset: int = 0
     step: int = 0
-    """Inside a loop: the bytes by which the offset grows with each chunk."""
+    """The bytes by which the offset grows with each chunk, inside a loop."""
 
     @property
     def covers_storage(self) -> bool:
@@ -77,8 +77,9 @@ class Expectation(NamedTuple):
     """What Python read from a tensor when the trace was recorded."""
 
     number: int
-    """Its place among the trace's branches."""
+    """The number of this read among the trace's data-dependent branches."""
     text: str
+    """The `repr` of what was read."""
 
 
 class Modes(NamedTuple):
@@ -86,29 +87,30 @@ class Modes(NamedTuple):
 
     grad_enabled: bool = False
     default_dtype: torch.dtype | None = None
-    """Set if it is not that of the rest of the trace."""
+    """The default dtype, if it differs from that of the rest of the trace."""
     settings: tuple[tuple[str, Any], ...] = ()
-    """The switches, such as oneDNN's, that the program had set otherwise than its caller."""
+    """The backend flags, such as oneDNN's, that the program changed around this op."""
+    autocast: tuple[tuple[str, torch.dtype], ...] = ()
+    """A custom op's kernel runs under autocast for these device types, with these dtypes."""
     awaited: bool = False
-    """A collective, which is run to its end."""
+    """Whether the op is a collective, which is run to its end."""
     catches_failure: bool = False
-    """A linear algebra check, which returns its error's message in place of raising."""
+    """Whether the op is a linear algebra check that returns its error's message and never raises.
+    """
     expects: Expectation | None = None
     draw: Draw | None = None
     checks_layouts: bool = False
-    """No measurement has confirmed the layouts of its results."""
+    """Whether its results' layouts are checked at run time, as no measurement confirmed them."""
 
 
 _NO_MODES = Modes()
-
-
 _NO_KWARGS: Mapping[str, Any] = MappingProxyType({})
 _NO_ORIGIN = Origin()
 _CALL_FIELDS = frozenset({"target", "args", "kwargs", "results", "writes"})
 
 
 class Work:
-    """Stands for all ops that do the same work on other data, and is quick to hash."""
+    """A key that is quick to hash, shared by all ops that do the same work on other data."""
 
     __slots__ = ("__weakref__",)
 
@@ -118,18 +120,21 @@ _works: weakref.WeakValueDictionary[tuple[Any, ...], Work] = weakref.WeakValueDi
 
 @dataclass(eq=False, slots=True)
 class Op:
-    """It is never changed once made. It is not frozen only because that slows a long trace down."""
+    """One call of a kernel.
+
+    An op is never changed once made. The class is not frozen only because that slows long traces.
+    """
 
     target: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any] = field(default_factory=lambda: _NO_KWARGS)
     results: Any = None
-    """Shaped like what `target` returns, with a `Value` for each new tensor and None elsewhere."""
+    """A tree like what `target` returns, with a `Value` for each new tensor and None elsewhere."""
     writes: tuple[tuple[Value, Value], ...] = ()
     """The versions before and after of each storage that the op changes in place."""
     origin: Origin = _NO_ORIGIN
     generator: int | None = None
-    """For a random op: which of the call's generators it draws from."""
+    """The number of the call's generator that the op draws from, if it is random."""
     pinned: str = ""
     """Why the op must run exactly once and in its place, if it must."""
     reuse: View | None = None
@@ -161,7 +166,7 @@ class Op:
 
     @property
     def work(self) -> Work:
-        """Equal for the same target, layouts and results, whatever the values of most floats."""
+        """A key for the target, arguments and result layouts. It ignores most floats' values."""
         if self._work is None:
             results = [(value.layout, value.nbytes) for value in leaves(self.results, Value)]
             key = *signature(self, exact_floats=False), *results
@@ -179,7 +184,7 @@ class Op:
 
     @property
     def has_modes(self) -> bool:
-        """If so there is more to it than a call of its target, and no rewrite may replace it."""
+        """Whether the op is more than a call of its target, so that no rewrite may replace it."""
         return self.modes != _NO_MODES
 
     def replace(self, **changes: Any) -> "Op":
@@ -200,7 +205,7 @@ class Op:
         return self.replace(args=args, kwargs=kwargs or _NO_KWARGS)
 
     def reading(self, values: Mapping[Value, Value]) -> "Op":
-        """This op with some of the values that it reads replaced."""
+        """Returns a copy that reads `values[v]` in place of each `v` in that mapping."""
         args, kwargs = map_arguments(lambda v: rebased(v, values), self.args, self.kwargs, View)
         writes = tuple([(values.get(old, old), new) for old, new in self.writes])
         return self.replace(args=args, kwargs=kwargs or _NO_KWARGS, writes=writes)
@@ -213,7 +218,7 @@ class Form:
     value: Value
     pack: Op
     unpack: Op
-    """Defines `value` again: all of it, or if `serves` is set, the part that those readers use."""
+    """The op that defines `value` again: whole, or only the part that the ops in `serves` use."""
     serves: Callable[[Op], bool] | None = None
 
     @property
@@ -231,18 +236,19 @@ class Joint:
     cotangents: tuple[Value, ...]
     backward: tuple[Op, ...]
     gradients: tuple[tuple[View, ...], ...]
-    """For each differentiable input, the tensors that make up its gradient: none if it has none."""
+    """The tensors that make up each differentiable input's gradient. There may be none."""
     owners: tuple[tuple[Value, ...], ...]
-    """For each differentiable input, its own values, which a gradient hook may update."""
+    """The values of each differentiable input itself, which a gradient hook may update."""
     protected: frozenset[Value] = frozenset()
-    """The inputs and outputs that eager's backward reads, and the caller so must leave alone."""
+    """The inputs and outputs that eager's backward reads, which the caller may not change."""
     reserve: tuple[Value, ...] = ()
     """Values kept so that a backward from other outputs remains possible."""
     forms: tuple[Form, ...] = ()
     literals: tuple[Value, ...] = ()
     """The inputs that tracing made from Python data. They count in the first call's peak."""
     scalar_bytes: int = 0
-    """So do the Python numbers that autograd saved as tensors on the host."""
+    """The bytes of the Python numbers that autograd saved as host tensors, which count there too.
+    """
 
     @property
     def ops(self) -> tuple[Op, ...]:
@@ -254,7 +260,7 @@ class Joint:
 
     @property
     def boundary_values(self) -> set[Value]:
-        """What the caller gives or gets, which no op may free or overwrite."""
+        """The values that the caller passes or receives, which no op may free or overwrite."""
         return {*self.inputs, *self.cotangents, *self.outputs, *self.gradient_values}
 
     def replace(self, **changes: Any) -> "Joint":
@@ -267,7 +273,7 @@ def rebased(view: View, values: Mapping[Value, Value]) -> View:
 
 
 def signature(op: Op, exact_floats: bool = True) -> tuple[Any, ...]:
-    """A key shared by the ops that do the same work on other data."""
+    """Returns a key that is shared by the ops that do the same work on other data."""
     kwargs = _frozen(op.kwargs.items(), exact_floats) if op.kwargs else ()
     return op.target, _frozen(op.args, exact_floats), kwargs
 

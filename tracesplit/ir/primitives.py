@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracesplit import _torch
+from tracesplit import compat
 from tracesplit.errors import TraceError
 from tracesplit.ir.layouts import Layout
 from tracesplit.ir.nodes import View
@@ -22,15 +22,15 @@ def strided(
     conj: bool = False,
     neg: bool = False,
 ) -> Tensor:
-    """A view that starts `offset` bytes after the first element of `base`."""
+    """Returns a view that starts `offset` bytes after the first element of `base`."""
     dtype = dtype or base.dtype
     start = (base.storage_offset() * base.element_size() + offset) // dtype.itemsize
     if dtype == base.dtype and (conj, neg) == (base.is_conj(), base.is_neg()):
         return base.as_strided(shape, stride, start)
     alias = base.new_empty(0, dtype=dtype).set_(base.untyped_storage(), start, shape, stride)
-    _torch.set_conj(alias, conj)
-    _torch.set_neg(alias, neg)
-    if base.is_inference():
+    compat.set_conj(alias, conj)
+    compat.set_neg(alias, neg)
+    if base.is_inference() or alias.is_inference():
         return alias
     view = base.detach()  # Shares the version counter.
     view.data = alias
@@ -45,21 +45,25 @@ def apply_view(view: View, base: Tensor) -> Tensor:
 
 
 def copy_storage(tensor: Tensor) -> Tensor:
-    """A copy with the same strides, gaps and overlaps included."""
+    """Returns a copy with the same strides, gaps and overlaps included."""
     layout = Layout.of(tensor)
     flat = strided(tensor, (layout.span // layout.dtype.itemsize,), (1,)).clone()
     return strided(flat, layout.shape, layout.stride, 0, None, layout.conj, layout.neg)
 
 
-def contents(tensor: Tensor) -> ctypes.Array[ctypes.c_char]:
-    """The memory of a tensor on the CPU, from its first element to its last."""
-    return (ctypes.c_char * Layout.of(tensor).span).from_address(tensor.data_ptr())
+_ANY_BYTES = ctypes.c_char * 2**48
+"""One array type serves all sizes, since each such type is freed only by the garbage collector."""
+
+
+def contents(tensor: Tensor) -> memoryview:
+    """Returns the memory of a CPU tensor, from its first element to its last, without a copy."""
+    return memoryview(_ANY_BYTES.from_address(compat.address(tensor)))[: Layout.of(tensor).span]
 
 
 def filled(
     shape: Sequence[int], stride: Sequence[int], fill: Any, dtype: torch.dtype, device: torch.device
 ) -> Tensor:
-    """A new tensor, left uninitialised if `fill` is None."""
+    """Returns a new tensor, which is uninitialised if `fill` is None."""
     tensor = torch.empty_strided(shape, stride, dtype=dtype, device=device)
     return tensor if fill is None else tensor.fill_(fill)
 
@@ -72,16 +76,16 @@ def _without_overlap(tensor: Tensor, stride: Sequence[int]) -> Tensor:
 
 
 def relaid(tensor: Tensor, stride: Sequence[int], conj: bool = False, neg: bool = False) -> Tensor:
-    """A copy with these strides."""
+    """Returns a copy with these strides."""
     copy = filled(tensor.shape, stride, None, tensor.dtype, tensor.device)
-    _torch.set_conj(copy, conj)
-    _torch.set_neg(copy, neg)
+    compat.set_conj(copy, conj)
+    compat.set_neg(copy, neg)
     _without_overlap(copy, stride).copy_(_without_overlap(tensor, stride))
     return copy
 
 
 def conformed(tensor: Tensor, layout: Layout) -> Tensor:
-    """The tensor in the traced layout: itself if it has that layout, and else a copy."""
+    """Returns the tensor in the traced layout, which takes a copy if its own is different."""
     shape, flags = tuple(tensor.shape), (tensor.is_conj(), tensor.is_neg())
     actual = Layout(shape, tensor.stride(), tensor.dtype, tensor.device, *flags)  # Not cached.
     if actual == layout:

@@ -8,20 +8,23 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tracesplit import _torch
+from tracesplit import compat
 from tracesplit.ir import primitives
 from tracesplit.ir.dataflow import dead_after
 from tracesplit.ir.layouts import Layout
 from tracesplit.ir.loops import Loop
 from tracesplit.ir.modes import expanded
-from tracesplit.ir.names import one_line
+from tracesplit.ir.names import one_line, short_source
 from tracesplit.ir.nodes import Op, Origin, Value, Variable, View, rebased
 from tracesplit.ir.sizes import Size
 from tracesplit.ir.trees import leaves
+
+if TYPE_CHECKING:
+    from tracesplit.ir.trace import Trace
 
 _LITERALS = (int, bool, str, type(None), torch.dtype, torch.layout, torch.memory_format)
 
@@ -30,20 +33,14 @@ _LITERALS = (int, bool, str, type(None), torch.dtype, torch.layout, torch.memory
 class Listing:
     text: str
     namespace: dict[str, Any]
-    """`aten` and `ops` hold operators, `ts` tracesplit's primitives, and `const` other objects."""
+    """The code's globals: operators in `aten` and `ops`, primitives in `ts`, the rest in `const`.
+    """
 
 
-def print_function(
-    name: str,
-    parameters: Mapping[str, Sequence[Value]],
-    variables: Sequence[Variable],
-    ops: Sequence[Op],
-    returns: Sequence[Sequence[Value]],
-    symbols: Sequence[str] = (),
-) -> Listing:
-    printer = _Printer(symbols)
-    printer.header(name, parameters, variables)
-    printer.body(ops, returns)
+def print_function(trace: "Trace") -> Listing:
+    printer = _Printer(trace.symbols)
+    printer.header(trace)
+    printer.body(trace.ops, trace.returns)
     printer.formulas_after(0)
     for loop, loop_name in printer.loops.items():
         printer.loop(loop, loop_name)
@@ -54,7 +51,7 @@ class _Printer:
     def __init__(self, symbols: Sequence[str]) -> None:
         self.symbols, self.leading = symbols, ["sizes"] * bool(symbols)
         self.formulas: dict[Size, str] = {}
-        """Those that the function which is being printed uses, with their names."""
+        """The variable name of each symbolic size that the current function uses."""
         self.lines: list[str] = []
         self.namespace: dict[str, Any] = {"torch": torch}
         self.constants: dict[Any, str] = {}
@@ -63,20 +60,15 @@ class _Printer:
         self.origin = Origin()
         self.depth = 1
         self.written: dict[Value, Value] = {}
-        """The op that is being printed names what it overwrites by the new versions."""
+        """The new version of each value that the current op overwrites, whose name is printed."""
 
     def emit(self, line: str) -> None:
         self.lines.append("    " * self.depth + line)
 
-    def header(
-        self,
-        function: str,
-        parameters: Mapping[str, Sequence[Value]],
-        variables: Sequence[Variable],
-    ) -> None:
-        arguments = [*self.leading, *parameters, *(variable.name for variable in variables)]
-        self.lines.append(f"def {function}({', '.join(arguments)}):")
-        for name, values in parameters.items():
+    def header(self, trace: "Trace") -> None:
+        arguments = [*self.leading, *trace.parameters, *(each.name for each in trace.variables)]
+        self.lines.append(f"def {trace.name}({', '.join(arguments)}):")
+        for name, values in trace.parameters.items():
             if values:
                 self.emit("(")
                 for value in values:
@@ -105,6 +97,7 @@ class _Printer:
         self.formulas_after(header)
 
     def formulas_after(self, header: int) -> None:
+        """Inserts the lines that compute symbolic sizes after the line numbered `header`."""
         lines = [f"s{i} = sizes[{i}]  # {one_line(name)}" for i, name in enumerate(self.symbols)]
         lines += [f"{name} = {size}" for size, name in self.formulas.items() if name != size.text]
         self.lines[header + 1 : header + 1] = [f"    {line}" for line in lines]
@@ -137,7 +130,7 @@ class _Printer:
             call = f"{_pattern(op.results)} = {call}"
         self.written = {}
         layouts = ", ".join(_text_of(value.layout) for value in op.defines)
-        where = _short_source(op.origin.source)
+        where = short_source(op.origin.source)
         self.emit(f"{call}  # {layouts} {where}".rstrip(" #"))
 
     def arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
@@ -164,7 +157,7 @@ class _Printer:
         if type(item) in (list, tuple):
             inner = ", ".join(self.expression(each) for each in item)
             return f"[{inner}]" if type(item) is list else f"({inner}{',' * (len(item) == 1)})"
-        if isinstance(item, _torch.OpOverload):
+        if isinstance(item, compat.OpOverload):
             return self.bind((*_path(item)[:-1], _path(item)[-1] + "_op"), item)
         if callable(item):
             return self.callable(item)
@@ -177,15 +170,16 @@ class _Printer:
         return self.bind(("const", self.constants.setdefault(id(item), name)), item)
 
     def callable(self, target: Callable[..., Any]) -> str:
-        if isinstance(target, _torch.OpOverload):
+        if isinstance(target, compat.OpOverload):
             if target not in self.kernels:
-                self.kernels[target] = self.bind(_path(target), _torch.kernel(target))
+                self.kernels[target] = self.bind(_path(target), compat.kernel(target))
             return self.kernels[target]
         if isinstance(target, Loop):
             return self.loops.setdefault(target, f"loop__{len(self.loops) + 1}")
         return self.bind(("ts", target.__name__), target)
 
     def bind(self, path: tuple[str, ...], item: Any) -> str:
+        """Puts `item` into the code's globals under a dotted name, and returns that name."""
         scope = self.namespace
         for name in path[:-1]:
             scope = vars(scope.setdefault(name, SimpleNamespace()))
@@ -209,7 +203,7 @@ class _Printer:
             return name
         if len(base.shape) == 2 and layout[:2] == (base.shape[::-1], base.stride[::-1]):
             return f"{name}.t()"
-        if layout.numel == base.numel and _is_plain(layout) and _is_plain(base):
+        if layout.numel == base.numel and _is_contiguous(layout) and _is_contiguous(base):
             return f"{name}.view({self.arguments(layout.shape, {})})"
         return f"{name}.as_strided({self.arguments(layout[:2], {})})"
 
@@ -218,7 +212,7 @@ def _hands_over(op: Op | None) -> bool:
     return op is not None and op.target is primitives.hand_over
 
 
-def _is_plain(layout: Layout) -> bool:
+def _is_contiguous(layout: Layout) -> bool:
     plain = Layout.contiguous(layout.shape, layout.dtype, layout.device)
     return bool(layout.shape) and layout.numel > 0 and layout == plain
 
@@ -237,11 +231,6 @@ def _pattern(results: Any) -> str:
 
 
 _text_of = functools.lru_cache(maxsize=4096)(Layout.__str__)
-
-
-@functools.lru_cache(maxsize=4096)
-def _short_source(source: str) -> str:
-    return one_line(source.replace("\\", "/").rpartition("/")[2])
 
 
 @functools.lru_cache(maxsize=4096)

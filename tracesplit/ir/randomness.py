@@ -1,7 +1,6 @@
-"""Random ops: a rerun gets the numbers of the first run, and advances no generator."""
+"""Runs random ops so that a rerun gets the numbers of the first run, and advances no generator."""
 
 import functools
-import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tracesplit import _torch
+from tracesplit import compat
 from tracesplit.ir.nodes import Draw, Op, Variable
 
 RNG = Variable("rng")
@@ -18,33 +17,24 @@ GENERATOR_STATE = 5056
 """Bytes of the tensor through which the CPU's default generator is read or set."""
 
 
-def held_during_fork(lock: Any) -> Any:
-    """A child process has no thread that would release the lock, so a fork waits for it."""
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(
-            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
-        )
-    return lock
-
-
-# Noting a state and drawing from it must be one step for threads that share a generator.
-_LOCK = held_during_fork(threading.RLock())
+# Recording a state and drawing from it must be one step for threads that share a generator.
+_LOCK = compat.held_during_fork(threading.RLock())
 
 
 def default_generator(device: torch.device) -> torch.Generator:
     if device.type in ("cpu", "meta"):
         return torch.default_generator
     if device.type == "mps":
-        return _torch.mps_generator()
+        return compat.mps_generator()
     index = torch.accelerator.current_device_index() if device.index is None else device.index
     return torch.get_device_module(device).default_generators[index]
 
 
 @functools.cache
 def takes_generator(op: Callable[..., Any]) -> bool:
-    if not isinstance(op, _torch.OpOverload):
+    if not isinstance(op, compat.OpOverload):
         return False
-    return any(argument.name == "generator" for argument in _torch.schema(op).arguments)
+    return any(argument.name == "generator" for argument in compat.schema(op).arguments)
 
 
 @contextmanager
@@ -80,6 +70,7 @@ class Draws:
 def draw(
     rng: Draws, key: str, slot: int, op: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
+    """Runs a random op for the first time, and records its generator's state under `key`."""
     generator = rng.generators[slot]
     if op is reseed or takes_generator(op):
         kwargs["generator"] = generator
@@ -89,6 +80,7 @@ def draw(
 
 
 def redraw(rng: Draws, key: str, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Reruns a random op from the state that `draw` recorded."""
     state = rng.states[key][1]
     if takes_generator(op):
         return op(*args, **kwargs, generator=state.clone_state())
@@ -103,7 +95,7 @@ def reseed(seed: int, generator: torch.Generator) -> None:
 
 
 def keyed(op: Op, is_rerun: bool = False) -> Op:
-    """A random op, set to note its generator's state, or to start from the one that was noted."""
+    """Returns the op set to run through `draw`, or through `redraw`, if it is random."""
     if op.generator is None:
         return op
     key = op.defines[0].name if op.defines else f"{op.name}{id(op)}"

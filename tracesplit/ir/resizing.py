@@ -1,4 +1,4 @@
-"""Copies of ops, traces and whatever holds them, at other sizes."""
+"""Copies ops, traces and whatever holds them, with their symbolic sizes set to other values."""
 
 import dataclasses
 import functools
@@ -14,9 +14,10 @@ _ATOMS = frozenset({int, float, bool, str, type(None), Origin})
 
 
 class Resizer:
-    """Each object is copied once, so copies refer to each other as their originals do.
+    """Copies objects for one set of values of the symbols.
 
-    What holds no size is not copied.
+    Each object is copied once, so copies refer to each other as their originals do. An object that
+    holds no symbolic size is not copied.
     """
 
     def __init__(self, values: Sequence[int], keeps_formulas: bool = False) -> None:

@@ -32,27 +32,25 @@ Terms = dict[tuple[Factor, ...], int]
 """The coefficient of each product of factors."""
 
 
+def _method(operation: Any, is_reflected: bool = False) -> Callable[..., Any]:
+    def method(self: int, other: Any) -> Any:
+        if not isinstance(other, int):
+            return NotImplemented
+        return _result(operation, other, self) if is_reflected else _result(operation, self, other)
+
+    return method
+
+
 class Size(int):
     terms: Terms
     text: str
 
-    def __add__(self, other: Any) -> Any:
-        return _arithmetic(operator.add, self, other)
-
-    def __sub__(self, other: Any) -> Any:
-        return _arithmetic(operator.sub, self, other)
-
-    def __rsub__(self, other: Any) -> Any:
-        return _arithmetic(operator.sub, other, self)
-
-    def __mul__(self, other: Any) -> Any:
-        return _arithmetic(operator.mul, self, other)
-
-    def __floordiv__(self, other: Any) -> Any:
-        return _arithmetic(operator.floordiv, self, other)
-
-    def __rfloordiv__(self, other: Any) -> Any:
-        return _arithmetic(operator.floordiv, other, self)
+    __add__ = __radd__ = _method(operator.add)
+    __mul__ = __rmul__ = _method(operator.mul)
+    __sub__ = _method(operator.sub)
+    __rsub__ = _method(operator.sub, is_reflected=True)
+    __floordiv__ = _method(operator.floordiv)
+    __rfloordiv__ = _method(operator.floordiv, is_reflected=True)
 
     def __mod__(self, other: Any) -> Any:
         return self - self // other * other
@@ -68,8 +66,6 @@ class Size(int):
 
     def __neg__(self) -> Any:
         return 0 - self
-
-    __radd__, __rmul__ = __add__, __mul__
 
     def __eq__(self, other: object) -> bool:
         return type(other) is Size and self.terms == other.terms and int(self) == int(other)
@@ -92,12 +88,12 @@ def symbol(number: int, value: int, least: int = UNBOUNDED) -> int:
 
 
 def opaque(text: str, value: int, least: int = 0) -> int:
-    """For any Python expression in the symbols."""
+    """Returns a size whose formula is `text`, which may be any Python expression in the symbols."""
     return _size({(Factor(text, least),): 1}, value)
 
 
 def names_for(values: Sequence[int]) -> dict[str, Any]:
-    """The namespace in which formulas take these values of the symbols."""
+    """Returns the namespace in which formulas take these values of the symbols."""
     return {f"s{number}": value for number, value in enumerate(values)}
 
 
@@ -110,12 +106,15 @@ def with_value(size: Size, value: int) -> int:
 
 
 def tuple_of(sizes: Iterable[int]) -> CodeType:
-    """Code that evaluates many formulas at once."""
+    """Compiles an expression that evaluates all the sizes into a tuple."""
     return compile(f"({''.join(f'{t}, ' for t in in_a_row(sizes))})", "<tracesplit sizes>", "eval")
 
 
 def in_a_row(sizes: Iterable[int]) -> list[str]:
-    """Expressions to evaluate in this order. They work a long factor out once, and then name it."""
+    """Returns an expression for each size. They must be evaluated in order.
+
+    The first use of a long factor assigns it to a name, which the later uses read.
+    """
     names: dict[Factor, str] = {}
 
     def spell(factor: Factor) -> str:
@@ -128,13 +127,13 @@ def in_a_row(sizes: Iterable[int]) -> list[str]:
 
 
 def surely_at_most(a: int, b: int) -> bool:
-    """Whether `a <= b` is known to hold at every size."""
+    """Returns whether `a <= b` is known to hold at every size."""
     gap = b - a
     return _least(gap.terms) >= 0 if type(gap) is Size else gap >= 0
 
 
 def largest(*sizes: int) -> int:
-    """As `max`, at every size."""
+    """Returns a size that is the maximum of `sizes` for all values of the symbols."""
     if Size not in map(type, sizes):
         return max(sizes)
     kept: list[int] = []
@@ -150,12 +149,6 @@ def largest(*sizes: int) -> int:
 @functools.lru_cache(maxsize=4096)
 def _compiled(text: str) -> CodeType:
     return compile(text, "<tracesplit size>", "eval")
-
-
-def _arithmetic(operation: Any, a: Any, b: Any) -> Any:
-    if not isinstance(a, int) or not isinstance(b, int):
-        return NotImplemented
-    return _result(operation, a, b)
 
 
 @functools.lru_cache(maxsize=16384)
@@ -204,7 +197,11 @@ def _product(a: Terms, b: Terms) -> Terms:
 
 
 def _least(terms: Terms) -> int:
-    """A lower bound: with each factor as its least value plus a rest, no rest may subtract."""
+    """Returns a lower bound on a polynomial, or `UNBOUNDED`.
+
+    Each factor is written as its least value plus a non-negative rest. If no term with a rest is
+    then negative, the constant term is the bound.
+    """
     shifted: Terms = {}
     for product, number in terms.items():
         term: Terms = {(): number}

@@ -12,7 +12,7 @@ from tracesplit.ir.printer import Listing, print_function
 
 @dataclass(frozen=True, eq=False)
 class Trace:
-    """A function: lists of values come in by name, and lists of values go out."""
+    """A function that takes named lists of values, and returns lists of values."""
 
     name: str
     parameters: Mapping[str, tuple[Value, ...]]
@@ -20,12 +20,10 @@ class Trace:
     ops: tuple[Op, ...]
     returns: tuple[tuple[Value, ...], ...] = ()
     symbols: tuple[str, ...] = ()
-    """What each stands for. If there are any, their values are the first argument."""
+    """A description of each symbol. If there are any, their values are the first argument."""
 
     def listing(self) -> Listing:
-        return print_function(
-            self.name, self.parameters, self.variables, self.ops, self.returns, self.symbols
-        )
+        return print_function(self)
 
     @cached_property
     def function(self) -> Callable[..., Any]:

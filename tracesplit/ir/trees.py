@@ -7,7 +7,7 @@ SEQUENCES = (list, tuple)
 
 
 def leaves(tree: Any, kind: type) -> list[Any]:
-    """The instances of `kind` in nested lists and tuples."""
+    """Returns the instances of `kind` in nested lists and tuples."""
     if isinstance(tree, kind):
         return [tree]
     instances = []
@@ -31,6 +31,6 @@ def map_arguments(
     function: Callable[[Any], Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], kind: type
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     mapped = [function(a) if isinstance(a, kind) else map_leaves(function, a, kind) for a in args]
-    return tuple(mapped), {
-        key: map_leaves(function, item, kind) for key, item in kwargs.items()
-    } if kwargs else {}
+    if not kwargs:
+        return tuple(mapped), {}
+    return tuple(mapped), {key: map_leaves(function, item, kind) for key, item in kwargs.items()}

@@ -1,9 +1,11 @@
-"""Op -> what its kernel does on a device: the layouts of its results, its time and its workspace.
+"""What an op's kernel does on a device: the layouts of its results, its time and its workspace.
 
-All that is learnt goes into the one store in `facts.py`, which every trace in the process shares.
-A fact from the real kernel outranks a guess, and nothing here changes a user's tensor or generator.
+`traits.py` has what is known of an op in advance. All that is learnt later goes into the store in
+`facts.py`, which the whole process shares. A fact from the real kernel outranks a guess. Nothing in
+this package changes a user's tensor or advances a user's generator.
 """
 
+# ruff: noqa: F401
 from tracesplit.kernels.devices import devices_of, size_on
 from tracesplit.kernels.facts import Cost
 from tracesplit.kernels.inference import correct, infer
@@ -16,18 +18,3 @@ from tracesplit.kernels.measuring import (
     mistraced,
 )
 from tracesplit.kernels.operands import Operands
-
-__all__ = [
-    "Cost",
-    "Operands",
-    "correct",
-    "cost_of",
-    "devices_of",
-    "extrapolate",
-    "footprint",
-    "infer",
-    "is_measuring",
-    "measure",
-    "mistraced",
-    "size_on",
-]

@@ -1,4 +1,4 @@
-"""How much memory a step may take from a device now."""
+"""How much memory a step may take from a device, given what other programs and limits leave."""
 
 import contextlib
 import math
@@ -7,7 +7,11 @@ import pathlib
 import psutil
 import torch
 
-from tracesplit.kernels.devices import CPU, free_bytes
+from tracesplit.kernels.devices import CPU, free_bytes, has_statistics, is_accelerator
+
+_SPLITTING, _EXPANDABLE = 0.3, 0.15
+"""The reserve under CUDA's default allocator, and under one with expandable segments."""
+_AFTER_RETRY, _MOST_EXTRA, _STEPS_TO_FORGET = 0.05, 0.2, 100
 
 _CGROUPS = pathlib.Path("/sys/fs/cgroup")
 _MEMBERSHIP = pathlib.Path("/proc/self/cgroup")
@@ -15,12 +19,32 @@ _FILES = {
     "": ("memory.max", "memory.current", "inactive_file"),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 }
-"""By controller, which has no name in version 2: the limit, the use, and the cache within that."""
+"""Each cgroup controller's files with the limit and the use, and its statistic that counts
+reclaimable cache. In cgroups version 2 the controller's name is empty."""
 
 
-def reserve_share(device: torch.device) -> float:
-    """For fragmentation. On the CPU malloc also keeps much of what is freed."""
-    return 0.5 if device == CPU else 0.1
+class Reserve:
+    """The share of a device's free memory that "auto" leaves for fragmentation.
+
+    The base shares come from ragged steps on a simulated CUDA allocator, as docs/devices.md
+    says. The share grows while the allocator has to empty its cache and try again.
+    """
+
+    def __init__(self) -> None:
+        self.extra = 0.0
+        self.retries: int | None = None
+
+    def share(self, device: torch.device, is_new_step: bool) -> float:
+        if not is_accelerator(device) or not has_statistics(device):
+            return 0.5 if device == CPU else _EXPANDABLE  # malloc also keeps freed memory.
+        stats = torch.accelerator.memory_stats(device)
+        before, self.retries = self.retries, stats.get("num_alloc_retries", 0)
+        if before is not None and self.retries != before:
+            self.extra = min(self.extra + _AFTER_RETRY, _MOST_EXTRA)
+        elif is_new_step:
+            self.extra = max(self.extra - _AFTER_RETRY / _STEPS_TO_FORGET, 0)
+        splits_segments = stats.get("inactive_split_bytes.all.peak", 0) > 0
+        return (_SPLITTING if splits_segments else _EXPANDABLE) + self.extra
 
 
 def available_bytes(device: torch.device) -> int:
@@ -30,13 +54,13 @@ def available_bytes(device: torch.device) -> int:
 
 
 def _in_cgroups() -> float:
-    """A limit may be set on any ancestor of the process's group."""
+    """Returns the fewest bytes that the process's cgroup, or any of its ancestors, has left."""
     least = math.inf
     for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
         _, controller, group = line.split(":", 2)
         path = pathlib.PurePath(group.lstrip("/"))
         for each in (path, *path.parents) if controller in _FILES else ():
-            with contextlib.suppress(OSError, ValueError):  # It is absent, or it says "max".
+            with contextlib.suppress(OSError, ValueError):  # A file is absent, or says "max".
                 least = min(least, _left(_CGROUPS / controller / each, *_FILES[controller]))
     return least
 

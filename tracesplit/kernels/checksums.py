@@ -1,59 +1,126 @@
-"""Evidence of what a tensor holds, kept on the host, where no budget counts it."""
+"""The check of whether a tensor has changed since forward read it.
+
+A rerun gives eager's bits only if its inputs still hold what they held in forward. The check has
+two halves. A `VersionStamp` notices in-place ops through autograd's version counter, and costs next
+to nothing. A `Checksum` compares the contents, so it also notices writes that bump no version:
+through `.data` or NumPy, or by a later call of a BatchNorm. The evidence is kept on the host, where
+no budget counts it.
+"""
 
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tracesplit import _torch
+from tracesplit import compat
+from tracesplit.errors import changed_input
 from tracesplit.ir import Layout, primitives
 
 SMALL = 16 * 1024
-"""The most bytes that are copied. More get a checksum."""
+"""The size up to which a tensor is copied, in bytes. A larger tensor is only summed."""
+ALIGNMENT = 64
+"""A restored copy keeps its address modulo this, since some kernels round by alignment."""
+_SAMPLE = 1024
 _COLUMNS = 251
 WORKSPACE = 2048
-"""What a checksum takes on an accelerator, for a moment."""
+"""The bytes that taking a checksum briefly allocates on an accelerator."""
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _HOST_SPEED, _DEVICE_SPEED = 1e9, 1e12
 
 
 def checking_time(nbytes: int, device: torch.device) -> float:
-    """Seconds for both passes."""
+    """Returns the seconds that it takes to make a checksum and to compare it later."""
     return 2 * nbytes / (_HOST_SPEED if device.type == "cpu" else _DEVICE_SPEED)
 
 
-class Witness:
-    __slots__ = ("address", "copy", "digest")
+def counter_of(tensor: Tensor) -> int:
+    """Returns the tensor's version counter, or 0 for an inference tensor, which has none."""
+    return 0 if tensor.is_inference() else compat.version(tensor)
+
+
+class VersionStamp:
+    """A tensor, or an alias that shares its version counter, and the version that it had."""
+
+    __slots__ = ("counter", "tensor")
 
     def __init__(self, tensor: Tensor) -> None:
-        with _torch.no_torch_function(), _torch.no_dispatch():
-            self.address = tensor.data_ptr()
-            is_small = tensor.nbytes <= SMALL and Layout.of(tensor).span <= SMALL
-            self.digest = _copy(tensor) if is_small else _checksum(tensor)
-        self.copy: Any = self.digest if is_small else None
+        self.tensor, self.counter = tensor, counter_of(tensor)
 
-    def sees_change(self, tensor: Tensor) -> bool:
-        """Other memory is a copy that a saved-tensor hook has made, and cannot have changed."""
-        with _torch.no_torch_function():
-            return tensor.data_ptr() == self.address and self.differs(tensor)
+    @property
+    def is_stale(self) -> bool:
+        return counter_of(self.tensor) != self.counter
+
+
+class Checksum:
+    """A record of what a tensor holds. A small tensor is copied whole, and can be restored."""
+
+    __slots__ = ("address", "digest", "is_copy", "is_partial")
+
+    def __init__(self, tensor: Tensor, most_copied: int = SMALL, is_saved: bool = False) -> None:
+        """`is_saved` says that eager saves the tensor, so that only `.data` can change it unseen.
+
+        Reading all such weights at every step is too slow, so a part of each stands for the whole.
+        """
+        with compat.no_torch_function(), compat.no_dispatch():
+            self.address = compat.address(tensor)
+            self.is_copy = max(tensor.nbytes, Layout.of(tensor).span) <= most_copied
+            self.is_partial = is_saved and not self.is_copy and compat.is_parameter(tensor)
+            self.digest = self._digest(tensor)
+
+    def _digest(self, tensor: Tensor) -> Any:
+        if self.is_partial and tensor.is_cpu:
+            memory = primitives.contents(tensor)
+            return memory[len(memory) // 2 :][: _SAMPLE * tensor.itemsize].tobytes()
+        if self.is_partial:
+            words = _words(tensor)
+            return _copy(words[len(words) // 2 :][:_SAMPLE])
+        return _copy(tensor) if self.is_copy else _checksum(tensor)
+
+    def is_of(self, tensor: Tensor) -> bool:
+        """Returns whether the tensor has the recorded memory.
+
+        A tensor in other memory is a copy that a saved-tensor hook made, and cannot have changed.
+        """
+        with compat.no_torch_function():
+            return compat.address(tensor) == self.address
 
     def differs(self, tensor: Tensor) -> bool:
-        with _torch.no_torch_function(), _torch.no_dispatch():
-            now = _checksum(tensor) if self.copy is None else _copy(tensor)
-            if tensor.is_cpu:
-                return now != self.digest
-            torch.accelerator.current_stream(tensor.device).synchronize()
-            return not all(map(torch.equal, now, self.digest))
+        return differing([(self, tensor)])[0]
 
-    def restored(self, like: Tensor) -> Tensor:
-        with _torch.no_torch_function(), _torch.no_dispatch():
-            tensor = primitives.copy_storage(like)
-            if like.is_cpu:
-                primitives.contents(tensor).raw = self.copy
-            else:
-                _words(tensor).copy_(self.copy[0])
-            return tensor
+    def restored(self, like: Tensor, label: str, is_saved: bool) -> Tensor:
+        """Returns a new tensor with the recorded contents, or raises if they were not copied."""
+        if not self.is_copy:
+            raise changed_input(label, is_saved)
+        with compat.no_torch_function(), compat.no_dispatch():
+            if not like.is_cpu:
+                tensor = primitives.copy_storage(like)
+                _words(tensor).copy_(self.digest[0])
+                return tensor
+            memory = bytearray(len(self.digest) + ALIGNMENT)
+            address = compat.address(torch.frombuffer(memory, dtype=torch.uint8))
+            start, count = (self.address - address) % ALIGNMENT, len(self.digest) // like.itemsize
+            memory[start : start + len(self.digest)] = self.digest
+            flat = torch.frombuffer(memory, dtype=like.dtype, count=count, offset=start)
+            return flat.as_strided(like.shape, like.stride())
+
+
+def differing(pairs: Sequence[tuple[Checksum, Tensor]]) -> list[bool]:
+    """Returns whether each tensor differs from its checksum. It waits once for each accelerator."""
+    with compat.no_torch_function(), compat.no_dispatch():
+        digests = [(old.digest, old._digest(tensor)) for old, tensor in pairs]
+        for device in {tensor.device for _, tensor in pairs if not tensor.is_cpu}:
+            torch.accelerator.current_stream(device).synchronize()
+        return [not all(map(torch.equal, a, b)) if type(a) is list else a != b for a, b in digests]
+
+
+def unversioned(tensor: Tensor) -> Tensor:
+    """Returns an alias with a version counter of its own, even for an inference tensor."""
+    if not tensor.is_inference():
+        return tensor.data
+    place = tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+    return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(*place)
 
 
 def _words(tensor: Tensor) -> Tensor:
@@ -63,15 +130,18 @@ def _words(tensor: Tensor) -> Tensor:
 
 def _copy(tensor: Tensor) -> Any:
     if tensor.is_cpu:
-        return primitives.contents(tensor).raw
+        return primitives.contents(tensor).tobytes()
     return [_words(tensor).to("cpu", non_blocking=True)]
 
 
 def _checksum(tensor: Tensor) -> Any:
-    """An accelerator adds up columns. With an odd number of rows, a change of all signs shows."""
+    """Returns a CRC on the CPU, and the sums of columns on an accelerator.
+
+    The number of rows is odd, so that flipping every sign changes the sums.
+    """
     if tensor.is_cpu:
         return zlib.crc32(primitives.contents(tensor))
     words = _words(tensor)
-    end = ((len(words) // _COLUMNS - 1) | 1) * _COLUMNS
+    end = max((len(words) // _COLUMNS - 1) | 1, 0) * _COLUMNS
     sums = words[:end].view(-1, _COLUMNS).sum(0, dtype=words.dtype)
     return [part.to("cpu", non_blocking=True) for part in (sums, words[end:])]

@@ -1,4 +1,4 @@
-"""Which devices a step uses, and their clocks and allocators. Measuring resets no statistic."""
+"""A step's devices, with their clocks and allocators."""
 
 import contextlib
 import ctypes
@@ -7,11 +7,11 @@ import itertools
 import os
 import platform
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import torch
 
-from tracesplit import _torch
+from tracesplit import compat
 from tracesplit.ir import Op, Value
 from tracesplit.ir.loader import no_collections
 
@@ -21,6 +21,7 @@ _BLOCK = 512
 """Accelerators' allocators round sizes up to this."""
 
 _warm: set[torch.Stream] = set()
+"""The streams for which BLAS has its persistent workspace."""
 
 
 @functools.cache
@@ -29,7 +30,7 @@ def is_accelerator(device: torch.device) -> bool:
 
 
 def devices_of(ops: Iterable[Op]) -> tuple[torch.device, ...]:
-    """The devices whose memory counts: those that the ops use, and the CPU only if it is alone."""
+    """Returns the devices whose memory counts. The CPU counts only if the ops use no other."""
     layouts = {id(v.layout): v.layout for op in ops for v in (*op.defines, *op.reads)}
     used = dict.fromkeys(layout.device for layout in layouts.values())
     return tuple(device for device in used if device.type != "cpu") or (CPU,)
@@ -40,25 +41,28 @@ def rounded(nbytes: int, device: torch.device) -> int:
 
 
 def size_on(value: Value, devices: Collection[torch.device]) -> int:
-    """The bytes that the value takes from these devices' allocators."""
+    """Returns the bytes that the value takes from these devices' allocators."""
     device = value.layout.device
     return rounded(value.nbytes, device) if device in devices else 0
 
 
 def now(devices: Iterable[torch.device]) -> float:
+    """Waits for the devices to finish their work, and returns the time."""
     for device in filter(is_accelerator, devices):
         torch.accelerator.synchronize(device)
     return time.perf_counter()
 
 
 def free_bytes(device: torch.device) -> int:
-    """The most that a measurement may allocate."""
+    """Returns the most bytes that a measurement may allocate."""
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
     if is_accelerator(device):
-        accelerator = torch.accelerator
-        cached = accelerator.memory_reserved(device) - accelerator.memory_allocated(device)
-        return accelerator.get_memory_info(device)[0] + cached
+        free, total = torch.accelerator.get_memory_info(device)
+        module, stats = torch.get_device_module(device), torch.accelerator.memory_stats(device)
+        share = getattr(module, "get_per_process_memory_fraction", lambda device: 1)(device)
+        reserved, used = (stats.get(f"{k}_bytes.all.current", 0) for k in ("reserved", "allocated"))
+        return max(min(free + reserved, int(share * total)) - used, 0)
     try:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
     except (AttributeError, ValueError):
@@ -75,60 +79,69 @@ def release_host_memory() -> None:
 
 
 def has_statistics(device: torch.device) -> bool:
-    """MPS tells only how much is allocated now, which says nothing of a kernel's workspace."""
+    """Whether the allocator can show a kernel's workspace. MPS reports only its current total."""
     return device.type != "mps"
 
 
 @contextlib.contextmanager
 def most_allocated(devices: Collection[torch.device]) -> Iterator[dict[torch.device, int]]:
-    """Fills the dict, on exit, with the most bytes that this thread's block had live at once.
+    """Yields a dict that gets, on exit, the peak bytes of the `with` block on each device.
 
-    An accelerator's own peak would have to be reset, so there it is the sum of all that the block
-    allocated. For one op that is nearly the same, and never less.
+    Reading an accelerator's own peak would mean resetting it, so there the figure is the sum of all
+    that the block allocated. For a single op that is nearly the same, and never less.
     """
     peaks: dict[torch.device, int] = {}
     if CPU in devices:
         # Older garbage that was collected meanwhile would hide as much of the peak.
-        with no_collections(), _torch.allocations() as sizes:
+        with no_collections(), compat.allocations() as sizes:
             yield peaks
         peaks[CPU] = max(itertools.accumulate(sizes), default=0)
     else:
-        before = {device: _ever_allocated(device) for device in filter(has_statistics, devices)}
+        readers = {device: _growth_from_now(device) for device in filter(has_statistics, devices)}
         yield peaks
-        peaks.update((device, _ever_allocated(device) - old) for device, old in before.items())
+        peaks.update((device, read()) for device, read in readers.items())
 
 
 def _ever_allocated(device: torch.device) -> int:
     return torch.accelerator.memory_stats(device).get("allocated_bytes.all.allocated", 0)
 
 
+def _growth_from_now(device: torch.device) -> Callable[[], int]:
+    if before := _ever_allocated(device):
+        return lambda: _ever_allocated(device) - before
+    return _peak_from_now(device)  # The cudaMallocAsync backend keeps no total.
+
+
+def _peak_from_now(device: torch.device) -> Callable[[], int]:
+    before = torch.accelerator.memory_allocated(device)
+    torch.accelerator.reset_peak_memory_stats(device)
+    return lambda: torch.accelerator.max_memory_allocated(device) - before
+
+
 @contextlib.contextmanager
 def step_peak(devices: Collection[torch.device]) -> Iterator[list[int]]:
-    """Puts into the list, on exit, the block's peak on the fullest device.
+    """Yields a list that gets, on exit, the peak bytes of the `with` block on the fullest device.
 
     An accelerator's backward runs on another thread, so only its allocator sees the whole step.
-    That allocator's peak statistic is reset.
+    This function therefore resets that allocator's peak statistic.
     """
     peak: list[int] = []
-    accelerator = torch.accelerator
     if CPU in devices:
         with most_allocated(devices) as peaks:
             yield peak
     else:
         with no_collections():
-            before = {d: accelerator.memory_allocated(d) for d in filter(has_statistics, devices)}
-            for device in before:
-                accelerator.reset_peak_memory_stats(device)
+            readers = {d: _peak_from_now(d) for d in filter(has_statistics, devices)}
             yield peak
-        peaks = {d: accelerator.max_memory_allocated(d) - old for d, old in before.items()}
+        peaks = {device: read() for device, read in readers.items()}
     peak.append(max(peaks.values(), default=0))
 
 
 def warm_up_matmuls(device: torch.device) -> int:
-    """Makes the device's BLAS take its lasting workspace now. Returns the bytes that it took.
+    """Makes the device's BLAS allocate its persistent workspace. Returns the bytes that it took.
 
-    cuBLAS takes one for each thread and stream at their first matmul, and keeps it. Backward has a
-    thread of its own, which no measurement of a single op would reach.
+    cuBLAS allocates a workspace for each thread and stream at their first matmul, and keeps it.
+    Backward has a thread of its own, which no measurement of a single op would reach.
     """
     if not is_accelerator(device) or not has_statistics(device):
         return 0
@@ -137,10 +150,10 @@ def warm_up_matmuls(device: torch.device) -> int:
     _warm.add(stream)
     before = torch.accelerator.memory_allocated(device)
     with (
-        _torch.no_transforms(),
-        _torch.no_torch_function(),
-        _torch.no_dispatch_modes(),
-        _torch.no_saved_tensor_hooks(),
+        compat.no_transforms(),
+        compat.no_torch_function(),
+        compat.no_dispatch_modes(),
+        compat.no_saved_tensor_hooks(),
         torch.inference_mode(False),  # Turns autograd and its threads on, even inside an op.
     ):
         _matmuls_in_both_passes(device)
@@ -148,7 +161,7 @@ def warm_up_matmuls(device: torch.device) -> int:
 
 
 def _matmuls_in_both_passes(device: torch.device) -> None:
-    """A matmul with a bias goes to cuBLASLt, and backward may rerun one."""
+    """Runs matmuls with and without a bias in both passes. With a bias they go to cuBLASLt."""
 
     def both_kinds(square: torch.Tensor) -> torch.Tensor:
         return torch.addmm(square[0], square, square) @ square

@@ -7,26 +7,25 @@ a measurement has shown that a fake kernel's strides or sizes are not the real o
 import dataclasses
 import itertools
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 
-from tracesplit import _torch
+from tracesplit import compat
 from tracesplit.errors import Untraceable, as_recording_failure
-from tracesplit.ir import Layout, Op, Value, View, primitives
+from tracesplit.ir import Layout, Op, Value, View, leaves, map_leaves
 from tracesplit.ir.interpreter import plain_kernels
-from tracesplit.ir.modes import default_dtype, settings
+from tracesplit.ir.modes import default_dtype, settings, with_autocast
 from tracesplit.ir.nodes import signature
-from tracesplit.ir.operators import family
 from tracesplit.ir.randomness import default_generator, preserved, takes_generator
-from tracesplit.ir.trees import leaves, map_arguments, map_leaves
-from tracesplit.kernels import op_table
+from tracesplit.ir.trees import map_arguments
 from tracesplit.kernels.devices import CPU, devices_of, free_bytes, is_accelerator
 from tracesplit.kernels.facts import FACTS, Alias, Basis, Fresh, Key, Outcome, outcome_key
-from tracesplit.kernels.operands import Operands, must_be_real, sample
+from tracesplit.kernels.operands import Operands, must_be_real, operand
+from tracesplit.kernels.traits import traits_of
 
 _LARGEST_TRIAL = 256 * 2**20
+"""The most bytes of operands on which the real kernel is tried when a fake kernel fails."""
 
 
 def infer(op: Op) -> Outcome:
@@ -37,9 +36,9 @@ def infer(op: Op) -> Outcome:
 
 
 def correct(ops: Iterable[Op], operands: Operands) -> set[Key]:
-    """Learns these ops' outcomes from their real kernels. Gives the keys of those that differ."""
+    """Learns these ops' outcomes from their real kernels. Returns the keys of those that differ."""
     # No recording asks for the outcome of an op that a rewrite has made.
-    keys = {op: outcome_key(op) for op in ops if isinstance(op.target, _torch.OpOverload)}
+    keys = {op: outcome_key(op) for op in ops if isinstance(op.target, compat.OpOverload)}
     new = {key: op for op, key in reversed(keys.items()) if not FACTS.from_run(key)}
     for piece, group in operands.slices(list(new.values()), sys.maxsize):
         with as_recording_failure(), plain_kernels():
@@ -56,36 +55,30 @@ def correct(ops: Iterable[Op], operands: Operands) -> set[Key]:
 
 
 def _infer(op: Op) -> Outcome:
-    tags = getattr(op.target, "tags", ())
-    name, device = family(op), devices_of([op])[0]
-    if name in op_table.FAKES_UNSAFE:
+    traits, device = traits_of(op.target), devices_of([op])[0]
+    if traits.has_unsafe_fake:
         return _for_any_strides(op)
     nbytes = sum(view.layout.span for view in op.operands)
-    if (
-        name in op_table.KEEPS_A_RESERVE
-        and is_accelerator(device)
-        and 3 * nbytes <= free_bytes(device)
-    ):
+    if traits.keeps_a_reserve and is_accelerator(device) and 3 * nbytes <= free_bytes(device):
         return _on_real_kernel(op, {})
     try:
         with (
-            _torch.no_transforms(),
-            _torch.no_dispatch_modes(),
-            _torch.no_autocast(),
-            _torch.fake_mode(),
+            compat.no_transforms(),
+            compat.no_dispatch_modes(),
+            compat.no_autocast(),
+            compat.fake_mode(),
         ):
             outcome = _observe(op, _fake)
-        numbers = op_table.HOST_RESULTS.get(name)
-        return _with_host_results(outcome, numbers) if numbers else outcome
+        return _with_seed_on_host(outcome) if traits.has_seed_on_host else outcome
     except Untraceable:
         raise
     except Exception as error:
-        if _torch.is_dynamic_shape_error(error) or torch.Tag.dynamic_output_shape in tags:
+        if compat.is_dynamic_shape_error(error) or traits.has_dynamic_shape:
             raise Untraceable(
                 f"The shape that {op.name} returns depends on the data. Keep shapes fixed, "
                 "with torch.where or a mask"
             ) from None
-        if not op.name.startswith("aten."):
+        if not traits.is_aten:
             raise Untraceable(
                 f"{op.name} failed on fake tensors ({error}). "
                 "Give it a fake kernel with torch.library.register_fake"
@@ -96,10 +89,11 @@ def _infer(op: Op) -> Outcome:
 
 
 def _for_any_strides(op: Op) -> Outcome:
-    """Asks the real kernel about contiguous operands only, since the answer holds for all strides.
+    """Returns the outcome of an op whose results are laid out in one way, whatever its operands.
 
-    A backward for other cotangents then finds the answer known. Otherwise it would have to run the
-    kernel while all saved tensors are live, which the budget has no room for.
+    The real kernel is asked only about contiguous operands. A backward for other cotangents then
+    finds the answer in the store. Otherwise it would have to run the kernel while all saved tensors
+    are live, for which the budget has no room.
     """
 
     def plain(view: View) -> View:
@@ -113,16 +107,17 @@ def _for_any_strides(op: Op) -> Outcome:
     return Outcome(infer(dense).results, tuple(view.layout for view in op.operands))
 
 
-def _with_host_results(outcome: Outcome, numbers: Collection[int]) -> Outcome:
-    results = [
-        Fresh(item.layout._replace(device=CPU), item.nbytes) if number in numbers else item
-        for number, item in enumerate(outcome.results)
-    ]
+def _moved(result: Fresh | Alias, device: torch.device) -> Fresh | Alias:
+    return dataclasses.replace(result, layout=result.layout._replace(device=device))
+
+
+def _with_seed_on_host(outcome: Outcome) -> Outcome:
+    results = (_moved(each, CPU) if i in (2, 3) else each for i, each in enumerate(outcome.results))
     return Outcome(type(outcome.results)(results), outcome.operands)
 
 
 def _on_made_up_operands(op: Op) -> Outcome:
-    """Indices are tried on the CPU, where a bad one raises and does not end the process."""
+    """Runs the real kernel. An op with indices runs on the CPU, where a bad index only raises."""
     (device, *_) = devices_of([op])
     if not must_be_real(op) or not is_accelerator(device):
         return _on_real_kernel(op, {})
@@ -135,41 +130,32 @@ def _on_made_up_operands(op: Op) -> Outcome:
             "Give it a fake kernel with torch.library.register_fake"
         ) from None
 
-    def moved(item: Any) -> Any:
-        return dataclasses.replace(item, layout=item.layout._replace(device=device))
-
-    results = map_leaves(moved, results, Fresh | Alias)  # type: ignore[arg-type]
+    results = map_leaves(lambda item: _moved(item, device), results, (Fresh, Alias))  # type: ignore[arg-type]
     return Outcome(results, tuple(view.layout for view in op.operands))
 
 
 def _on_real_kernel(op: Op, real: Mapping[Value, torch.Tensor]) -> Outcome:
-    indices = set(must_be_real(op))
-
-    def make(view: View) -> torch.Tensor:
-        if view.value in real:
-            return primitives.copy_storage(primitives.apply_view(view, real[view.value].detach()))
-        return sample(view.layout, 0 if view.value in indices else 1)
-
     generators = [default_generator(device) for device in {CPU, *devices_of([op])}]
     with plain_kernels(), torch.enable_grad(), preserved(generators):
-        return _observe(op, make)
+        return _observe(op, lambda view: operand(op, view, real, is_written=True))
 
 
 def _fake(view: View) -> torch.Tensor:
     shape, stride, dtype, device, conj, neg = view.layout
     tensor = torch.empty_strided(shape, stride, dtype=dtype, device=device)
-    _torch.set_conj(tensor, conj)
-    _torch.set_neg(tensor, neg)
+    compat.set_conj(tensor, conj)
+    compat.set_neg(tensor, neg)
     return tensor
 
 
 def _observe(op: Op, make: Callable[[View], torch.Tensor]) -> Outcome:
+    """Calls the op on the tensors that `make` gives, and describes what it returns."""
     args, kwargs = map_arguments(make, op.args, op.kwargs, View)
     operands = leaves((args, tuple(kwargs.values())), torch.Tensor)
     if takes_generator(op.target):
         kwargs["generator"] = None
-    returned = op.target(*args, **kwargs)
-    storages = {_torch.identity(t.untyped_storage()): i for i, t in enumerate(operands)}
+    returned = with_autocast(op.modes.autocast, op.target, *args, **kwargs)
+    storages = {compat.identity(t.untyped_storage()): i for i, t in enumerate(operands)}
     numbers = itertools.count(len(operands))
 
     def describe(tensor: torch.Tensor) -> Fresh | Alias:
@@ -178,9 +164,9 @@ def _observe(op: Op, make: Callable[[View], torch.Tensor]) -> Outcome:
                 f"{op.name} returns a sparse, nested or quantized tensor. Use dense tensors"
             )
         storage = tensor.untyped_storage()
-        index = storages.get(_torch.identity(storage))
+        index = storages.get(compat.identity(storage))
         if index is None:
-            storages[_torch.identity(storage)] = next(numbers)
+            storages[compat.identity(storage)] = next(numbers)
             return Fresh(Layout.of(tensor), storage.nbytes())
         return Alias(index, Layout.of(tensor), int(tensor.storage_offset()))
 

@@ -8,25 +8,24 @@ Those are computed from the call's own inputs, by the slice of the trace that le
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tracesplit import _torch
 from tracesplit.ir import Joint, Layout, Op, Value, View, dataflow, interpreter, primitives
 from tracesplit.ir.loops import Loop, unrolled
-from tracesplit.ir.operators import argument, family, is_pointwise
+from tracesplit.ir.operators import argument
 from tracesplit.ir.randomness import Draws, default_generator, keyed, preserved
-from tracesplit.kernels import op_table
 from tracesplit.kernels.devices import CPU, devices_of
+from tracesplit.kernels.traits import traits_of
 
 _SHARED_RUN = 16
-"""Ops share a run of the slice while their operands take at most the largest's bytes over this."""
+"""Ops share one slice while their real operands take at most 1/16 of the largest value's bytes."""
 
 
 def sample(layout: Layout, integer: int = 1) -> Tensor:
-    """Halves and ones are safe to divide by, and to take as probabilities."""
+    """Returns a made-up tensor. Halves and ones are safe as divisors and as probabilities."""
     shape, stride, dtype, device, conj, neg = layout
     flat = torch.empty(layout.span // dtype.itemsize, dtype=dtype, device=device)
     flat.fill_(0.5 if layout.is_float else integer)
@@ -34,14 +33,12 @@ def sample(layout: Layout, integer: int = 1) -> Tensor:
 
 
 def _takes_any_values(op: Op) -> bool:
-    target: Any = op.target
-    if not isinstance(target, _torch.OpOverload) or is_pointwise(op):
-        return True
-    return target.namespace == "aten" and family(op) in op_table.TAKES_ANY_INTEGERS
+    traits = traits_of(op.target)
+    return traits.overload is None or traits.is_pointwise or traits.takes_any_integers
 
 
 def must_be_real(op: Op) -> list[Value]:
-    """The values that the op may crash on, unless they are the program's own."""
+    """Returns the values on which the op may crash, unless they are the program's own."""
     if _takes_any_values(op):
         return []
     views = [view for view in op.operands if not view.layout.is_float]
@@ -49,15 +46,16 @@ def must_be_real(op: Op) -> list[Value]:
 
 
 def takes_full_mask(op: Op, view: View) -> bool:
-    """Whether the operand can be all true. Workspace is largest then, and later data may be so."""
-    if view.layout.dtype != torch.bool or not op.name.startswith("aten.") or _takes_any_values(op):
+    """Whether the operand is a mask that can be measured as all true, when workspace is largest."""
+    traits = traits_of(op.target)
+    if view.layout.dtype != torch.bool or not traits.is_aten or _takes_any_values(op):
         return False
-    name, whole = family(op), op.operands[0].layout
+    name, whole = traits.family, op.operands[0].layout
     if name == "masked_scatter":
         return argument(op, "source").layout.numel >= whole.numel
     if name == "masked_scatter_backward":
         return math.prod(argument(op, "sizes")) >= whole.numel
-    if name in op_table.PUTS and name != "put":
+    if traits.is_put and name != "put":
         masks = [i.layout if i and i.layout.dtype == torch.bool else None for i in op.args[1]]
         trailing = len(whole.shape) - sum(len(mask.shape) if mask else 1 for mask in masks)
         values = argument(op, "values").layout.shape
@@ -67,17 +65,15 @@ def takes_full_mask(op: Op, view: View) -> bool:
 
 
 def should_be_real(op: Op) -> Sequence[Value]:
-    """Also the values that decide how much work the op does, or whether it raises."""
-    target: Any = op.target
-    if isinstance(target, _torch.OpOverload) and (
-        target.namespace != "aten" or op_table.depends_on_floats(family(op))
-    ):
+    """Returns `must_be_real`, and the values that decide the op's work or whether it raises."""
+    traits = traits_of(op.target)
+    if traits.depends_on_floats or (traits.overload and not traits.is_aten):
         return op.reads
     return must_be_real(op)
 
 
 def operand(op: Op, view: View, real: Mapping[Value, Tensor], is_written: bool) -> Tensor:
-    """The real tensor if there is one, and never one that the op could spoil."""
+    """Returns a tensor for the view: a real one where that helps, but a copy if it is written."""
     if view.value not in real:
         return sample(view.layout, 0 if view.value in must_be_real(op) else 1)
     if takes_full_mask(op, view) or (is_written and view.value not in should_be_real(op)):
@@ -87,20 +83,21 @@ def operand(op: Op, view: View, real: Mapping[Value, Tensor], is_written: bool) 
 
 
 def _picks_valid_indices(op: Op) -> bool:
-    """Pooling, `topk` and the like do for any floats. A cast or a comparison can give anything."""
-    return (
-        op.name.startswith("aten.")
-        and not is_pointwise(op)
-        and family(op) not in ("_to_copy", "copy")
-    )
+    """Whether the op's integers are valid indices for any floats, as those of `topk` are.
+
+    The result of a cast or a comparison can be anything.
+    """
+    traits = traits_of(op.target)
+    return traits.is_aten and not traits.is_pointwise and not traits.is_copy
 
 
 def _sources(ops: Sequence[Op]) -> set[Value]:
+    """Returns the values that the ops read and do not make."""
     return {value for op in ops for value in op.reads}.difference(dataflow.producers(ops))
 
 
 class Slice(NamedTuple):
-    """The ops that compute some values."""
+    """The ops that compute the `wanted` values, and the peak bytes of running them."""
 
     wanted: frozenset[Value]
     ops: tuple[Op, ...]
@@ -111,6 +108,8 @@ _NOTHING = Slice(frozenset(), (), 0)
 
 
 class Operands:
+    """Supplies the real operands for the ops in several versions of one trace."""
+
     def __init__(self, versions: Sequence[Joint], at_hand: Mapping[Value, Tensor]) -> None:
         """`at_hand` are the real tensors that exist already."""
         self.versions = versions
@@ -118,7 +117,7 @@ class Operands:
 
     @cached_property
     def _ops(self) -> list[Op]:
-        """Each after those that it reads from. Where versions share a value, the first makes it."""
+        """Returns all ops, producers first. If versions share a value, the first one makes it."""
         forms = (form for joint in self.versions for form in joint.forms if form.serves is None)
         unpacking = [form.unpack for form in forms if form.packed in self.at_hand]
         return [*unpacking, *unrolled(op for joint in self.versions for op in joint.ops)]
@@ -133,14 +132,14 @@ class Operands:
 
     @cached_property
     def _blanks(self) -> set[Op]:
-        """They make room for a loop's integer results, which a slice would leave uninitialised."""
+        """Returns the ops that allocate a loop's integer results, which a slice would not fill."""
         targets = (op.target for joint in self.versions for op in joint.ops)
         setup = (op for loop in targets if isinstance(loop, Loop) for op in loop.setup)
         return {op for op in setup if not op.results.layout.is_float}
 
     @cached_property
     def _gradients(self) -> set[Value]:
-        """They are always made up: cotangents can be anything, and real ones would take a step."""
+        """Returns backward's floats. These are always made up, since real ones take a step."""
         made = dataflow.producers(unrolled(op for joint in self.versions for op in joint.backward))
         values = (*made, *(value for joint in self.versions for value in joint.cotangents))
         in_forward = dataflow.producers(unrolled(op for j in self.versions for op in j.forward))
@@ -150,27 +149,28 @@ class Operands:
         return [v for v in values if v not in self.at_hand and v not in self._gradients]
 
     def depth(self, op: Op) -> int:
-        """How far into the trace the op's real operands lie. Among equal ops, less is quicker."""
+        """Returns how far into the trace the op's real operands lie, and so how slow they are."""
         makers = map(self.producer.get, self.to_compute(should_be_real(op)))
         return max((self._position[maker] for maker in makers if maker), default=-1)
 
-    def slices(self, ops: Sequence[Op], ceiling: int) -> Iterator[tuple[Slice, list[Op]]]:
-        """The ops in groups, each with the slice that gives their real operands in `ceiling` bytes.
+    def slices(self, ops: Sequence[Op], limit: int) -> Iterator[tuple[Slice, list[Op]]]:
+        """Yields groups of ops, each with a slice that computes their real operands in `limit`.
 
-        Where that would take more, or a collective, an op gets the indices that made-up floats lead
-        to. Failing that it gets zeros on the CPU, where a bad index raises, and else is left out.
+        If that slice needs more bytes, or a collective, an op gets the indices that made-up floats
+        lead to. Failing that, an op on the CPU gets zeros, since a bad index only raises there.
+        Any other op is left out.
         """
         wanted = {op: self.to_compute(should_be_real(op)) for op in ops}
         yield _NOTHING, [op for op in ops if not wanted[op]]
         for group in self._groups([op for op in ops if wanted[op]], wanted):
-            shared = self._slice([value for op in group for value in wanted[op]], ceiling)
+            shared = self._slice([value for op in group for value in wanted[op]], limit)
             if shared:
                 yield shared, group
                 continue
             for op in group:
                 indices = self.to_compute(must_be_real(op))
-                own = self._slice(wanted[op], ceiling) or self._slice(indices, ceiling)
-                if own := own or self._slice(indices, ceiling, makes_up_floats=True):
+                own = self._slice(wanted[op], limit) or self._slice(indices, limit)
+                if own := own or self._slice(indices, limit, makes_up_floats=True):
                     yield own, [op]
                 elif devices_of([op]) == (CPU,):
                     yield _NOTHING, [op]
@@ -178,9 +178,8 @@ class Operands:
     def _groups(self, ops: list[Op], wanted: Mapping[Op, list[Value]]) -> Iterator[list[Op]]:
         if not ops:
             return
-        largest = max(
-            value.nbytes for op in self.versions[-1].ops for value in (*op.defines, *op.reads)
-        )
+        values = (value for op in self.versions[-1].ops for value in (*op.defines, *op.reads))
+        largest = max(value.nbytes for value in values)
         group: list[Op] = []
         held = 0
         for op in sorted(ops, key=self.depth):
@@ -193,15 +192,14 @@ class Operands:
         yield group
 
     def _slice(
-        self, wanted: Collection[Value], ceiling: int, makes_up_floats: bool = False
+        self, wanted: Collection[Value], limit: int, makes_up_floats: bool = False
     ) -> Slice | None:
         needed: set[Op] = set()
         pending = list(wanted)
         while pending:
             op = self.producer.get(pending.pop())
-            if op is None or op.modes.awaited:  # Other ranks would not join a collective.
-                return None
-            if op in self._blanks:
+            # Other ranks would not join a collective.
+            if op is None or op.modes.awaited or op in self._blanks:
                 return None
             if op not in needed:
                 needed.add(op)
@@ -217,7 +215,7 @@ class Operands:
             live += sum(value.nbytes for value in op.defines)
             peak = max(peak, live)
             live -= sum(value.nbytes for value in dead if value not in self.at_hand)
-        return Slice(frozenset(wanted), ops, peak) if peak <= ceiling else None
+        return Slice(frozenset(wanted), ops, peak) if peak <= limit else None
 
     def computed(self, piece: Slice) -> dict[Value, Tensor]:
         """Runs a slice. Its random ops draw any numbers, and advance no generator."""
@@ -229,9 +227,7 @@ class Operands:
             slot = devices.index(op.defines[0].layout.device)
             return op if op.generator is None else keyed(op.replace(generator=slot))
 
-        ops, generators = (
-            [*map(on_default_generator, piece.ops)],
-            [*map(default_generator, devices)],
-        )
+        ops = [*map(on_default_generator, piece.ops)]
+        generators = [*map(default_generator, devices)]
         with preserved(generators):
             return interpreter.run(ops, known, piece.wanted, Draws(generators))

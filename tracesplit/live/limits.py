@@ -1,107 +1,115 @@
-"""What `budget` allows a live step, whose eager peak is known only when it has ended."""
+"""The bytes that `budget` allows a live step, whose eager peak is known only when it has ended."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from fractions import Fraction
 
-from tracesplit.errors import BudgetError
+from tracesplit.errors import BudgetError, Warner
 from tracesplit.ir import Origin
-from tracesplit.live.scripts import Script
-from tracesplit.live.store import Pool
-from tracesplit.options import Limit, format_bytes
+from tracesplit.limits import Limit, format_bytes
+from tracesplit.live.eviction_replay import RecordedEvictions
+from tracesplit.live.store import DeviceBytes
 from tracesplit.planner.choice import remedy
 
 
 @dataclass
-class History:
+class LiveHistory:
     """What the steps of one compiled callable have shown."""
 
-    warn: Callable[[object, str], None]
-    """Takes a key and a message, and warns once for each key."""
-    granted: int | None = None
-    """The largest limit that a share has come to. None until a step has been recorded."""
+    warn: Warner
     largest_forward: int = 0
     """The highest eager peak that a recorded forward has had."""
     least_share: float = 0.0
-    """Of eager's peak, that of the smallest plan for a recorded step."""
+    """The peak of the smallest plan for a recorded step, as a share of eager's."""
+    eager_correction: float = 1.0
+    """The ratio of eager's real peak to its estimate, in the latest step under a shared budget."""
     refusals: int = 0
-    scripts: dict[object, Script] = field(default_factory=dict)
+    was_audited: bool = False
+    has_unseen_writes: bool = False
+    """Whether some step's memory was changed without a watched op."""
+    recordings: dict[object, RecordedEvictions] = field(default_factory=dict)
     matched: set[object] = field(default_factory=set)
     """The patterns of `save` and `recompute` that have named an op."""
 
 
-class Limits:
-    def __init__(self, budget: Limit, history: History) -> None:
+class StepLimits:
+    def __init__(self, budget: Limit | None, history: LiveHistory) -> None:
         self.budget, self.history = budget, history
-        self.ceiling: float = budget if isinstance(budget, int) else math.inf
-        """An op that would pass this is refused."""
-        self.target = math.inf
-        """Values are dropped to stay below this too."""
-        self.ask_for_room: Callable[[], int] = int
-        """Under a shared budget, earlier calls may give up some bytes."""
-        self.share = float(budget) if isinstance(budget, Fraction) else history.least_share
+        self.is_bytes = budget is not None and budget.nbytes is not None
+        self.hard_limit = budget.at(0).most if budget and self.is_bytes else math.inf
+        """An op that would pass this many bytes is refused."""
+        self.shared_target = math.inf
+        """The target of a shared budget. Values are dropped to stay below this too."""
+        self.reclaim: Callable[[], int] = lambda: 0
+        """Makes the other calls of a shared budget free memory, and returns the bytes freed."""
+        self.update: Callable[[], None] = lambda: None
+        """Lets a shared budget set the limits for a backward that is about to begin."""
+        self.report_eager_peak: Callable[[int], None] = lambda nbytes: None
+        self.share = float(budget.share) if budget and budget.share else history.least_share
         self.gradients = 0
         """The bytes of the leaves' gradients, below which no step ends."""
         self.surplus = 0
-        """The most that an op has taken beyond eager's, since it was watched."""
+        """The most bytes that an op has taken beyond eager's because it was watched."""
         self.unseen = self.copies = 0
         """Small additions to eager's memory: Python numbers, and copies of buffers."""
+        self.persistent = 0
+        """The workspace that BLAS has taken for good in this step."""
         self.forward_peak = 0
 
-    @property
-    def is_bytes(self) -> bool:
-        return isinstance(self.budget, int)
+    def set_bytes(self, nbytes: int) -> None:
+        self.budget, self.hard_limit, self.is_bytes = Limit(nbytes), nbytes, True
 
-    def aim(self, pool: Pool, coming: int) -> float:
-        """The most that should be live. A share is of eager's peak so far, which can only rise."""
+    def target(self, pool: DeviceBytes, coming: int) -> float:
+        """Returns the most bytes that should be live. A share is of eager's peak so far."""
         if self.budget is None or self.is_bytes:
-            return min(self.ceiling, self.target)
+            return min(self.hard_limit, self.shared_target)
         share = self.share * max(pool.eager_peak, pool.eager + coming)
         return max(share, pool.peak, self.gradients + coming)
 
-    def granted(self, pool: Pool) -> int | None:
-        """The limit of this step, as far as it has run."""
-        if not isinstance(self.budget, Fraction):
-            return self.budget if isinstance(self.budget, int) else None
-        return int(self.budget * pool.eager_peak)
+    def step_limit(self, pool: DeviceBytes) -> int | None:
+        """Returns the limit of this step, as far as it has run."""
+        budget = self.budget
+        return None if budget is None or budget.is_min else budget.at(pool.eager_peak).target
 
-    def most(self, pool: Pool, coming: int = 0) -> float:
-        if self.is_bytes or self.ceiling == math.inf:
-            return self.ceiling
-        return max(self.ceiling, self._share_at_most(max(pool.eager_peak, pool.eager + coming)))
+    def allowed(self, pool: DeviceBytes, coming: int = 0) -> float:
+        """Returns the most bytes that may be live without an error."""
+        if self.is_bytes or self.hard_limit == math.inf:
+            return self.hard_limit + self.persistent
+        eager = max(pool.eager_peak, pool.eager + coming)
+        return max(self.hard_limit, self._share_at_most(eager)) + self.persistent
 
     def _share_at_most(self, eager: int) -> int:
         return int(self.share * (eager + self.surplus)) + self.unseen + self.copies
 
-    def end_forward(self, pool: Pool) -> None:
-        """A call that is no larger than an earlier one can be refused before its end."""
-        history = self.history
-        is_share = isinstance(self.budget, Fraction)
-        if is_share and history.granted is not None and pool.eager_peak <= history.largest_forward:
-            self.ceiling = history.granted + self._share_at_most(0)
+    def end_forward(self, pool: DeviceBytes) -> None:
+        """Sets a hard limit for a call that is no larger than an earlier one."""
+        budget = self.budget
+        if budget and budget.share and 0 < pool.eager_peak <= self.history.largest_forward:
+            self.hard_limit = budget.largest + self._share_at_most(0)
         self.forward_peak = pool.eager_peak
 
-    def end_backward(self, pool: Pool, op: str, origin: Origin) -> bool:
+    def end_backward(self, pool: DeviceBytes, op: str, origin: Origin) -> bool:
         """Returns whether the step has kept its limit."""
-        if not isinstance(self.budget, Fraction):
-            return pool.peak <= self.ceiling
-        history, is_first = self.history, self.history.granted is None
-        history.granted = max(history.granted or 0, self.granted(pool) or 0)
+        self.report_eager_peak(pool.eager_peak)
+        if self.budget is None or self.budget.share is None:
+            return pool.peak <= self.hard_limit
+        self.budget.admit(pool.eager_peak)
+        history, largest = self.history, self.budget.largest
+        is_first = not history.largest_forward
         history.largest_forward = max(history.largest_forward, self.forward_peak)
-        if pool.peak > max(history.granted, self._share_at_most(pool.eager_peak)):
+        if pool.peak > max(largest, self._share_at_most(pool.eager_peak)):
+            error = refusal(pool.peak, largest, op, origin)
             if not is_first:
                 history.refusals += 1
-                raise refusal(pool.peak, history.granted, op, origin)
-            error = refusal(pool.peak, history.granted, op, origin)
+                raise error
             history.warn("share", f"{error} The first live step runs on, and later ones raise.")
-        elif (excess := pool.peak - history.granted - self.unseen - self.copies) > 0:
+        elif (excess := pool.peak - largest - self.unseen - self.copies) > 0:
             history.warn(
                 "surplus",
                 f"The live call passed its share of eager's peak by {format_bytes(excess)}, at "
                 f"{op}. Eager adds up gradients in place, and a live call cannot.",
             )
-        return pool.peak <= history.granted + self.unseen + self.copies
+        return pool.peak <= largest + self.unseen + self.copies
 
 
 def refusal(needed: int, limit: float, op: str, origin: Origin, cause: str = "") -> BudgetError:

@@ -1,6 +1,7 @@
-"""The record of one live step. It holds no tensor, so it can outlive the step.
+"""The record of one live step. The log holds no tensor, so it can outlive the step.
 
-Cells name entries by number. With references both ways, only the collector could free a log.
+Each op that ran is an `Entry`, which reads and makes `StorageVersion`s. A version refers to entries
+by number, since references in both directions would leave a log to the garbage collector.
 """
 
 from dataclasses import dataclass, field
@@ -9,74 +10,80 @@ from typing import NamedTuple
 import torch
 
 from tracesplit.ir import Origin, Value
-from tracesplit.kernels.needs import Need
+from tracesplit.kernels.op_memory import OpMemory
 
 INPUT = -1
-"""The maker of what the call was given."""
+"""The `maker` of a storage that the call did not allocate."""
 
 
 @dataclass(eq=False, slots=True)
-class Cell:
-    """One version of one storage: a `Value`, and how the step stands with it."""
+class StorageVersion:
+    """The contents of one storage between two writes, and what the step knows about them."""
 
     value: Value
     device: torch.device
     size: int
     maker: int
+    """The number of the entry that wrote these contents."""
     offset: int = 0
-    """Where the value starts in its storage, in elements."""
+    """The start of the value in its storage, in elements."""
     readers: list[int] = field(default_factory=list)
-    """The entries that could be rerun from it."""
+    """The entries that could be rerun from this version."""
     proxies: int = 0
-    """How many autograd holds for it."""
+    """The number of times that autograd has saved this version and not yet released it."""
     can_rebuild: bool = False
     is_blank: bool = False
-    """It was allocated and not written by any op that we saw."""
-    is_shunned: bool = False
-    """`recompute` names its op, so it is not held for backward."""
+    """Whether the storage is uninitialised, as far as the watched ops show."""
+    must_rerun: bool = False
+    """Whether `recompute` names the op, so that its result is not held for backward."""
     was_held: bool = False
+    counter: int = 0
+    """The value of autograd's version counter after the writes that were seen."""
     depth: int = 1
-    """The length of the chain of unsaved values that leads to it."""
-    successor: "Cell | None" = None
-    """The next version of its storage."""
+    """The length of the chain of unsaved values that leads to this one."""
+    successor: "StorageVersion | None" = None
+    """The next version of the same storage."""
 
 
 @dataclass(eq=False, slots=True)
-class Stretch:
-    """Neighbouring entries that backward will rerun together. Stretches merge into their parent."""
+class Neighbourhood:
+    """Adjacent evicted entries, which backward will rerun together.
+
+    Neighbourhoods form a union-find forest: two that touch get a common parent with their totals.
+    """
 
     time: float = 0.0
     size: int = 0
-    parent: "Stretch | None" = None
+    parent: "Neighbourhood | None" = None
 
 
 @dataclass(eq=False, slots=True)
 class Entry:
-    """One op that ran, but for views."""
+    """One op that ran. Views get no entry."""
 
-    need: Need
+    memory: OpMemory
     origin: Origin
-    reads: tuple[Cell, ...]
-    made: tuple[Cell, ...]
+    reads: tuple[StorageVersion, ...]
+    made: tuple[StorageVersion, ...]
     pinned: str
-    """Why it must not be rerun, if it must not."""
+    """The reason why the op must not be rerun, or an empty string."""
     can_rerun: bool = False
-    """It is not pinned, and all that it reads is held or can be rebuilt."""
-    stretch: Stretch | None = None
+    """Whether the op is not pinned, and everything that it reads is held or can be rebuilt."""
+    neighbourhood: Neighbourhood | None = None
 
 
 @dataclass(eq=False, slots=True)
-class Life:
-    """The moments between which a storage was allocated."""
+class Lifetime:
+    """The positions in `Log.samples` between which a version was allocated."""
 
-    cell: Cell
+    version: StorageVersion
     born: int
     died: int | None = None
     is_rerun: bool = False
 
 
-class Moment(NamedTuple):
-    """One run of an entry, with the bytes that were live during it, and would be in eager."""
+class LogSample(NamedTuple):
+    """One run of an entry, with the bytes allocated during it, here and in eager."""
 
     entry: int
     live: int
@@ -87,29 +94,25 @@ class Moment(NamedTuple):
 @dataclass(eq=False)
 class Log:
     entries: list[Entry] = field(default_factory=list)
-    moments: list[Moment] = field(default_factory=list)
-    lives: list[Life] = field(default_factory=list)
+    samples: list[LogSample] = field(default_factory=list)
+    lifetimes: list[Lifetime] = field(default_factory=list)
     boundary: int = 0
     """The number of forward's entries."""
-    turn: int = 0
-    """The number of forward's moments."""
-    saved: list[Cell] = field(default_factory=list)
-    """What was held between the passes."""
-    wanted: list[Cell] = field(default_factory=list)
-    """What eager would have held."""
-    outputs: list[Cell] = field(default_factory=list)
-    """What the caller held."""
+    first_of_backward: int = 0
+    """The position of backward's first sample."""
+    saved: list[StorageVersion] = field(default_factory=list)
+    """The versions that were held between the passes."""
+    wanted: list[StorageVersion] = field(default_factory=list)
+    """The versions that eager would have held between the passes."""
+    outputs: list[StorageVersion] = field(default_factory=list)
+    """The versions that the call returned."""
     device: torch.device | None = None
-    """The fullest, to which all figures refer."""
+    """The device with the highest peak, to which all figures refer."""
     peak: int = 0
     eager_peak: int = 0
     unseen: int = 0
-    """The bytes in the peak that no storage stands for."""
+    """The bytes of the peak that belong to no watched storage."""
     limit: int | None = None
     saved_limit: int | None = None
     is_complete: bool = False
-    """A backward has run to its end."""
-
-    @property
-    def eager_saved(self) -> int:
-        return sum(cell.size for cell in self.wanted)
+    """Whether a backward has run to its end."""

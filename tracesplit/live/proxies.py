@@ -1,4 +1,4 @@
-"""What autograd holds in place of saved tensors, and how their values come back."""
+"""The proxies that autograd holds in place of saved tensors, and the reruns that refill them."""
 
 import contextlib
 import weakref
@@ -6,80 +6,82 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from tracesplit import _torch
+from tracesplit import compat
 from tracesplit.errors import TraceSplitError
 from tracesplit.ir import Layout, Value, interpreter
-from tracesplit.ir.modes import with_switches
+from tracesplit.ir.modes import with_numeric_flags
 from tracesplit.ir.randomness import GENERATOR_STATE, takes_generator
+from tracesplit.kernels.checksums import VersionStamp, counter_of
 from tracesplit.live import regions
 from tracesplit.live.eviction import note_rerun
-from tracesplit.live.log import Cell, Entry
+from tracesplit.live.log import Entry, StorageVersion
 from tracesplit.live.recorder import Rerun
-from tracesplit.live.store import FREED, Stamp, Store, latest, on_storage
-from tracesplit.live.watcher import Watcher
-from tracesplit.live.witnesses import Witnesses
-from tracesplit.tracer import wrappers
+from tracesplit.live.store import FREED, Store, bytes_of, latest, on_storage
+from tracesplit.live.watcher import OpWatcher
+from tracesplit.tracer.recording import wrappers
+
+Env = dict[Value, Tensor]
+"""The tensors that exist during a rebuild."""
 
 
 class Proxy:
-    """A saved tensor whose storage the call has made. Its stamp has no data."""
+    """A saved tensor whose storage the call allocated. The proxy does not keep the data alive."""
 
-    __slots__ = ("cell", "layout", "offset", "original", "position", "stamp", "store")
+    __slots__ = ("layout", "offset", "original", "position", "stamp", "store", "version")
 
-    def __init__(self, store: Store, cell: Cell, tensor: Tensor) -> None:
-        self.store, self.cell, self.position = store, cell, len(store.log.entries)
+    def __init__(self, store: Store, version: StorageVersion, tensor: Tensor) -> None:
+        self.store, self.version, self.position = store, version, len(store.log.entries)
         self.layout, self.offset = Layout.of(tensor), int(tensor.storage_offset())
-        self.stamp = Stamp.of(tensor)
+        self.stamp = VersionStamp(compat.sharing_version(tensor))
         self.original = None if tensor.grad_fn else weakref.ref(tensor)
-        """Eager saves the object, whose `.data` may be assigned."""
-        with _torch.no_dispatch():
-            self.stamp.alias.data = self.stamp.alias.new_empty(0)
-        store.stamps.setdefault(cell, self.stamp)
-        store.add_proxy(cell)
+        """The tensor itself, if it is a leaf. Eager saves that object, whose `.data` may change."""
+        with compat.no_dispatch():
+            self.stamp.tensor.data = self.stamp.tensor.new_empty(0)
+        store.stamps.setdefault(version, self.stamp)
+        store.add_proxy(version)
 
     def __del__(self) -> None:
-        self.store.release(self.cell)
+        self.store.release(self.version)
 
 
 class Proxies:
-    """The saved-tensor hooks. They switch off autograd's check of versions, so it is made here."""
+    """The saved-tensor hooks. Autograd checks no versions under hooks, so `unpack` does that."""
 
-    def __init__(self, watcher: Watcher) -> None:
+    def __init__(self, watcher: OpWatcher) -> None:
         self.watcher, self.recorder = watcher, watcher.recorder
-        self.store, self.room = watcher.store, watcher.room
-        self.witnesses = Witnesses(self.store)
+        self.store, self.manager = watcher.store, watcher.manager
+        self.unseen_writes = watcher.recorder.unseen_writes
 
-    @_torch.hidden_from_dynamo
+    @compat.hidden_from_dynamo
     def pack(self, tensor: Tensor) -> Any:
-        with _torch.no_torch_function():
-            if not _torch.is_ordinary(tensor):
+        with compat.no_torch_function():
+            if not compat.is_ordinary(tensor):
                 return self._pack_other(tensor)
             with self.store.lock:
-                cell = self.store.cell_of(tensor.untyped_storage())
-                if cell is None or not cell.size:
-                    self.witnesses.protected.add(tensor.untyped_storage())
-                    is_leaf = tensor.grad_fn is None  # Any other would be in a cycle.
-                    return Stamp(tensor, _torch.version(tensor)) if is_leaf else Stamp.of(tensor)
-                return Proxy(self.store, self.recorder.filled(cell), tensor)
+                version = self.store.version_of(tensor.untyped_storage())
+                if version is None or not version.size:
+                    self.unseen_writes.protected.add(tensor.untyped_storage())
+                    is_leaf = tensor.grad_fn is None  # Keeping any other would form a cycle.
+                    return VersionStamp(tensor if is_leaf else compat.sharing_version(tensor))
+                return Proxy(self.store, self.recorder.current(version, tensor), tensor)
 
     def _pack_other(self, tensor: Tensor) -> Any:
-        """A wrapper subclass is taken apart. Any other tensor is kept as it is."""
-        stamp = Stamp(tensor.detach(), _torch.version(tensor))
-        if not _torch.is_wrapper_subclass(tensor) or tensor.is_nested:
+        """Packs a wrapper subclass by its inner tensors, and keeps any other tensor as it is."""
+        stamp = VersionStamp(tensor.detach())
+        if not compat.is_wrapper_subclass(tensor) or tensor.is_nested:
             return stamp
         inner, structure = wrappers.flatten(tensor)
-        packed = [Stamp(t, 0) if t.is_inference() else self.pack(t) for t in inner]
-        if stamp.alias is tensor or not any(isinstance(each, Proxy) for each in packed):
+        packed = [VersionStamp(t) if t.is_inference() else self.pack(t) for t in inner]
+        if stamp.tensor is tensor or not any(isinstance(each, Proxy) for each in packed):
             return stamp
         for name in structure.inner:  # type: ignore[union-attr]
-            setattr(stamp.alias, name, None)
+            setattr(stamp.tensor, name, None)
         return stamp, structure, packed
 
     def unpack(self, packed: Any) -> Tensor:
-        with _torch.no_torch_function():
+        with compat.no_torch_function():
             if isinstance(packed, tuple):
                 stamp, structure, inner = packed
                 _check(stamp, structure.layout)
@@ -88,88 +90,90 @@ class Proxies:
             _check(packed.stamp if is_proxy else packed, packed.layout if is_proxy else None)
             return self._value_of(packed)
 
-    def _value_of(self, packed: Proxy | Stamp) -> Tensor:
-        if isinstance(packed, Stamp):
-            return packed.alias
-        store, room, cell = self.store, self.room, latest(packed.cell)
+    def _value_of(self, packed: Proxy | VersionStamp) -> Tensor:
+        if isinstance(packed, VersionStamp):
+            return packed.tensor
+        store, manager, version = self.store, self.manager, latest(packed.version)
         in_backward = self.watcher.origins.in_backward
         with store.lock:
             was_idle, store.is_idle = store.is_idle, False
             if in_backward:
-                room.move_to(packed.position)
-                self.watcher.unpacked.append(cell)
+                manager.move_to(packed.position)
+                self.watcher.unpacked.append(version)
             original = packed.original() if packed.original else None
-            if original is not None and original.untyped_storage() is not store.storage_of(cell):
+            if original is not None and original.untyped_storage() is not store.storage_of(version):
                 store.is_idle = was_idle
                 return original
-            if (storage := store.storage_of(cell)) is None:
-                storage = self._rebuild(cell).untyped_storage()
-            with _torch.no_dispatch():
-                tensor = _torch.sharing_version(packed.stamp.alias)
+            if (storage := store.storage_of(version)) is None:
+                storage = self._rebuild(version).untyped_storage()
+            with compat.no_dispatch():
+                tensor = compat.sharing_version(packed.stamp.tensor)
                 tensor.data = on_storage(storage, packed.layout, packed.offset)
             if in_backward:
-                room.tidy(thoroughly=True)
-                room.cue((packed.position, cell.maker))
+                manager.tidy(thoroughly=True)
+                manager.pass_point((packed.position, version.maker))
             store.is_idle = was_idle
             return tensor
 
-    def _rebuild(self, wanted: Cell) -> Tensor:
-        """Reruns, in forward's order, all that lies between the cell and what still exists."""
+    def _rebuild(self, wanted: StorageVersion) -> Tensor:
+        """Reruns, in forward's order, the ops between what still exists and the wanted version."""
         entries = self.store.log.entries
-        self.room.tidy(thoroughly=True)
-        env: dict[Value, Tensor] = {}
+        self.manager.tidy(thoroughly=True)
+        env: Env = {}
         numbers, pending = {wanted.maker}, [wanted.maker]
         while pending:
             entry = entries[pending.pop()]
-            for cell in entry.reads:
-                if cell.value not in env and not self._find(cell, env, entry):
-                    assert cell.can_rebuild
-                    if cell.maker not in numbers:
-                        numbers.add(cell.maker)
-                        pending.append(cell.maker)
-        uses = Counter(cell.value for number in numbers for cell in entries[number].reads)
+            for version in entry.reads:
+                if version.value not in env and not self._find(version, env, entry):
+                    assert version.can_rebuild
+                    if version.maker not in numbers:
+                        numbers.add(version.maker)
+                        pending.append(version.maker)
+        uses = Counter(version.value for number in numbers for version in entries[number].reads)
         uses[wanted.value] += 1
         for number in sorted(numbers):
             entry = entries[number]
-            uses.subtract(cell.value for cell in entry.reads)
+            uses.subtract(version.value for version in entry.reads)
             self._rerun(number, env, uses)
-            for cell in (*entry.reads, *entry.made):
-                if not uses[cell.value]:
-                    env.pop(cell.value, None)
+            for version in (*entry.reads, *entry.made):
+                if not uses[version.value]:
+                    env.pop(version.value, None)
         return env[wanted.value]
 
-    def _find(self, cell: Cell, env: dict[Value, Tensor], reader: Entry) -> bool:
-        self.witnesses.hear(cell, reader)
-        with _torch.no_dispatch():
-            tensor = self.store.tensor_of(cell)
+    def _find(self, version: StorageVersion, env: Env, reader: Entry) -> bool:
+        """Puts the version into `env` and returns True, if it exists. Raises if it has changed."""
+        if version in self.store.inputs:
+            self.unseen_writes.check_input(version, _place(reader))
+        with compat.no_dispatch():
+            tensor = self.store.tensor_of(version)
         if tensor is None:
             return False
-        if (stamp := self.store.stamps.get(cell)) is not None and stamp.is_stale:
+        if (stamp := self.store.stamps.get(version)) is not None and stamp.is_stale:
             raise RuntimeError(
-                f"A tensor {cell.value.layout} has been modified by an inplace operation since "
-                f"forward, and backward needs it to rerun {reader.need.op.name} at "
-                f"{reader.origin.source}. Change it after backward, or pass in a clone."
+                f"A tensor {version.value.layout} has been modified by an inplace operation since "
+                f"forward, and backward needs it to rerun {_place(reader)}. Change it after "
+                "backward, or pass in a clone."
             )
         if tensor.numel() and not tensor.untyped_storage().nbytes():
             raise TraceSplitError(FREED)
-        env[cell.value] = tensor
+        env[version.value] = tensor
         return True
 
-    def _rerun(self, number: int, env: dict[Value, Tensor], uses: Counter[Value]) -> None:
-        store, room = self.store, self.room
+    def _rerun(self, number: int, env: Env, uses: Counter[Value]) -> None:
+        store, manager = self.store, self.manager
         entry, rerun = store.log.entries[number], self.recorder.reruns[number]
-        op, cells = rerun.op, {cell.value: cell for cell in (*entry.reads, *entry.made)}
-        room.note_rerun(entry.need, entry.origin)
+        op, versions = rerun.op, {version.value: version for version in (*entry.reads, *entry.made)}
+        manager.note_rerun(entry.memory, entry.origin)
         note_rerun(entry)
-        # An op overwrites a temporary of this rebuild, and a copy of anything else.
+        # An in-place op may overwrite this rebuild's temporaries. Anything else is copied first.
         copied = {
-            old for old, _ in op.writes if uses[old] or not self._is_temporary(cells[old], env)
+            old for old, _ in op.writes if uses[old] or not self._is_temporary(versions[old], env)
         }
-        extra = sum(cells[old].size for old in copied)
+        extra = sum(versions[old].size for old in copied)
         sets_state = op.generator is not None and not takes_generator(op.target)
-        beyond = GENERATOR_STATE * (sets_state and entry.need.device.type == "cpu")
-        room.cue(number)
-        had_room = room.make(entry.need, entry.origin, extra + beyond, is_eagers=False)
+        beyond = GENERATOR_STATE * (sets_state and entry.memory.device.type == "cpu")
+        manager.pass_point(number)
+        fits = manager.free_for(entry.memory, entry.origin, extra + beyond, is_eagers=False)
         made = {}
         with self._conditions(rerun):
             for old, new in op.writes:
@@ -179,67 +183,71 @@ class Proxies:
         results = dict(interpreter.pairs(op.results, returned))
         store.sweep()
         for value, tensor in (made | results).items():
-            self._take_in(cells.get(value), value, tensor, number, env)
-        beyond += max(entry.need.most - sum(cells[value].size for value in results), 0)
-        room.count(number, beyond, had_room, is_rerun=True)
-        for value in made.keys() - cells.keys():
+            self._take_in(versions.get(value), value, tensor, number, env)
+        beyond += max(entry.memory.most - sum(versions[value].size for value in results), 0)
+        manager.count(number, beyond, fits, is_rerun=True)
+        for value in made.keys() - versions.keys():
             del env[value]
 
-    def _is_temporary(self, cell: Cell, env: dict[Value, Tensor]) -> bool:
-        block = self.store.blocks.get(cell)
-        if block is None or not block.life.is_rerun or cell in self.store.held:
+    def _is_temporary(self, version: StorageVersion, env: Env) -> bool:
+        block = self.store.blocks.get(version)
+        if block is None or not block.lifetime.is_rerun or version in self.store.held:
             return False
-        return _torch.is_only_user(env[cell.value])
+        return compat.is_only_user(env[version.value])
 
     @contextlib.contextmanager
     def _conditions(self, rerun: Rerun) -> Iterator[None]:
-        with with_switches(rerun.switches), _torch.no_autocast():
-            if isinstance(rerun.op.target, regions.Again):
+        with with_numeric_flags(rerun.switches), compat.no_autocast():
+            if isinstance(rerun.op.target, regions.RepeatedCall):
                 inside = regions.inside(self.watcher, regions.Inside(regions.FUNCTION, True))
-                with inside, _torch.no_dispatch_modes(), _torch.dispatch_mode(self.watcher):
+                with inside, compat.no_dispatch_modes(), compat.dispatch_mode(self.watcher):
                     yield
             else:
-                with _torch.no_transforms(), _torch.no_dispatch(), _torch.below_autograd():
+                with compat.no_transforms(), compat.no_dispatch(), compat.below_autograd():
                     yield
 
     def _take_in(
-        self, cell: Cell | None, value: Value, tensor: Tensor, number: int, env: dict[Value, Tensor]
+        self, version: StorageVersion | None, value: Value, tensor: Tensor, number: int, env: Env
     ) -> None:
+        """Adds one result of a rerun to the store and to `env`."""
         store, storage = self.store, tensor.untyped_storage()
-        if cell is None or store.storage_of(cell) is not None:  # A result that nobody misses.
-            cell = store.new_cell(value.layout, storage.nbytes(), number)
+        if version is None or store.storage_of(version) is not None:  # This result was not needed.
+            version = store.new_version(value.layout, storage.nbytes(), number)
         elif storage.nbytes() != value.nbytes:
-            name = store.log.entries[number].need.op.name
+            name = store.log.entries[number].memory.op.name
             raise TraceSplitError(
                 f"{name} gave {Layout.of(tensor)} in a rerun, and {value.layout} in forward. "
                 "Name it in save=, and not in recompute=."
             )
-        if (before := store.cell_of(storage)) is not None:
+        if (before := store.version_of(storage)) is not None:
             store.note_unused(before)
-            store.reassign(before, cell)
+            store.reassign(before, version)
         else:
-            store.adopt(storage, cell, is_rerun=True)
-        if cell.value is value:
-            with _torch.no_dispatch():
-                env[value] = on_storage(storage, value.layout, cell.offset)
-            if cell.proxies or (cell.was_held and self.room.is_ahead(cell)):
-                store.hold(cell)
+            store.adopt(storage, version, is_rerun=True)
+        if version.value is value:
+            with compat.no_dispatch():
+                env[value] = on_storage(storage, value.layout, version.offset)
+            if version.proxies or (version.was_held and self.manager.is_ahead(version)):
+                store.hold(version)
         elif value not in env and value.name:
-            with _torch.no_dispatch():
+            with compat.no_dispatch():
                 env[value] = tensor
+
+
+def _place(entry: Entry) -> str:
+    return f"{entry.memory.op.name} at {entry.origin.source}"
 
 
 def _copy(tensor: Tensor) -> Tensor:
     storage = tensor.untyped_storage()
-    flat = Layout((storage.nbytes(),), (1,), torch.uint8, tensor.device)
-    copy = on_storage(storage, flat, 0).clone().untyped_storage()
+    copy = bytes_of(storage, 0, storage.nbytes()).clone().untyped_storage()
     return on_storage(copy, Layout.of(tensor), int(tensor.storage_offset()))
 
 
-def _check(stamp: Stamp, layout: Layout | None) -> None:
-    if not stamp.alias.is_inference() and stamp.is_stale:
+def _check(stamp: VersionStamp, layout: Layout | None) -> None:
+    if stamp.is_stale:
         raise RuntimeError(
             "one of the variables needed for gradient computation has been modified by an inplace "
-            f"operation: {layout or stamp.alias.dtype} is at version "
-            f"{_torch.version(stamp.alias)}; expected version {stamp.version} instead."
+            f"operation: {layout or stamp.tensor.dtype} is at version "
+            f"{counter_of(stamp.tensor)}; expected version {stamp.counter} instead."
         )

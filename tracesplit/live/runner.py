@@ -3,36 +3,34 @@
 import contextlib
 import sys
 import weakref
-from collections.abc import Callable
-from fractions import Fraction
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tracesplit import _torch, costs
-from tracesplit.errors import BudgetError
+from tracesplit import compat, costs
+from tracesplit.budget import CallRecord
+from tracesplit.errors import BudgetError, Warner
 from tracesplit.ir import Op, Origin
-from tracesplit.ir.trees import leaves
-from tracesplit.kernels.needs import parts_of, size_of, storages_of
-from tracesplit.live.backward import Backward
-from tracesplit.live.blind_spots import PATCHES
-from tracesplit.live.limits import History, Limits
-from tracesplit.live.log import Cell
-from tracesplit.live.names import Names
+from tracesplit.kernels.storages import parts_of, size_of, storages_of
+from tracesplit.live import patches
+from tracesplit.live.backward import LiveBackward
+from tracesplit.live.limits import LiveHistory
+from tracesplit.live.log import StorageVersion
+from tracesplit.live.memory_manager import MemoryManager
+from tracesplit.live.module_paths import ModulePaths
 from tracesplit.live.proxies import Proxies
-from tracesplit.live.recorder import Recorder
-from tracesplit.live.room import Room
-from tracesplit.live.sharing import limits_for, make_way
+from tracesplit.live.recorder import LiveRecorder
+from tracesplit.live.sharing import join_budget, limits_for
 from tracesplit.live.store import Store
 from tracesplit.live.summary import Summary
-from tracesplit.live.watcher import Watcher
+from tracesplit.live.watcher import OpWatcher
 from tracesplit.options import Options
 from tracesplit.planner.choice import remedy, shortfall
-from tracesplit.planner.shared import Visit
-from tracesplit.tracer import fields
-from tracesplit.tracer.origins import Origins
-from tracesplit.tracer.patches import patched
+from tracesplit.tracer import Call
+from tracesplit.tracer.interrupts import RestoredIfInterrupted
+from tracesplit.tracer.python import fields
+from tracesplit.tracer.python.origins import Origins
 
 _RETURNED = "the caller may change it"
 
@@ -40,61 +38,57 @@ _RETURNED = "the caller may change it"
 class Runner:
     """The live calls of one compiled callable."""
 
-    def __init__(self, options: Options, warn: Callable[[object, str], None]) -> None:
+    def __init__(self, options: Options, warn: Warner) -> None:
         self.options = options
-        self.history = History(warn)
+        self.history = LiveHistory(warn)
         self.last: Summary | None = None
 
-    def call(
-        self, function: Callable[..., Any], args: Any, kwargs: Any, cause: str, visit: Visit | None
-    ) -> Any:
-        options, history = self.options, self.history
-        if options.budget == "min" and not history.least_share and self.last is not None:
+    def call(self, call: Call, cause: str, record: CallRecord | None) -> tuple[Any, Summary]:
+        (args, kwargs, function), options, history = call, self.options, self.history
+        if options.budget and options.budget.is_min and self.last and not history.least_share:
             history.least_share = self.last.least_share()
-        names = Names(function, args, kwargs)
+        names = ModulePaths(function, args, kwargs)
         origins = Origins(names.path_of)
-        room = Room(
-            Store(),
-            Limits(options.budget, history) if visit is None else limits_for(visit, history),
-        )
-        arguments = {id(s) for s in storages_of(leaves((args, tuple(kwargs.values())), Tensor))}
-        watcher = Watcher(Recorder(room, options, arguments), origins)
-        origins.top, first = sys._getframe(), _torch.sequence_number()
+        manager = MemoryManager(Store(), limits_for(options.budget, record, history))
+        arguments = {id(s) for s in storages_of(fields.arguments_in(args, kwargs))}
+        watcher = OpWatcher(LiveRecorder(manager, options, arguments), origins)
+        origins.top, first = sys._getframe(), compat.sequence_number()
         try:
             with (
-                patched(PATCHES),
-                _torch.dynamo_disabled(),
+                RestoredIfInterrupted(),
+                patches.applied(),
+                compat.dynamo_disabled(),
                 _saving(watcher),
                 # A backward inside the call then numbers its nodes as this thread does.
                 torch.autograd.set_multithreading_enabled(False),
-                _torch.dispatch_mode(watcher),
+                compat.dispatch_mode(watcher),
             ):
                 result = function(*args, **kwargs)
         finally:
             origins.close()
         result = fields.selected(result, options.outputs)
         summary = Summary(watcher.store.log, cause)
-        with watcher.store.lock, _torch.no_torch_function():
+        with watcher.store.lock, compat.no_torch_function():
             self.check_patterns(watcher, names)
-            _end_forward(watcher, summary, first, result, visit)
+            _end_forward(watcher, summary, first, result, record)
         self.last = summary
-        return result
+        return result, summary
 
-    def check_patterns(self, watcher: Watcher, names: Names) -> None:
-        """A module that this call has skipped counts too."""
+    def check_patterns(self, watcher: OpWatcher, names: ModulePaths) -> None:
+        """Raises for a pattern that names nothing. A module that the call skipped counts too."""
         for option in ("save", "recompute"):
             patterns = [p for p in getattr(self.options, option) if p not in self.history.matched]
             if patterns:
                 entries = watcher.store.log.entries
-                ops = [Op(entry.need.op.target, (), origin=entry.origin) for entry in entries]
+                ops = [Op(entry.memory.op.target, (), origin=entry.origin) for entry in entries]
                 ops += [Op(id, (), origin=Origin(a, "", b)) for a, b in names.paths.values()]
                 costs.check_patterns(ops, option, patterns)
                 self.history.matched.update(patterns)
 
 
-def _saving(watcher: Watcher) -> contextlib.AbstractContextManager[Any]:
-    """Under the caller's own hooks, those decide what is saved."""
-    if _torch.saved_tensor_hooks() is not None or not _torch.allows_saved_tensor_hooks():
+def _saving(watcher: OpWatcher) -> contextlib.AbstractContextManager[Any]:
+    """Returns the saved-tensor hooks to run under. A caller's own hooks are left in charge."""
+    if compat.saved_tensor_hooks() is not None or not compat.allows_saved_tensor_hooks():
         return contextlib.nullcontext()
     proxies = Proxies(watcher)
     watcher.proxies = weakref.ref(proxies)
@@ -102,43 +96,47 @@ def _saving(watcher: Watcher) -> contextlib.AbstractContextManager[Any]:
 
 
 def _end_forward(
-    watcher: Watcher, summary: Summary, first: int, result: Any, visit: Visit | None
+    watcher: OpWatcher, summary: Summary, first: int, result: Any, record: CallRecord | None
 ) -> None:
-    """`first` is the sequence number of the call's first node."""
-    store, room, log = watcher.store, watcher.room, watcher.store.log
-    outputs = [_torch.innermost(tensor) for _, tensor in fields.tensors_in(result)]
+    """Hooks the graph, applies the limits that hold between the passes, and fills in the log.
+
+    `first` is the sequence number of the call's first autograd node.
+    """
+    store, manager, log = watcher.store, watcher.manager, watcher.store.log
+    outputs = [compat.innermost(tensor) for _, tensor in fields.tensors_in(result)]
     survivors = [tensor for tensor in (ref() for ref in watcher.results) if tensor is not None]
     watcher.results.clear()
     roots = [tensor for tensor in dict.fromkeys(outputs) if tensor.requires_grad]
     roots = [tensor for tensor in roots if not tensor.dim()] or roots
     # A view of a changed tensor gets its node only when that is asked for.
     nodes = [tensor.grad_fn for tensor in (*outputs, *survivors)]
-    backward = Backward(watcher, summary, range(first, _torch.sequence_number()))
+    backward = LiveBackward(watcher, summary, range(first, compat.sequence_number()))
     backward.attach(nodes, roots)
     del survivors, nodes
-    _part_from_caller(watcher)
-    log.outputs = list(filter(None, map(store.cell_of, storages_of(outputs))))
+    watcher.recorder.end_audit()
+    _protect_from_caller(watcher)
+    log.outputs = list(filter(None, map(store.version_of, storages_of(outputs))))
     _keep_saved_budget(watcher)
-    if visit is not None:
-        kept = sum(cell.size for cell in _saved(watcher) if cell not in store.held)
-        make_way(room, visit, backward.leaves, kept, _bytes_on(visit.ledger.devices[0], roots))
+    if record is not None:
+        kept = sum(version.size for version in _saved(watcher) if version not in store.held)
+        cotangents = _bytes_on(record.budget.devices[0], roots)
+        join_budget(manager, record, backward.leaves, kept, cotangents)
 
-    room.limits.end_forward(room.fullest())
-    if not room.limits.is_bytes and room.fullest().peak > room.limits.most(room.fullest()):
-        raise room.refusal(room.fullest().peak, room.limits.ceiling, *room.peak_at)
-    for device, pool in list(room.counted().items()):
+    limits, fullest = manager.limits, manager.fullest()
+    limits.end_forward(fullest)
+    if not limits.is_bytes and fullest.peak > limits.allowed(fullest):
+        raise manager.refusal(fullest.peak, limits.hard_limit, *manager.peak_at)
+    for device, pool in list(manager.counted().items()):
         coming = _bytes_on(device, roots)
-        room.clear(device, room.limits.aim(pool, coming) - coming - room.unseen(device))
+        manager.clear(device, limits.target(pool, coming) - coming - manager.unseen(device))
     new = [leaf for leaf in backward.leaves if leaf.grad is None]
-    room.limits.gradients = max((_bytes_on(device, new) for device in room.counted()), default=0)
-    room.held_at_turn = room.fullest().held
-    room.publish()
-    if proxies := watcher.proxies and watcher.proxies():
-        proxies.witnesses.take()
-    log.saved = [cell for cell in _saved(watcher) if cell.device == log.device]
+    limits.gradients = max((_bytes_on(device, new) for device in manager.counted()), default=0)
+    manager.held_at_boundary = manager.fullest().held
+    manager.publish()
+    log.saved = [version for version in _saved(watcher) if version.device == log.device]
     log.wanted = [c for e in log.entries for c in e.made if c.proxies and c.device == log.device]
-    log.wanted += [cell for cell in log.saved if not cell.proxies and cell not in store.held]
-    log.boundary, log.turn = len(log.entries), len(log.moments)
+    log.wanted += [v for v in log.saved if not v.proxies and v not in store.held]
+    log.boundary, log.first_of_backward = len(log.entries), len(log.samples)
     watcher.origins.in_backward = store.is_idle = True
 
 
@@ -146,52 +144,50 @@ def _bytes_on(device: torch.device, tensors: list[Tensor]) -> int:
     return sum(size_of(part) for part in parts_of(tensors) if part.device == device)
 
 
-def _part_from_caller(watcher: Watcher) -> None:
-    """The caller may change what it holds, unless autograd has saved that. No rerun may read it."""
+def _protect_from_caller(watcher: OpWatcher) -> None:
+    """Keeps reruns from reading what the caller holds, since `.data` can change it unseen."""
     store = watcher.store
     store.in_hand.clear()
-    watcher.room.tidy(thoroughly=True)
-    for cell in list(store.blocks):
-        if cell.is_shunned and cell.can_rebuild:
-            store.let_go(cell)
-        storage, stamp = store.storage_of(cell), store.stamps.get(cell)
-        is_guarded = cell.proxies and stamp is not None and not stamp.is_stale
-        if storage is not None and cell.readers and not is_guarded and _torch.is_in_use(storage):
-            watcher.recorder.may_change(storage, _RETURNED)
-        elif storage is not None and not is_guarded and _torch.is_in_use(storage):
-            cell.can_rebuild = cell.can_rebuild and not cell.proxies
+    watcher.manager.tidy(thoroughly=True)
+    for version in list(store.blocks):
+        if version.must_rerun and version.can_rebuild:
+            store.let_go(version)
+        storage = store.storage_of(version)
+        if storage is not None and compat.is_in_use(storage):
+            if version.readers:
+                watcher.recorder.may_change(storage, _RETURNED)
+            else:
+                version.can_rebuild = version.can_rebuild and not version.proxies
         del storage
     store.in_hand.clear()
-    watcher.room.tidy(thoroughly=True)
+    watcher.manager.tidy(thoroughly=True)
 
 
-def _saved(watcher: Watcher) -> list[Cell]:
-    """What we hold, and what autograd keeps past our hooks."""
+def _saved(watcher: OpWatcher) -> list[StorageVersion]:
+    """Returns the held versions, and those that autograd keeps without the saved-tensor hooks."""
     store, outputs = watcher.store, set(watcher.store.log.outputs)
     entries = store.log.entries
 
-    def is_kept(cell: Cell) -> bool:
-        return cell not in outputs and entries[cell.maker].pinned not in ("", _RETURNED)
+    def is_kept(version: StorageVersion) -> bool:
+        return version not in outputs and entries[version.maker].pinned not in ("", _RETURNED)
 
-    return [cell for cell in store.blocks if cell in store.held or is_kept(cell)]
+    return [version for version in store.blocks if version in store.held or is_kept(version)]
 
 
-def _keep_saved_budget(watcher: Watcher) -> None:
-    store, room, budget = watcher.store, watcher.room, watcher.recorder.options.saved_budget
-    if budget is None:
+def _keep_saved_budget(watcher: OpWatcher) -> None:
+    store, manager = watcher.store, watcher.manager
+    if (budget := watcher.recorder.options.saved_budget) is None:
         return
-    for device, pool in list(room.counted().items()):
+    for device, pool in list(manager.counted().items()):
         kept = sum(c.size for c in _saved(watcher) if c not in store.held and c.device == device)
-        made = (cell for entry in store.log.entries for cell in entry.made)
-        eager = kept + sum(cell.size for cell in made if cell.proxies and cell.device == device)
-        limit = (
-            0 if budget == "min" else int(budget * (eager if isinstance(budget, Fraction) else 1))
-        )
-        room.drop_down_to(device, limit - kept)
+        made = (version for entry in store.log.entries for version in entry.made)
+        eager = kept + sum(v.size for v in made if v.proxies and v.device == device)
+        limit, most = budget.at(eager)
+        manager.drop_down_to(device, limit - kept)
         least = kept + pool.held
-        store.log.saved_limit = least if budget == "min" else limit
-        if least > limit and budget != "min":
-            op, origin = room.peak_at
+        store.log.saved_limit = least if budget.is_min else limit
+        if least > most:
+            op, origin = manager.peak_at
             message = shortfall("saved_budget", limit, least) + remedy("saved_budget")
-            room.limits.history.refusals += 1
-            raise BudgetError(message, room.fullest().peak, op, origin.source)
+            manager.limits.history.refusals += 1
+            raise BudgetError(message, manager.fullest().peak, op, origin.source)

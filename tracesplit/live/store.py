@@ -1,8 +1,8 @@
-"""Which of a step's storages exist, which of those we hold, and what they add up to.
+"""Tracks which of a step's storages exist, which of them are held, and how many bytes they take.
 
-A storage is watched through a weak reference, so it counts until the allocator has it back,
-whoever holds it. The store keeps one promise: all that a rerunnable entry reads is held, or can be
-rebuilt.
+A storage is tracked through a weak reference, so it counts until the allocator has it back, whoever
+uses it. To *hold* a storage is to keep a strong reference for backward. The store has one
+invariant: everything that a rerunnable entry reads is held, or can be rebuilt.
 """
 
 import threading
@@ -13,11 +13,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, UntypedStorage
 
-from tracesplit import _torch
+from tracesplit import compat
 from tracesplit.errors import TraceSplitError
 from tracesplit.ir import Layout, Value
+from tracesplit.kernels.checksums import VersionStamp
 from tracesplit.kernels.devices import rounded
-from tracesplit.live.log import INPUT, Cell, Life, Log
+from tracesplit.live.log import INPUT, Lifetime, Log, StorageVersion
 
 FREED = (
     "Backward needs a tensor whose storage has been freed since forward. "
@@ -26,91 +27,78 @@ FREED = (
 
 
 @dataclass(slots=True)
-class Pool:
-    """One device's bytes."""
+class DeviceBytes:
+    """The bytes that a step has allocated on one device."""
 
     live: int = 0
     held: int = 0
     eager: int = 0
-    """What eager would have live."""
+    """The bytes that eager would have allocated at this point."""
     peak: int = 0
     eager_peak: int = 0
 
 
 class Block(weakref.ref[UntypedStorage]):
-    """One allocation, which each version of its contents takes over from the one before."""
+    """A weak reference to one allocation, which passes from each version to the next."""
 
-    __slots__ = ("cell", "is_eagers", "key", "life")
-    cell: Cell
+    __slots__ = ("is_eagers", "key", "lifetime", "version")
+    version: StorageVersion
     key: int
-    life: Life
+    lifetime: Lifetime
     is_eagers: bool
-    """Eager has it too, even where autograd has not saved it."""
-
-
-@dataclass(slots=True)
-class Stamp:
-    """A version counter that is shared with the caller's tensor, and what it must still say."""
-
-    alias: Tensor
-    version: int
-
-    @staticmethod
-    def of(tensor: Tensor) -> "Stamp":
-        return Stamp(_torch.sharing_version(tensor), _torch.version(tensor))
-
-    @property
-    def is_stale(self) -> bool:
-        return _torch.version(self.alias) != self.version
+    """Whether eager would have this allocation too, even if autograd had not saved it."""
 
 
 class Store:
     def __init__(self) -> None:
         self.log = Log()
         self.lock = threading.RLock()
-        self.pools: dict[torch.device, Pool] = defaultdict(Pool)
+        self.pools: dict[torch.device, DeviceBytes] = defaultdict(DeviceBytes)
         self.by_storage: dict[int, Block] = {}
-        self.blocks: dict[Cell, Block] = {}
-        self.held: dict[Cell, UntypedStorage] = {}
-        self.inputs: dict[Cell, Tensor] = {}
-        self.stamps: dict[Cell, Stamp] = {}
-        """For what reruns read and the caller can change."""
-        self.spare: deque[Cell] = deque()
-        """Held only for reruns, as autograd has no proxy for them."""
-        self.fresh: list[Cell] = []
-        """Newly held, and not yet known to the eviction queue."""
-        self.in_hand: dict[Value, Cell] = {}
-        """What the op being recorded reads. It may be a copy, of which there is no tensor."""
+        self.blocks: dict[StorageVersion, Block] = {}
+        self.held: dict[StorageVersion, UntypedStorage] = {}
+        self.inputs: dict[StorageVersion, Tensor] = {}
+        self.stamps: dict[StorageVersion, VersionStamp] = {}
+        """The version stamps of tensors that reruns read and that the caller can change."""
+        self.spare: deque[StorageVersion] = deque()
+        """The versions that are held only for reruns, as autograd has no proxy for them."""
+        self.unscored: dict[torch.device, list[StorageVersion]] = defaultdict(list)
+        """The newly held versions that each device's eviction queue has yet to score."""
+        self.in_hand: dict[Value, StorageVersion] = {}
+        """The operands of the op being recorded. A copy among them is in use without a tensor."""
         self.proxies = 0
         self.is_idle = False
-        """Neither pass is running, so nothing else would sweep."""
+        """Whether neither pass is running, so that `release` has to sweep by itself."""
         self.freed: deque[Block] = deque()
-        self.released: deque[Cell] = deque()
+        self.released: deque[StorageVersion] = deque()
 
     def sweep(self) -> None:
-        """Takes in what has died. That can happen at any moment, so it is only queued then."""
+        """Accounts for freed storages and released proxies.
+
+        A finalizer can run at any point, so it only adds to a queue, which is emptied here.
+        """
         while self.released:
-            cell = latest(self.released.popleft())
-            self._count_proxies(cell, cell.proxies - 1)
-            if cell.proxies or cell not in self.held:
+            version = latest(self.released.popleft())
+            self._count_proxies(version, version.proxies - 1)
+            if version.proxies or version not in self.held:
                 continue
-            if cell.can_rebuild:
-                self.let_go(cell)
-            elif not self.retire(cell):
-                self.spare.append(cell)
+            if version.can_rebuild:
+                self.let_go(version)
+            elif not self.retire(version):
+                self.spare.append(version)
         while self.freed:
             block = self.freed.popleft()
             self._set_eagers(block, False)
-            self.pools[block.cell.device].live -= block.cell.size
-            block.life.died = len(self.log.moments)
-            del self.blocks[block.cell]
-            self.stamps.pop(block.cell, None)
+            self.pools[block.version.device].live -= block.version.size
+            block.lifetime.died = len(self.log.samples)
+            del self.blocks[block.version]
+            self.stamps.pop(block.version, None)
             if self.by_storage.get(block.key) is block:
                 del self.by_storage[block.key]
 
-    def release(self, cell: Cell) -> None:
-        """Autograd has let go of a proxy."""
-        self.released.append(cell)
+    def release(self, version: StorageVersion) -> None:
+        """Notes that autograd has freed a proxy."""
+        self.released.append(version)
         if self.is_idle and self.lock.acquire(blocking=False):
             self.is_idle = False
             self.sweep()
@@ -119,48 +107,52 @@ class Store:
             self.is_idle = True
             self.lock.release()
 
-    def cell_of(self, storage: UntypedStorage) -> Cell | None:
+    def version_of(self, storage: UntypedStorage) -> StorageVersion | None:
         block = self.by_storage.get(id(storage))
-        return block.cell if block is not None and block() is storage else None
+        return block.version if block is not None and block() is storage else None
 
-    def storage_of(self, cell: Cell) -> UntypedStorage | None:
-        block = self.blocks.get(cell)
+    def storage_of(self, version: StorageVersion) -> UntypedStorage | None:
+        block = self.blocks.get(version)
         return None if block is None else block()
 
-    def new_cell(self, layout: Layout, nbytes: int, maker: int) -> Cell:
-        value = Value(f"t{len(self.log.lives)}", layout, nbytes)
-        return Cell(value, layout.device, rounded(nbytes, layout.device), maker)
+    def new_version(self, layout: Layout, nbytes: int, maker: int) -> StorageVersion:
+        value = Value(f"t{len(self.log.lifetimes)}", layout, nbytes)
+        return StorageVersion(value, layout.device, rounded(nbytes, layout.device), maker)
 
-    def adopt(self, storage: UntypedStorage, cell: Cell, is_rerun: bool = False) -> None:
+    def adopt(
+        self, storage: UntypedStorage, version: StorageVersion, is_rerun: bool = False
+    ) -> None:
         """Starts to count a storage that has just been allocated."""
         block = Block(storage, self.freed.append)
-        block.cell, block.key, block.is_eagers = cell, id(storage), not is_rerun
-        block.life = Life(cell, len(self.log.moments), None, is_rerun)
-        self.log.lives.append(block.life)
-        self.by_storage[block.key] = self.blocks[cell] = block
-        pool = self.pools[cell.device]
-        pool.live += cell.size
-        pool.eager += 0 if is_rerun or cell.proxies else cell.size
+        block.version, block.key, block.is_eagers = version, id(storage), not is_rerun
+        block.lifetime = Lifetime(version, len(self.log.samples), None, is_rerun)
+        self.log.lifetimes.append(block.lifetime)
+        self.by_storage[block.key] = self.blocks[version] = block
+        pool = self.pools[version.device]
+        pool.live += version.size
+        pool.eager += 0 if is_rerun or version.proxies else version.size
 
-    def reassign(self, old: Cell, new: Cell) -> None:
-        """The storage of `old` now has the contents of `new`."""
+    def reassign(self, old: StorageVersion, new: StorageVersion) -> None:
+        """Notes that the storage of `old` holds the contents of `new`."""
         self.let_go(old)
         self.stamps.pop(old, None)
         block = self.blocks[old]
-        is_eagers, moment = block.is_eagers, len(self.log.moments)
+        is_eagers, now = block.is_eagers, len(self.log.samples)
         self._set_eagers(block, False)
         self.pools[old.device].live += new.size - old.size
-        block.cell, block.life.died = new, moment
-        block.life = Life(new, moment, None, block.life.is_rerun)
-        self.log.lives.append(block.life)
+        block.version, block.lifetime.died = new, now
+        block.lifetime = Lifetime(new, now, None, block.lifetime.is_rerun)
+        self.log.lifetimes.append(block.lifetime)
         self.blocks[new] = self.blocks.pop(old)
         self._set_eagers(block, is_eagers)
 
-    def supersede(self, old: Cell, maker: int, nbytes: int | None = None) -> Cell:
-        """The next version of a storage. As in eager, what autograd has saved sees the change."""
+    def supersede(
+        self, old: StorageVersion, maker: int, nbytes: int | None = None
+    ) -> StorageVersion:
+        """Returns a storage's next version. As in eager, saved tensors see the change."""
         nbytes = old.value.nbytes if nbytes is None else nbytes
-        new = self.new_cell(old.value.layout, nbytes, maker)
-        new.offset, proxies, old.successor = old.offset, old.proxies, new
+        new = self.new_version(old.value.layout, nbytes, maker)
+        new.offset, new.counter, proxies, old.successor = old.offset, old.counter, old.proxies, new
         self._count_proxies(old, 0)
         self.reassign(old, new)
         self._count_proxies(new, proxies)
@@ -168,48 +160,50 @@ class Store:
             self.hold(new)
         return new
 
-    def add_input(self, tensor: Tensor, layout: Layout) -> Cell:
-        cell = Cell(Value("input", layout, layout.span), layout.device, 0, INPUT, depth=0)
-        self.stamps[cell] = stamp = Stamp.of(tensor)
-        self.inputs[cell] = stamp.alias
-        return cell
+    def add_input(self, tensor: Tensor, layout: Layout) -> StorageVersion:
+        value = Value("input", layout, layout.span)
+        version = StorageVersion(value, layout.device, 0, INPUT, depth=0)
+        self.stamps[version] = stamp = VersionStamp(compat.sharing_version(tensor))
+        self.inputs[version] = stamp.tensor
+        return version
 
-    def add_proxy(self, cell: Cell) -> None:
-        self._count_proxies(cell, cell.proxies + 1)
-        if not (cell.is_shunned and cell.can_rebuild):
-            self.hold(cell)
+    def add_proxy(self, version: StorageVersion) -> None:
+        self._count_proxies(version, version.proxies + 1)
+        if not (version.must_rerun and version.can_rebuild):
+            self.hold(version)
 
-    def hold(self, cell: Cell) -> None:
-        if cell in self.held or (storage := self.storage_of(cell)) is None:
+    def hold(self, version: StorageVersion) -> None:
+        if version in self.held or (storage := self.storage_of(version)) is None:
             return
-        self.held[cell], cell.was_held = storage, True
-        self.pools[cell.device].held += cell.size
-        if cell.can_rebuild:
-            self.fresh.append(cell)
-        if not cell.proxies:
-            self.spare.append(cell)
+        self.held[version], version.was_held = storage, True
+        self.pools[version.device].held += version.size
+        if version.can_rebuild:
+            self.unscored[version.device].append(version)
+        if not version.proxies:
+            self.spare.append(version)
 
-    def let_go(self, cell: Cell) -> None:
-        if self.inputs.pop(cell, None) is not None:
-            del self.stamps[cell]
-        if self.held.pop(cell, None) is not None:
-            self.pools[cell.device].held -= cell.size
+    def let_go(self, version: StorageVersion) -> None:
+        if self.inputs.pop(version, None) is not None:
+            del self.stamps[version]
+        if self.held.pop(version, None) is not None:
+            self.pools[version.device].held -= version.size
 
-    def is_busy(self, cell: Cell) -> bool:
-        """Whether letting go of a held cell would free nothing."""
-        return cell.value in self.in_hand or _torch.is_in_use(self.held[cell])
+    def is_busy(self, version: StorageVersion) -> bool:
+        """Returns whether a held version is in use, so that dropping it would free nothing."""
+        return version.value in self.in_hand or compat.is_in_use(self.held[version])
 
-    def note_unused(self, cell: Cell) -> None:
-        """Eager would have freed this held cell by now."""
-        self._set_eagers(self.blocks[cell], False)
+    def note_unused(self, version: StorageVersion) -> None:
+        """Notes that eager would have freed this held version by this point."""
+        self._set_eagers(self.blocks[version], False)
 
-    def retire(self, cell: Cell, at_any_price: bool = False) -> bool:
-        """Lets go of a cell that cannot be rebuilt, and holds what was made from it in its place.
+    def retire(self, version: StorageVersion, at_any_price: bool = False) -> bool:
+        """Drops a version that cannot be rebuilt, and holds what was made from it instead.
 
-        It declines if something that was dropped depends on the cell, or if that takes more room.
+        Returns False, and changes nothing, if a dropped value depends on the version, or if the
+        dependants are larger than it and `at_any_price` is not set.
         """
-        entries, passed, heirs, size = self.log.entries, set(), [], 0
-        pending = list(cell.readers)
+        entries, passed, dependants, size = self.log.entries, set(), [], 0
+        pending = list(version.readers)
         while pending:
             number = pending.pop()
             if number in passed or not entries[number].can_rerun:
@@ -217,57 +211,58 @@ class Store:
             passed.add(number)
             for made in entries[number].made:
                 if made in self.held or (not made.proxies and self.storage_of(made) is not None):
-                    heirs.append(made)
+                    dependants.append(made)
                     size += made.size
                 elif made.proxies:
                     return False
                 else:
                     pending += made.readers
-            if size > cell.size and not at_any_price:
+            if size > version.size and not at_any_price:
                 return False
         for number in passed:
             entries[number].can_rerun = False
             for made in entries[number].made:
                 made.can_rebuild = False
-        for heir in heirs:
-            if heir.readers:
-                self.hold(heir)
-        cell.readers.clear()
-        if not cell.proxies:
-            self.let_go(cell)
+        for dependant in dependants:
+            if dependant.readers:
+                self.hold(dependant)
+        version.readers.clear()
+        if not version.proxies:
+            self.let_go(version)
         return True
 
-    def tensor_of(self, cell: Cell) -> Tensor | None:
-        """A tensor in the layout of the cell's value, if its storage exists."""
-        if cell in self.inputs:
-            return self.inputs[cell]
-        storage = self.storage_of(cell)
-        return None if storage is None else on_storage(storage, cell.value.layout, cell.offset)
+    def tensor_of(self, version: StorageVersion) -> Tensor | None:
+        """Returns a tensor in the version's layout, or None if its storage is gone."""
+        if version in self.inputs:
+            return self.inputs[version]
+        if (storage := self.storage_of(version)) is None:
+            return None
+        return on_storage(storage, version.value.layout, version.offset)
 
     def clear(self) -> None:
-        """For when no proxy is left."""
-        for cell in (*self.held, *self.inputs):
-            cell.can_rebuild = False
-            cell.readers.clear()
-            self.let_go(cell)
+        """Drops everything that is held, once autograd has no proxy left."""
+        for version in (*self.held, *self.inputs):
+            version.can_rebuild = False
+            version.readers.clear()
+            self.let_go(version)
 
-    def _count_proxies(self, cell: Cell, count: int) -> None:
-        block = self.blocks.get(cell)
+    def _count_proxies(self, version: StorageVersion, count: int) -> None:
+        block = self.blocks.get(version)
         if block is None or not block.is_eagers:
-            self.pools[cell.device].eager += cell.size * (bool(count) - bool(cell.proxies))
-        self.proxies += count - cell.proxies
-        cell.proxies = count
+            self.pools[version.device].eager += version.size * (bool(count) - bool(version.proxies))
+        self.proxies += count - version.proxies
+        version.proxies = count
 
     def _set_eagers(self, block: Block, is_eagers: bool) -> None:
-        if not block.cell.proxies:
-            self.pools[block.cell.device].eager += block.cell.size * (is_eagers - block.is_eagers)
+        if not (version := block.version).proxies:
+            self.pools[version.device].eager += version.size * (is_eagers - block.is_eagers)
         block.is_eagers = is_eagers
 
 
-def latest(cell: Cell) -> Cell:
-    while cell.successor is not None:
-        cell = cell.successor
-    return cell
+def latest(version: StorageVersion) -> StorageVersion:
+    while version.successor is not None:
+        version = version.successor
+    return version
 
 
 def on_storage(storage: UntypedStorage, layout: Layout, offset: int) -> Tensor:
@@ -275,3 +270,7 @@ def on_storage(storage: UntypedStorage, layout: Layout, offset: int) -> Tensor:
         raise TraceSplitError(FREED)
     empty = torch.empty(0, dtype=layout.dtype, device=layout.device)
     return empty.set_(storage, offset, layout.shape, layout.stride)
+
+
+def bytes_of(storage: UntypedStorage, start: int, count: int) -> Tensor:
+    return on_storage(storage, Layout((count,), (1,), torch.uint8, storage.device), start)

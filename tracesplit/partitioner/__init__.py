@@ -1,8 +1,14 @@
-"""Sizes, times and edges -> schedules, each with its peak and its time.
+"""Chooses which results of a step to keep, and which to drop and compute again.
 
-One simulator judges every schedule. Nothing in this package imports torch.
+A `Problem` goes in: the sizes of storages, the times of tasks, and which task reads which storage.
+`Plan`s come out, each a schedule with its peak memory and its time. One simulator computes those
+figures for every schedule. Nothing in this package imports torch.
+
+A task's *index* is its place in eager's order. A *position* is a place in a schedule, which also
+holds reruns. `problem.py` and `policy.py` define the data, and `frontier.py` drives the search.
 """
 
+# ruff: noqa: F401
 from tracesplit.partitioner.bound import least_time
 from tracesplit.partitioner.frontier import Caps
 from tracesplit.partitioner.plan import Plan
@@ -17,23 +23,3 @@ from tracesplit.partitioner.search import (
     saved_plans,
 )
 from tracesplit.partitioner.simulator import Simulation, simulate
-
-__all__ = [
-    "Caps",
-    "Packing",
-    "Plan",
-    "Pool",
-    "Problem",
-    "Schedule",
-    "Simulation",
-    "Task",
-    "best_plan",
-    "coarse_plans",
-    "eager_plan",
-    "least_time",
-    "peak_plans",
-    "resume",
-    "safe_plans",
-    "saved_plans",
-    "simulate",
-]

@@ -1,8 +1,9 @@
-"""Plans from priced min-cuts over blocks of the forward.
+"""Policies that come from min-cuts over blocks of the forward pass.
 
-One cut through the whole forward cannot bound the peak: at a high price it saves nothing, and
-backward then rebuilds everything at once. Holding what crosses a few narrow places bounds each
-rebuild to one block. Blocks repeat, as layers and the steps of a loop do, so each is cut once.
+One min-cut through the whole forward cannot bound the peak: if memory is expensive it saves
+nothing, and backward then rebuilds everything at once. Saving what crosses a few narrow places
+bounds each rebuild to one block. Blocks repeat, as layers and the iterations of a loop do, so each
+distinct block is solved once.
 """
 
 import functools
@@ -10,21 +11,25 @@ import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from tracesplit.partitioner.mincut import min_cut, prices, readers_from
-from tracesplit.partitioner.policy import Policy, Seed, saving
+from tracesplit.partitioner.policy import LazyPolicy, Policy, saving
 from tracesplit.partitioner.profile import Profile
 
 _PRICES = 7
 _MIXES = 3
 _LARGEST_BLOCK = 400
 _BLOCK_WIDTHS = (4, 10, 30, math.inf)
-"""What eager saves in a block, as multiples of what crosses its ends."""
+"""The block sizes to try: the bytes that eager saves in a block, over those that cross its ends."""
 
 _Choice = tuple[list[int], list[int]]
-"""What a block saves whole, and what it saves packed."""
+"""The storages that a block saves whole, and those that it saves packed."""
 
 
-def block_seeds(profile: Profile, is_coarse: bool = False) -> Iterator[Seed]:
-    """Policies for several block sizes and prices, with the dearer price on the earlier blocks."""
+def block_policies(profile: Profile, is_coarse: bool = False) -> Iterator[LazyPolicy]:
+    """Yields policies for several block sizes and prices of memory.
+
+    Where a policy mixes two prices, the earlier blocks get the higher one, since what they save is
+    held for longer.
+    """
     problem = profile.problem
     readers = readers_from(problem, problem.boundary)
     levels = prices(problem, _PRICES // 2 + 1 if is_coarse else _PRICES)
@@ -33,10 +38,12 @@ def block_seeds(profile: Profile, is_coarse: bool = False) -> Iterator[Seed]:
         blocks = profile.split(range(problem.boundary), profile.typical_width * factor)
         if blocks not in seen and max(map(len, blocks)) <= _LARGEST_BLOCK:
             seen.append(blocks)
-            yield from _Partition(profile, blocks, readers).seeds(levels)
+            yield from _Partition(profile, blocks, readers).policies(levels)
 
 
 class _Partition:
+    """One division of the forward pass into blocks."""
+
     def __init__(
         self, profile: Profile, blocks: list[range], readers: dict[int, Sequence[int]]
     ) -> None:
@@ -47,15 +54,18 @@ class _Partition:
         self.crossing_bytes = self.bytes_of(self.crossing.intersection(readers))
         kinds: dict[Hashable, int] = {}
         self.like = [kinds.setdefault(self.kind(i), i) for i in range(len(blocks))]
-        """For each block, the first one of its kind."""
+        """The number of the first block that is equal to each block."""
 
     def bytes_of(self, storages: Iterable[int]) -> int:
-        """On average for each pool."""
+        """Returns the total size of the storages, averaged over the devices."""
         total = sum(self.problem.sizes[storage] for storage in storages)
         return total // max(len(self.problem.pools), 1)
 
     def kind(self, number: int) -> Hashable:
-        """All that a block's cut depends on, with storages numbered from the block's first."""
+        """Returns a key that is equal for blocks with the same min-cut.
+
+        The key numbers storages from the start of the block.
+        """
         problem, tasks = self.problem, self.problem.tasks
         place = {storage: i for i, storage in enumerate(self.storages[number])}
 
@@ -75,6 +85,7 @@ class _Partition:
         return tuple(wiring), tuple(map(described, place))
 
     def cuts(self, price: float) -> list[_Choice]:
+        """Returns what each block saves at this price of memory."""
         solved = {}
         for number in set(self.like):
             cut = min_cut(
@@ -87,7 +98,7 @@ class _Partition:
             for first, own in zip(self.like, self.storages, strict=True)
         ]
 
-    def seeds(self, levels: list[float]) -> Iterator[Seed]:
+    def policies(self, levels: list[float]) -> Iterator[LazyPolicy]:
         cheaper: list[_Choice] = []
         for cuts in map(self.cuts, levels):
             if cuts != cheaper:
@@ -96,7 +107,7 @@ class _Partition:
                     mixed = cuts[:count] + cheaper[count:]
                     held = {s for whole, _ in mixed for s in whole} - self.crossing
                     needs = self.crossing_bytes + self.bytes_of(held)
-                    yield Seed(needs, functools.partial(self.policy, mixed))
+                    yield LazyPolicy(needs, functools.partial(self.policy, mixed))
                 cheaper = cuts
 
     def policy(self, cuts: list[_Choice]) -> Policy:

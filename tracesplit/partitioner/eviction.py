@@ -1,8 +1,8 @@
-"""Eviction with foresight: lower a plan's peaks by dropping what is cheapest to make again.
+"""One round of eviction, which lowers a plan's peak by dropping what is cheapest to rebuild.
 
-One round looks at each place where the schedule is over a limit, and drops storages that wait there
-for a later use, best ratio of time to bytes first. A round only estimates what it gains; the
-simulator judges the result.
+A round visits each place where the schedule is over a limit. There it drops storages that only wait
+for a later use, starting with the least rerun time for each byte. The round only estimates what it
+gains, and the simulator then gives the true figures.
 """
 
 import bisect
@@ -19,12 +19,12 @@ from tracesplit.partitioner.simulator import Instance
 
 # A rebuild longer than this is not priced further, which keeps a round linear in the step.
 _LONGEST_REBUILD = 256
-# Once a round has looked at this many storages for each task, it prices short rebuilds only.
+# After a round has visited `_EFFORT` storages for each task, it prices short rebuilds only.
 _EFFORT, _SHORT_REBUILD = 4, 16
 
 
 class _Gap(NamedTuple):
-    """A stretch between two uses of an instance."""
+    """The positions of two consecutive uses of an instance, between which it could be dropped."""
 
     start: int
     end: int
@@ -33,17 +33,21 @@ class _Gap(NamedTuple):
 
 @dataclass
 class _Move:
-    """Dropping one instance for one gap, with what its rebuild needs kept or dropped."""
+    """One way to drop an instance for one gap."""
 
     cost: float
+    """The extra seconds."""
     gain: int
+    """The bytes freed."""
     packs: bool = False
     kept: list[Instance] = field(default_factory=list)
+    """The instances that the rebuild reads, which must stay until then."""
     dropped: list[int] = field(default_factory=list)
+    """The storages that the rebuild computes again on its way."""
 
 
 def evict(trial: Trial, limit: int, between_passes: bool = False) -> Policy | None:
-    """A policy that comes closer to the limit, or None if nothing more can be dropped.
+    """Returns a policy that comes closer to the limit, or None if nothing more can be dropped.
 
     The limit is on the peak, or with `between_passes` on the bytes saved for backward.
     """
@@ -62,27 +66,28 @@ class _Round:
         """Whether the last rebuild that was priced reruns something smaller than it frees."""
         self.evicted: set[int] = set()
         self.relied_on: set[int] = set()
+        """The ids of the instances that this round's rebuilds read, which it may not evict."""
         self.effort = _EFFORT * self.problem.length + 20 * _LONGEST_REBUILD
         self.unpacked = {p.packed: p for p in self.problem.packings}
 
     def hot_spots(self) -> Iterator[tuple[int, int]]:
-        """The highest position of each stretch above the limit, with its bytes."""
+        """Yields the fullest position of each run of positions above the limit, with its bytes."""
         if self.between_passes:
             yield self.trial.schedule.boundary, self.trial.plan.saved
             return
         position = 0
         for is_over, group in itertools.groupby(self.memory, self.limit.__lt__):
-            stretch = list(group)
+            run = list(group)
             if is_over:
-                yield position + stretch.index(max(stretch)), max(stretch)
-            position += len(stretch)
+                yield position + run.index(max(run)), max(run)
+            position += len(run)
 
     def gaps(self, spots: list[int]) -> list[list[tuple[int, _Gap]]]:
-        """For each spot, the gaps that reach it first, with the number of spots that they span."""
+        """Lists each gap under the first hot spot that it spans, with the number that it spans."""
         by_spot: list[list[tuple[int, _Gap]]] = [[] for _ in spots]
-        problem, moments = self.problem, self.trial.moments
-        # A storage is rebuilt at the start of its reader's moment, so that must be a later one.
-        reach = [moments[spot] - self.between_passes for spot in spots]
+        problem, indices = self.problem, self.trial.indices
+        # A storage is rebuilt before its reader's other reruns, so a later task must be its reader.
+        earliest = [indices[spot] - self.between_passes for spot in spots]
         first_spot, last_spot = spots[0] - self.between_passes, spots[-1]
         for instance in self.trial.simulation.instances:
             if instance.birth >= last_spot:
@@ -93,12 +98,12 @@ class _Round:
             packing = self.unpacked.get(instance.storage)
             if (packing.storage if packing else instance.storage) not in problem.rebuildable:
                 continue
-            if instance.death == len(moments) and not self.between_passes:
+            if instance.death == len(indices) and not self.between_passes:
                 continue
             start = instance.birth
             for end in instance.uses:
                 first = bisect.bisect_right(spots, start)
-                count = bisect.bisect_left(reach, moments[end]) - first
+                count = bisect.bisect_left(earliest, indices[end]) - first
                 if count > 0 and not (packing and start != instance.birth):
                     by_spot[first].append((count, _Gap(start, end, instance)))
                 start = end
@@ -109,19 +114,19 @@ class _Round:
         if not spots:
             return None
         queue: list[tuple[float, int, int, int, _Gap, _Move | None]] = []
-        relief: list[tuple[int, int]] = []
+        freed: list[tuple[int, int]] = []
         serial = itertools.count()
         for (spot, used), arrivals in zip(spots, self.gaps([s for s, _ in spots]), strict=True):
             for count, gap in arrivals:
                 entry = (self.least_ratio(gap) / count, -gap.end, next(serial), count, gap, None)
                 heapq.heappush(queue, entry)
-            reach = self.trial.moments[spot] - self.between_passes
-            relief = [(until, gain) for until, gain in relief if until > reach]
-            excess = used - self.limit - sum(gain for _, gain in relief)
+            earliest = self.trial.indices[spot] - self.between_passes
+            freed = [(until, gain) for until, gain in freed if until > earliest]
+            excess = used - self.limit - sum(gain for _, gain in freed)
             while excess > 0 and queue:
                 *_, count, gap, move = heapq.heappop(queue)
-                until = self.trial.moments[gap.end]
-                if until <= reach:
+                until = self.trial.indices[gap.end]
+                if until <= earliest:
                     continue
                 if move is None:
                     for option in self.options(gap, spot):
@@ -131,11 +136,12 @@ class _Round:
                     # `apply` skips a move that needs what an earlier one drops, and the next round
                     # takes it up. Its gain counts all the same, or worse moves would be made now.
                     self.apply(move, gap, spot)
-                    relief.append((until, move.gain))
+                    freed.append((until, move.gain))
                     excess -= move.gain
         return self.policy if self.evicted else None
 
     def least_ratio(self, gap: _Gap) -> float:
+        """Returns a lower bound on seconds per byte, so that most gaps are never priced in full."""
         problem, storage = self.problem, gap.instance.storage
         if storage in self.unpacked:
             return 0.0
@@ -145,6 +151,7 @@ class _Round:
         return time / max(problem.sizes[storage], 1)
 
     def options(self, gap: _Gap, spot: int) -> list[_Move]:
+        """Returns the ways to free the gap's storage: by packing it, or by rebuilding it."""
         problem, storage = self.problem, gap.instance.storage
         tasks, size = problem.tasks, problem.sizes[storage]
         moves, refund = [], 0.0
@@ -172,11 +179,15 @@ class _Round:
     def rebuild(
         self, storage: int, size: int, gap: _Gap, spot: int, keep_below: int
     ) -> _Move | None:
-        """Prices a rerun. Ancestors that are gone are kept if small, and else rerun too."""
+        """Prices the rebuild of `storage` at the end of the gap. Returns None if that is too long.
+
+        An input of the rebuild that is already freed at `spot` is kept if it is smaller than
+        `keep_below`, and is otherwise rebuilt too.
+        """
         problem, trial = self.problem, self.trial
         first = problem.producer[storage]
         move = _Move(problem.tasks[first].time, size)
-        deadline = trial.position(trial.moments[gap.end] + 1)
+        deadline = trial.position_of(trial.indices[gap.end] + 1)
         seen, pending = set(problem.tasks[first].writes), [first]
         early_bytes, early_time = 0, 0.0
         longest = _LONGEST_REBUILD if self.effort > 0 else _SHORT_REBUILD
@@ -210,18 +221,19 @@ class _Round:
                     pending.append(problem.producer[source])
                     move.dropped.append(source)
                     seen.update(task.writes)
-                    if before < len(instances):  # It is rerun later anyway.
+                    if before < len(instances):  # The source is rerun later anyway.
                         early_time += task.time
                         early_bytes += source_size * (instances[before].death > deadline)
                     else:
                         move.cost += task.time
         if early_bytes and not self.between_passes:
-            # Rerunning earlier is free, unless there is no room to hold the results that long.
+            # Rerunning earlier is free, unless holding the results that long passes the limit.
             overflow = self.memory[gap.end] + early_bytes - self.limit
             move.cost += early_time * min(max(overflow / early_bytes, 0.0), 1.0)
         return move
 
     def is_unusable(self, instance: Instance, reader: int, gap: _Gap) -> bool:
+        """Returns whether the caller may have changed the instance, or it lacks what is read."""
         problem, (order, boundary) = self.problem, self.trial.schedule
         if instance.storage in problem.volatile and instance.birth < boundary <= gap.end:
             return True
@@ -235,16 +247,16 @@ class _Round:
         if id(instance) in self.relied_on or any(id(i) in self.evicted for i in move.kept):
             return
         self.evicted.add(id(instance))
-        moment = max(trial.moment(gap.start) + 1, trial.moments[spot])
+        index = max(trial.index_at(gap.start) + 1, trial.indices[spot])
         if packing := self.unpacked.get(instance.storage):
             self.policy.packed.discard(packing.storage)
         else:
-            self.policy.cut(instance.storage, moment)
+            self.policy.drop(instance.storage, index)
         if move.packs:
             self.policy.packed.add(instance.storage)
-        until = trial.moments[gap.end]
+        until = trial.indices[gap.end]
         for kept in move.kept:
             self.relied_on.add(id(kept))
-            self.policy.uncut(kept.storage, trial.moment(kept.birth), until)
+            self.policy.keep(kept.storage, trial.index_at(kept.birth), until)
         for storage in move.dropped:
-            self.policy.cut(storage, moment)
+            self.policy.drop(storage, index)

@@ -1,7 +1,11 @@
-"""Gathers the plans from all sources, and keeps those that no other beats in both peak and time.
+"""The search: gathers plans from all sources, and keeps those that none beats in peak and time.
 
-Which plans exist does not depend on the limit. The limit only spares the work on those that cannot
-be its answer, so a larger limit never gets a slower plan.
+The sources are checkpoints (`checkpoints.py`, `smallest.py`), eviction from eager's plan
+(`descent.py`), min-cuts (`blocks.py`) and, on a short step, local search (`neighbours.py`).
+
+Which plans exist does not depend on the limit. The limit only spares the work on plans that cannot
+be its answer, so a larger limit never gets a slower plan. To keep that true, a part of the search
+that some limits skip may add no plan that is faster than a stated time, `fastest`.
 """
 
 import heapq
@@ -10,35 +14,37 @@ import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from tracesplit.partitioner.blocks import block_seeds
+from tracesplit.partitioner.blocks import block_policies
 from tracesplit.partitioner.checkpoints import nested, partly_checkpointed
-from tracesplit.partitioner.descent import STEP, lowered, reach, step_for
+from tracesplit.partitioner.descent import STEP, lowered, lowest_reachable, step_for
 from tracesplit.partitioner.neighbours import neighbours
 from tracesplit.partitioner.plan import LONG, SHORT, Plan, Trial, undominated
-from tracesplit.partitioner.policy import Policy, Seed, like_eager
+from tracesplit.partitioner.policy import LazyPolicy, Policy, like_eager
 from tracesplit.partitioner.problem import Problem
 from tracesplit.partitioner.profile import Profile
 from tracesplit.partitioner.slack import spend_slack
-from tracesplit.partitioner.smallest import steady_trials
+from tracesplit.partitioner.smallest import reproducible_trials
 
 SLOWEST = 3.0
 """A plan is dropped if its measured and its nominal time are both above this, relative to eager."""
-_LUCK = 0.96
-"""A plan whose peak is below this share of the steady one's is dropped: other times would not find
-it again, and a budget that is accepted today would be refused tomorrow."""
+_REPRODUCIBLE = 0.96
+"""A plan is dropped if its peak is below this share of the smallest reproducible one. Other
+measured times might not lead to it, so a budget that one run accepts could be refused by the next.
+"""
 _RECOVERY = 1.06
 """A descent's plan is dropped if it is faster than an earlier one by more than this factor. So a
 descent can stop once it is that much slower than a plan that fits."""
 _WORTH_ANOTHER = 0.997
-"""Spending slack is tried again if it has brought the time down to this share."""
+"""`spend_slack` runs again if it has brought the time down to this share."""
 _EXPLORATION = 100_000
-"""Tasks simulated, in all, while exploring a short step."""
+"""The number of tasks that the local search may simulate."""
 _CLOSE = 1.04
+"""The local search goes on from plans within this factor of the best time for their peak."""
 _COARSER = 3
 
 
 class Caps(NamedTuple):
-    """A plan is too slow if it passes both."""
+    """Limits on a plan's measured and nominal time. A plan is too slow only if it passes both."""
 
     seconds: float = math.inf
     nominal_seconds: float = math.inf
@@ -53,9 +59,9 @@ class Caps(NamedTuple):
         return problem.nominal_time_of(plan.schedule.order) <= self.nominal_seconds
 
 
-def seeds_of(profile: Profile) -> Iterable[Seed]:
+def starting_policies(profile: Profile) -> Iterable[LazyPolicy]:
     is_long = profile.problem.length > LONG
-    return itertools.chain(block_seeds(profile, is_long), partly_checkpointed(profile, 6))
+    return itertools.chain(block_policies(profile, is_long), partly_checkpointed(profile, 6))
 
 
 class Search:
@@ -67,7 +73,10 @@ class Search:
         nearly_free: Callable[[], Iterable[Plan]],
         is_coarse: bool = False,
     ) -> None:
-        """With no limit, it finds the answers to all. `nearly_free` gives the default's plans."""
+        """With no limit, the search finds the best plan for every limit.
+
+        `nearly_free` returns the plans that a call without a budget chooses from.
+        """
         self.nearly_free = nearly_free
         self.is_coarse = is_coarse or problem.length > LONG
         self.step = step_for(problem, STEP * (_COARSER if is_coarse else 1))
@@ -77,74 +86,78 @@ class Search:
         """Plans with a lower peak are dropped."""
         self.plans: list[Plan] = []
         self.policies: dict[int, Policy] = {}
-        """By the peak of their plans, on a short step."""
+        """The policy of the plan with each peak, from which the local search starts."""
 
     def run(self) -> tuple[Plan, ...]:
         problem = self.problem
-        eager = Trial(problem, like_eager(problem)).shelved()
+        eager = Trial(problem, like_eager(problem)).compacted()
         if self.caps.allow(problem, eager.plan):
             self.plans = [eager.plan]
         if self.limit is not None and eager.plan.peak <= self.limit and self.is_free(eager.plan):
             return tuple(self.plans)
         profile = Profile(problem)
-        seeds = list(seeds_of(profile))
-        checkpointed = Trial(problem, nested(profile, 1)).shelved()
+        lazy_policies = list(starting_policies(profile))
+        checkpointed = Trial(problem, nested(profile, 1)).compacted()
         self.add(checkpointed.plan)
         if self.limit is None or self.best_time(self.limit) > checkpointed.plan.time:
-            self.go_below(profile, checkpointed, seeds)
-        self.offer(checkpointed)
+            self.add_smallest(profile, checkpointed, lazy_policies)
+        self.refine(checkpointed)
         del checkpointed
-        if self.could_fit(reach(eager)):
+        if self.could_fit(lowest_reachable(eager)):
             for plan in self.nearly_free():
                 self.add(plan)
             self.descend(eager)
-        for seed in seeds:
-            if self.could_fit(seed.needs):
-                self.offer(Trial(problem, seed.make()))
+        for lazy in lazy_policies:
+            if self.could_fit(lazy.needs):
+                self.refine(Trial(problem, lazy.make()))
         if problem.length <= SHORT and not self.is_coarse:
             self.explore()
         return tuple(self.plans)
 
-    def go_below(self, profile: Profile, checkpointed: Trial, seeds: list[Seed]) -> None:
-        """No plan from here counts as faster than plain checkpoints.
+    def add_smallest(
+        self, profile: Profile, checkpointed: Trial, lazy_policies: list[LazyPolicy]
+    ) -> None:
+        """Adds the plans that are smaller than plain checkpoints.
 
-        So where those fit the limit, this work can be left out.
+        None of them counts as faster than plain checkpoints, so this work can be left out where
+        those fit the limit.
         """
         problem, fastest = self.problem, checkpointed.plan.time
         cap = min(self.own_caps.nominal_seconds, self.caps.nominal_seconds)
-        trials = steady_trials(profile, checkpointed, cap)
+        trials = reproducible_trials(profile, checkpointed, cap)
         for trial in trials:
             self.add(trial.plan._replace(time=max(trial.plan.time, fastest)))
         if self.plans and problem.length > SHORT:
-            self.lowest = self.plans[0].peak * _LUCK
+            self.lowest = self.plans[0].peak * _REPRODUCIBLE
         while trials:
-            self.offer(trials.pop(), fastest)
+            self.refine(trials.pop(), fastest)
         has_gained = not self.plans or self.plans[0].peak < checkpointed.plan.peak
-        if seeds and has_gained and not self.is_coarse:
-            leanest = heapq.nsmallest(3, seeds, key=lambda seed: seed.needs)
-            starts = (Trial(problem, seed.make()) for seed in leanest)
+        if lazy_policies and has_gained and not self.is_coarse:
+            smallest = heapq.nsmallest(3, lazy_policies, key=lambda lazy: lazy.needs)
+            starts = (Trial(problem, lazy.make()) for lazy in smallest)
             self.descend(min(starts, key=lambda trial: trial.plan[:2]), fastest)
 
     def is_free(self, plan: Plan) -> bool:
         return plan.time <= self.problem.base_time * (1 + 1e-12)
 
     def could_fit(self, peak: int) -> bool:
-        """Where nothing fits the limit, the smallest plan is the answer."""
+        """Returns whether a plan with this peak could be the answer: it fits, or is smallest."""
         return self.limit is None or not self.plans or peak <= max(self.limit, self.plans[0].peak)
 
     def best_time(self, peak: float) -> float:
         return min((plan.time for plan in self.plans if plan.peak <= peak), default=math.inf)
 
     def add(self, plan: Plan, fastest: float = 0.0) -> None:
-        """A plan that takes less than `fastest` is dropped, since a larger limit may not see it."""
-        is_lucky = plan.peak < self.lowest and not self.is_free(plan)
+        """Adds a plan to the frontier, unless it is beaten, too slow, or faster than `fastest`."""
+        is_timing_dependent = plan.peak < self.lowest and not self.is_free(plan)
         wins = fastest <= plan.time < self.best_time(plan.peak)
-        caps = self.own_caps, self.caps
-        if wins and not is_lucky and all(each.allow(self.problem, plan) for each in caps):
+        if is_timing_dependent or not wins:
+            return
+        if self.own_caps.allow(self.problem, plan) and self.caps.allow(self.problem, plan):
             self.plans = undominated([*self.plans, plan], lambda plan: plan)
 
-    def offer(self, trial: Trial, fastest: float = 0.0) -> None:
-        """Eviction overshoots and never takes a move back, so each plan gets a second look."""
+    def refine(self, trial: Trial, fastest: float = 0.0) -> None:
+        """Adds a plan and its improvements. Eviction drops too much, and never undoes a drop."""
         trials, looks = [trial], 1 if self.is_coarse else 4
         while self.could_fit(trial.plan.peak) and len(trials) <= looks:
             trials.append(spend_slack(trials[-1], trial.plan.peak))
@@ -156,7 +169,7 @@ class Search:
                 self.policies[each.plan.peak] = each.policy
 
     def descend(self, trial: Trial, fastest: float = 0.0) -> None:
-        self.offer(trial, fastest)
+        self.refine(trial, fastest)
         for lower in lowered(trial, self.step, self.own_caps.seconds):
             if lower.plan.peak < self.lowest:
                 return
@@ -164,10 +177,10 @@ class Search:
                 fastest = max(fastest, lower.plan.time / _RECOVERY)
             if self.limit is not None and fastest >= self.best_time(self.limit):
                 return
-            self.offer(lower, fastest)
+            self.refine(lower, fastest)
 
     def explore(self) -> None:
-        """Tries small edits to the frontier's plans, and to the edits that come close to it."""
+        """Tries small edits to the frontier's plans, and to the edited plans that come close."""
         starts = [self.policies[plan.peak] for plan in self.plans if plan.peak in self.policies]
         queue = [(1.0, i, policy) for i, policy in enumerate(starts)]
         seen = {tuple(plan.schedule.order) for plan in self.plans}
@@ -175,7 +188,7 @@ class Search:
         while queue and work < _EXPLORATION:
             for policy in neighbours(Trial(self.problem, heapq.heappop(queue)[2])):
                 trial = Trial(self.problem, policy)
-                work += len(trial.moments)
+                work += len(trial.indices)
                 if (order := tuple(trial.schedule.order)) not in seen:
                     seen.add(order)
                     best = min(self.best_time(trial.plan.peak), self.own_caps.seconds)

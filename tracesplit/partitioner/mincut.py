@@ -1,7 +1,8 @@
-"""The priced min-cut: what to hold at one moment, for the least rerun time + price x bytes.
+"""Finds what to hold at one point of a step, for the least rerun time + price x bytes held.
 
-Nodes on the sink's side are needed after that moment. A storage there is either held, which cuts
-the arc from its producer, or made again, which cuts the arc from the source to its producer.
+The problem is a min-cut. Nodes on the sink's side are needed after that point. A storage there is
+either held, which cuts the arc from its producer, or computed again, which cuts the arc from the
+source to its producer.
 """
 
 from collections.abc import Collection, Sequence
@@ -16,11 +17,12 @@ _SOURCE, _SINK = -1, -2
 _TICKS_PER_SECOND = 1e12  # Flows on floats go wrong by rounding, so capacities are integers.
 
 _Arc = tuple[int, int, int | None]
+"""An arc's tail, head and capacity, which is None if it may not be cut."""
 
 
 class Cut(NamedTuple):
     value: float
-    """Rerun time + price x bytes."""
+    """The rerun time + price x bytes held."""
     saved: frozenset[int]
     packed: frozenset[int]
 
@@ -33,9 +35,9 @@ def min_cut(
     free: Collection[int] = (),
     required: Collection[int] = (),
 ) -> Cut:
-    """The best cut through the tasks of `block`, whose inputs from before it cost nothing.
+    """Returns the best cut through the tasks of `block`, whose own inputs cost nothing.
 
-    `later_readers` lists, for each storage, the tasks that read it after the moment.
+    `later_readers` lists, for each storage, the tasks that read it after the point of the cut.
     `required` storages are held whole, and `free` ones are held at no cost.
     """
     nodes: dict[tuple[str, int], int] = {}
@@ -61,11 +63,8 @@ def min_cut(
             read(storage, index, rerun)
         for storage in task.writes:
             whole = node("whole", storage)
-            arc(
-                rerun,
-                whole,
-                None if storage in problem.volatile else price * problem.sizes[storage],
-            )
+            cost = None if storage in problem.volatile else price * problem.sizes[storage]
+            arc(rerun, whole, cost)
             if packing := problem.packing_of.get(storage):
                 time = problem.tasks[packing.pack].time + problem.tasks[packing.unpack].time
                 arc(whole, node("form", storage), time + price * problem.sizes[packing.packed])
@@ -80,8 +79,8 @@ def min_cut(
     return Cut(ticks / _TICKS_PER_SECOND, frozenset(saved), frozenset(packed))
 
 
-def _solve(arcs: list[_Arc]) -> tuple[int, frozenset[int]]:
-    """The cut's capacity and the sink's side."""
+def _solve(arcs: list[_Arc]) -> tuple[int, set[int]]:
+    """Returns the capacity of the minimum cut, and the nodes on its sink's side."""
     graph: nx.DiGraph[int] = nx.DiGraph()
     graph.add_nodes_from((_SOURCE, _SINK))
     unbounded = sum(capacity or 0 for _, _, capacity in arcs) + 1
@@ -89,24 +88,24 @@ def _solve(arcs: list[_Arc]) -> tuple[int, frozenset[int]]:
         graph.add_edge(tail, head, capacity=unbounded if capacity is None else capacity)
     residual = build_residual_network(graph, "capacity")
     options: dict[str, Any] = {"flow_func": boykov_kolmogorov, "residual": residual}
-    value, (_, needed) = nx.minimum_cut(graph, _SOURCE, _SINK, **options)
+    value, (_, sink_side) = nx.minimum_cut(graph, _SOURCE, _SINK, **options)
     # Graphs refer to themselves, and the collector is off while planning.
     graph.clear()
     residual.clear()
-    return int(value), frozenset(needed)
+    return int(value), sink_side
 
 
-def readers_from(problem: Problem, moment: int) -> dict[int, Sequence[int]]:
-    """For each storage, the step's own tasks from `moment` on that read it."""
+def readers_from(problem: Problem, start: int) -> dict[int, Sequence[int]]:
+    """Maps each storage to the tasks from index `start` on that read it."""
     readers: dict[int, list[int]] = {}
-    for index in range(moment, problem.length):
+    for index in range(start, problem.length):
         for storage in problem.tasks[index].reads:
             readers.setdefault(storage, []).append(index)
     return dict(readers)
 
 
 def prices(problem: Problem, count: int) -> list[float]:
-    """Prices in seconds per byte, evenly spread in ratio over those at which reruns pay."""
+    """Returns prices in seconds per byte, spaced geometrically over the range where reruns pay."""
     ratios = sorted(
         (task.time / size, size)
         for task in problem.tasks[: problem.boundary]

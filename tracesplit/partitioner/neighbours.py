@@ -1,4 +1,8 @@
-"""Small edits to a plan. On short steps there is time to try them all."""
+"""The edits of the local search, which only a short step has the time for.
+
+In a single block, one storage can be a large share of the peak, so a wrong greedy choice costs
+much. Without these edits an attention block is up to a quarter slower at the same budget.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -6,32 +10,32 @@ from collections.abc import Iterator
 from tracesplit.partitioner.plan import Trial
 from tracesplit.partitioner.policy import Policy
 
-_Cut = tuple[int, int]
+_Drop = tuple[int, int]
 
 
 def neighbours(trial: Trial) -> Iterator[Policy]:
-    """The policies that drop one more storage, keep one more, or do both."""
+    """Yields the policies that drop one more storage, keep one more, or do both."""
     problem = trial.problem
-    cuts: set[_Cut] = set()
-    gaps: list[_Cut] = []
+    drops: set[_Drop] = set()
+    gaps: list[_Drop] = []
     for instance in trial.simulation.instances:
         if instance.storage in problem.rebuildable:
-            moments = [trial.moment(position) for position in (instance.birth, *instance.uses)]
-            cuts.add((instance.storage, moments[-1] + 1))
-            gaps += [(instance.storage, a + 1) for a, b in itertools.pairwise(moments) if b > a + 1]
+            indices = [trial.index_at(position) for position in (instance.birth, *instance.uses)]
+            drops.add((instance.storage, indices[-1] + 1))
+            gaps += [(instance.storage, a + 1) for a, b in itertools.pairwise(indices) if b > a + 1]
 
-    def policy(chosen: set[_Cut]) -> Policy:
+    def policy(chosen: set[_Drop]) -> Policy:
         made = Policy({}, set(trial.policy.packed))
-        for cut in sorted(chosen):
-            made.cut(*cut)
+        for drop in sorted(chosen):
+            made.drop(*drop)
         return made
 
     order = trial.schedule.order
     for gap in (None, *gaps):
-        more = cuts | {gap} if gap else cuts
+        more = drops | {gap} if gap else drops
         if gap:
             yield policy(more)
         # Keeping helps only for a storage that is made again, or that a new rebuild may read.
-        for cut in sorted(cuts):
-            if gap or order.count(problem.producer[cut[0]]) > 1:
-                yield policy(more - {cut})
+        for drop in sorted(drops):
+            if gap or order.count(problem.producer[drop[0]]) > 1:
+                yield policy(more - {drop})

@@ -1,4 +1,4 @@
-"""A policy with its schedule and simulation, and the plans that remain once a search is over."""
+"""A `Trial` is a plan that a search is still working on, and a `Plan` is what it returns."""
 
 import bisect
 from collections import defaultdict
@@ -11,9 +11,9 @@ from tracesplit.partitioner.problem import Problem, Schedule
 from tracesplit.partitioner.simulator import Instance, Simulation, simulate
 
 SHORT = 64
-"""Up to this many tasks a search tries small edits too, and never stops early."""
+"""A step of up to this many tasks also gets a local search, and its search never stops early."""
 LONG = 4000
-"""Past this many tasks a search takes coarser and fewer rounds, and holds less."""
+"""A step of more tasks gets coarser and fewer rounds, and its simulations are not cached."""
 
 Item = TypeVar("Item")
 
@@ -22,17 +22,19 @@ class Plan(NamedTuple):
     peak: int
     time: float
     saved: int
+    """The bytes that are held between forward and backward."""
     schedule: Schedule
 
 
 class Trial:
-    """A plan that a search is still working on."""
+    """A policy with its schedule and simulation. `by_saved` is passed to `simulate`."""
 
     def __init__(self, problem: Problem, policy: Policy, by_saved: bool = False) -> None:
         self.problem = problem
         self.policy = policy
         self.by_saved = by_saved
-        self.schedule, self.moments = unroll(problem, policy)
+        self.schedule, self.indices = unroll(problem, policy)
+        """`indices` has, for each position, the index of the task in eager's order that is next."""
         result = self.simulation
         self.plan = Plan(result.peak, result.time, result.saved, self.schedule)
 
@@ -40,8 +42,8 @@ class Trial:
     def simulation(self) -> Simulation:
         return simulate(self.problem, self.schedule, self.by_saved)
 
-    def shelved(self) -> "Trial":
-        """Lets go of a long step's simulation, which is many times the size of its schedule."""
+    def compacted(self) -> "Trial":
+        """Frees a long step's simulation, which is many times the size of its schedule."""
         if self.problem.length > LONG:
             vars(self).pop("simulation", None)
             vars(self).pop("instances_of", None)
@@ -54,19 +56,19 @@ class Trial:
             instances[instance.storage].append(instance)
         return instances
 
-    def moment(self, position: int) -> int:
-        """The step's own task that a position works towards."""
+    def index_at(self, position: int) -> int:
+        """Returns the index of the task that runs at `position`, or that a rerun there is for."""
         if position < 0:
             return self.problem.start - 1
-        return self.moments[position] if position < len(self.moments) else self.problem.length
+        return self.indices[position] if position < len(self.indices) else self.problem.length
 
-    def position(self, moment: int) -> int:
-        """Where the work towards one of the step's own tasks begins."""
-        return bisect.bisect_left(self.moments, moment)
+    def position_of(self, index: int) -> int:
+        """Returns the position at which the reruns for a task begin, or else the task's own."""
+        return bisect.bisect_left(self.indices, index)
 
 
 def undominated(items: Iterable[Item], plan_of: Callable[[Item], Plan]) -> list[Item]:
-    """Those whose plans no other beats in both peak and time, from the smallest to the fastest."""
+    """Returns the items whose plans none beats in both peak and time, the smallest first."""
     frontier: list[Item] = []
     for item in sorted(items, key=lambda item: plan_of(item)[:2]):
         if not frontier or plan_of(item).time < plan_of(frontier[-1]).time * (1 - 1e-12):

@@ -1,8 +1,8 @@
-"""A compact description of a plan, and the schedule that follows from it.
+"""A policy is a compact description of a plan, from which its schedule follows.
 
-A policy names the moments at which storages are dropped. Whatever a task then misses is rebuilt
-just before it, from whatever has not been dropped. Every policy gives a valid schedule, so a search
-may edit one freely.
+A policy names the tasks before which each storage is dropped. Whatever a task then misses is
+rebuilt just before it, from whatever has not been dropped. Every policy gives a valid schedule, so
+a search may edit one freely.
 """
 
 import bisect
@@ -16,37 +16,39 @@ from typing import NamedTuple
 from tracesplit.partitioner.problem import Problem, Schedule
 
 _MISSING, _PARTIAL, _WHOLE = range(3)
+"""The states of a storage. A partial one was unpacked from a form that serves only some readers."""
 
 
 @dataclass
 class Policy:
-    cuts: dict[int, tuple[int, ...]] = field(default_factory=dict)
-    """Storage -> the tasks before which it is dropped."""
+    drops: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    """The indices of the tasks before which each storage is dropped."""
     packed: set[int] = field(default_factory=set)
     """Storages that are packed when first made, and unpacked where they are missed."""
 
     def copy(self) -> "Policy":
-        return Policy(dict(self.cuts), set(self.packed))
+        return Policy(dict(self.drops), set(self.packed))
 
-    def cut(self, storage: int, moment: int) -> None:
-        self.cuts[storage] = (*self.cuts.get(storage, ()), moment)
+    def drop(self, storage: int, index: int) -> None:
+        self.drops[storage] = (*self.drops.get(storage, ()), index)
 
-    def uncut(self, storage: int, after: int, until: int) -> None:
-        moments = self.cuts.get(storage, ())
-        self.cuts[storage] = tuple(m for m in moments if not after < m <= until)
+    def keep(self, storage: int, after: int, until: int) -> None:
+        """Removes the storage's drops that lie between these two tasks."""
+        indices = self.drops.get(storage, ())
+        self.drops[storage] = tuple(i for i in indices if not after < i <= until)
 
 
-class Seed(NamedTuple):
-    """A policy that is worth making only for a limit of at least `needs` bytes."""
+class LazyPolicy(NamedTuple):
+    """A policy that is built on demand, since it can only meet a limit of `needs` bytes or more."""
 
     needs: int
     make: Callable[[], Policy]
 
 
 def saving(problem: Problem, saved: Collection[int], packed: Collection[int] = ()) -> Policy:
-    """The policy that drops all but `saved` at the end of forward."""
-    cuts = dict.fromkeys(problem.rebuildable.difference(saved), (problem.boundary,))
-    return Policy(dict(cuts), set(packed))
+    """Returns the policy that drops all but `saved` at the end of forward."""
+    dropped = problem.rebuildable.difference(saved)
+    return Policy(dict.fromkeys(dropped, (problem.boundary,)), set(packed))
 
 
 def like_eager(problem: Problem) -> Policy:
@@ -58,63 +60,59 @@ def like_eager(problem: Problem) -> Policy:
 def unroll(
     problem: Problem, policy: Policy, not_before: Mapping[int, int] = MappingProxyType({})
 ) -> tuple[Schedule, list[int]]:
-    """The schedule, and for each position the step's own task that it works towards.
+    """Returns the policy's schedule, and for each position the index of the task that it is for.
 
-    A storage that is rebuilt before its moment in `not_before` is dropped again at once. The cuts
-    that do so are added to the policy.
+    A storage that is rebuilt before its index in `not_before` is dropped again at once. Those drops
+    are added to the policy.
     """
     reads, writes, *_ = problem.columns
     drops, rebuildable, packed = defaultdict(list), problem.rebuildable, policy.packed
-    for storage, cut_moments in policy.cuts.items():
+    for storage, drop_indices in policy.drops.items():
         if storage in rebuildable:
-            for moment in cut_moments:
-                drops[moment].append(storage)
+            for index in drop_indices:
+                drops[index].append(storage)
     drops[problem.boundary].extend(problem.volatile)
     state = [_MISSING] * len(problem.sizes)
     for storage in problem.resumed or ():
         state[storage] = _WHOLE
 
     order: list[int] = []
-    moments: list[int] = []
-    for moment in range(problem.start, problem.length):
-        if moment in drops:
-            for storage in drops[moment]:
+    indices: list[int] = []
+    for index in range(problem.start, problem.length):
+        if index in drops:
+            for storage in drops[index]:
                 state[storage] = _MISSING
-        for storage in reads[moment]:
+        for storage in reads[index]:
             if state[storage] != _WHOLE:
-                rebuilt = _rebuild(problem, policy, state, moment)
+                rebuilt = _rebuild(problem, policy, state, index)
                 order += rebuilt
-                moments += [moment] * len(rebuilt)
-                for made in (s for index in rebuilt for s in writes[index]) if not_before else ():
-                    if moment < not_before.get(made, 0):
-                        policy.cut(made, moment + 1)
-                        drops[moment + 1].append(made)
+                indices += [index] * len(rebuilt)
+                for made in (s for task in rebuilt for s in writes[task]) if not_before else ():
+                    if index < not_before.get(made, 0):
+                        policy.drop(made, index + 1)
+                        drops[index + 1].append(made)
                 break
-        order.append(moment)
-        moments.append(moment)
-        for storage in writes[moment]:
+        order.append(index)
+        indices.append(index)
+        for storage in writes[index]:
             state[storage] = _WHOLE
             if storage in packed:
                 order.append(problem.packing_of[storage].pack)
-                moments.append(moment)
-    if packed:
-        present = set(order)
-        if idle := {
-            problem.packing_of[s].pack
-            for s in packed
-            if problem.packing_of[s].unpack not in present
-        }:
-            moments = [m for m, index in zip(moments, order, strict=True) if index not in idle]
-            order = [index for index in order if index not in idle]
-    return Schedule(array("I", order), bisect.bisect_left(moments, problem.boundary)), moments
+                indices.append(index)
+    if packed:  # A storage that is never unpacked need not be packed.
+        present, packings = set(order), (problem.packing_of[s] for s in packed)
+        if idle := {packing.pack for packing in packings if packing.unpack not in present}:
+            indices = [i for i, task in zip(indices, order, strict=True) if task not in idle]
+            order = [task for task in order if task not in idle]
+    return Schedule(array("I", order), bisect.bisect_left(indices, problem.boundary)), indices
 
 
-def _rebuild(problem: Problem, policy: Policy, state: list[int], moment: int) -> list[int]:
-    """The tasks that make what the task at `moment` misses. Marks their results as present."""
+def _rebuild(problem: Problem, policy: Policy, state: list[int], index: int) -> list[int]:
+    """Returns the tasks that rebuild what task `index` misses, and marks their results present."""
     (reads, writes, *_), producer = problem.columns, problem.producer
     reruns: set[int] = set()
     first_reader: dict[int, int] = {}
-    pending = [moment]
+    pending = [index]
     while pending:
         reader = pending.pop()
         for storage in reads[reader]:
@@ -126,15 +124,15 @@ def _rebuild(problem: Problem, policy: Policy, state: list[int], moment: int) ->
             elif producer[storage] not in reruns:
                 reruns.add(producer[storage])
                 pending.append(producer[storage])
-    for index in reruns:
-        for storage in writes[index]:
+    for task in reruns:
+        for storage in writes[task]:
             state[storage] = _WHOLE
     if not first_reader:
         return sorted(reruns)
-    keyed = [(index, 1, index) for index in reruns]
+    keyed = [(task, 1, task) for task in reruns]
     for storage, reader in first_reader.items():
         if state[storage] == _MISSING:
             packing = problem.packing_of[storage]
             state[storage] = _WHOLE if packing.readers is None else _PARTIAL
             keyed.append((reader, 0, packing.unpack))
-    return [index for _, _, index in sorted(keyed)]
+    return [task for _, _, task in sorted(keyed)]

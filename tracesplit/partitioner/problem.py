@@ -1,4 +1,4 @@
-"""What the partitioner sees: sizes, times and edges. Storages and tasks are numbers.
+"""The partitioner's input: sizes, times and edges. Storages and tasks are known by number.
 
 Inputs and cotangents are always available and never freed, so they are not storages here.
 """
@@ -19,19 +19,19 @@ class Task(NamedTuple):
     workspace: int = 0
     rerunnable: bool = True
     reuses: tuple[tuple[int, int], ...] = ()
-    """(read, written): the written storage takes the place of the read one, if that dies here."""
+    """Pairs of a read and a written storage. The second overwrites the first, if that dies here."""
     copy_time: float = 0.0
     """The extra time for each of `reuses` that cannot happen."""
     reads_unsaved: bool = False
-    """It reads an input that eager would let the caller change before backward."""
+    """Whether the task reads an input that eager would let the caller change before backward."""
     nominal_time: float | None = None
-    """An estimate from shapes, which is the same in every process. By default it is `time`."""
+    """A time estimated from shapes, and so the same in every process. None stands for `time`."""
     check_time: float = 0.0
     """The part of `time` that only a rerun pays, to see that its inputs have not changed."""
 
 
 class Columns(NamedTuple):
-    """Fields of all tasks, by task number, for the loops that run most."""
+    """The tasks' fields as one list each, which the inner loops index faster."""
 
     reads: list[tuple[int, ...]]
     writes: list[tuple[int, ...]]
@@ -41,7 +41,7 @@ class Columns(NamedTuple):
 
 
 class Packing(NamedTuple):
-    """A smaller form of a storage. `pack` and `unpack` are tasks outside the step's own."""
+    """A smaller form of a storage, such as a bit mask, with the two tasks that convert it."""
 
     storage: int
     packed: int
@@ -64,11 +64,11 @@ class Pool(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """Tasks in running order. Each reads the latest instance of a storage."""
+    """Task indices in running order. Each task reads the latest instance of a storage."""
 
     order: Sequence[int]
     boundary: int
-    """Where backward starts in `order`."""
+    """The position at which backward starts."""
 
 
 _TABLES = (
@@ -79,6 +79,8 @@ _TABLES = (
 
 @dataclass(frozen=True)
 class Problem:
+    """One training step, as tasks that read and write storages."""
+
     sizes: tuple[int, ...]
     tasks: tuple[Task, ...]
     """The step's tasks in eager's order, then those of the packings."""
@@ -95,13 +97,13 @@ class Problem:
     """Bytes that are live throughout."""
     packings: tuple[Packing, ...] = ()
     resumed: frozenset[int] | None = None
-    """If set, forward has run already, and left these storages."""
+    """The storages that forward has left, if it has run already and only backward is planned."""
     pools: tuple[Pool, ...] = ()
-    """If there are any, each has a peak of its own, and a schedule's peak is the highest."""
+    """The devices, if there are several. A schedule's peak is then the highest of theirs."""
 
     @cached_property
     def by_pool(self) -> tuple["Problem", ...]:
-        """The problem as each pool sees it: what is in another takes no room."""
+        """The problem as each device sees it, in which other devices' storages take no bytes."""
 
         def seen_by(pool: Pool) -> Problem:
             tasks = enumerate(self.tasks)
@@ -118,6 +120,7 @@ class Problem:
 
     @cached_property
     def length(self) -> int:
+        """The number of tasks that eager runs."""
         return len(self.tasks) - 2 * len(self.packings)
 
     @cached_property
@@ -126,15 +129,17 @@ class Problem:
 
     @cached_property
     def base_time(self) -> float:
+        """The time of a schedule without reruns."""
         return sum(task.time for task in self.tasks[self.start : self.length]) - self.unchecked
 
     @cached_property
     def unchecked(self) -> float:
+        """The `check_time` that first runs do not pay."""
         return sum(task.check_time for task in self.tasks[self.start : self.length])
 
     @cached_property
     def nominal(self) -> "Problem":
-        """The problem with times that no measurement has touched."""
+        """The problem with nominal times in place of measured ones."""
         tasks = (
             t if t.nominal_time is None else t._replace(time=t.nominal_time) for t in self.tasks
         )
@@ -154,7 +159,7 @@ class Problem:
 
     @cached_property
     def floor(self) -> int:
-        """No schedule has a lower peak."""
+        """A lower bound on the peak of any schedule."""
         if self.pools:
             return max(part.floor for part in self.by_pool)
         needs = [sum(self.sizes[s] for s in self.held)]
@@ -173,8 +178,8 @@ class Problem:
 
     @cached_property
     def first_backward_read(self) -> dict[int, int]:
-        moments = reversed(range(self.boundary, self.length))
-        return {s: moment for moment in moments for s in self.tasks[moment].reads}
+        indices = reversed(range(self.boundary, self.length))
+        return {s: index for index in indices for s in self.tasks[index].reads}
 
     @cached_property
     def packing_of(self) -> dict[int, Packing]:
@@ -192,7 +197,7 @@ class Problem:
         return frozenset(storages)
 
     def survives(self, storage: int, reader: int) -> bool:
-        """Whether the storage can be kept from forward for a reader in backward."""
+        """Returns whether the storage can be kept from forward for a reader in backward."""
         if self.resumed is None:
             return storage not in self.volatile
         packing = self.packing_of.get(storage)
@@ -206,6 +211,6 @@ class Problem:
             vars(self).pop(name, None)
 
     def pinning(self, condition: Callable[[Task], bool]) -> "Problem":
-        """This problem, without reruns of the tasks that meet the condition."""
+        """Returns a copy in which the tasks that meet the condition cannot be rerun."""
         tasks = (t._replace(rerunnable=False) if condition(t) else t for t in self.tasks)
         return dataclasses.replace(self, tasks=tuple(tasks))

@@ -1,4 +1,4 @@
-"""Forward as a chain: how much crosses each place in it, and how much eager saves on the way."""
+"""Describes forward as a chain, to find the places at which checkpoints are cheap."""
 
 import bisect
 import itertools
@@ -18,29 +18,29 @@ class Profile:
                 change[problem.last_forward_read.get(storage, index) + 1] -= size
                 weight[index] += size * (storage in saved)
         self.width = list(itertools.accumulate(change))
-        """Before each task: the bytes that forward has made and will still read."""
+        """The bytes, before each task, that forward has computed and will still read."""
         self.total = list(itertools.accumulate(weight, initial=0))
-        """Before each task: the bytes that eager has saved so far."""
+        """The bytes that eager has saved before each task."""
         self.typical_width = max(sorted(self.width)[len(self.width) // 4], 1)
 
-    def split(self, stretch: range, target: float) -> list[range]:
-        """Parts in which eager saves about `target` bytes each, with ends at narrow places."""
-        total, starts = self.total, [stretch.start]
-        while total[stretch.stop] - total[starts[-1]] > 1.5 * target:
+    def split(self, segment: range, target: float) -> list[range]:
+        """Splits a segment at narrow places, into parts in which eager saves about `target`."""
+        total, starts = self.total, [segment.start]
+        while total[segment.stop] - total[starts[-1]] > 1.5 * target:
             base = total[starts[-1]]
             first = bisect.bisect_left(total, base + 0.5 * target, starts[-1] + 1)
-            last = min(bisect.bisect_right(total, base + 1.5 * target), stretch.stop - 1)
+            last = min(bisect.bisect_right(total, base + 1.5 * target), segment.stop - 1)
             if first > last:
                 break
             places = range(first, last + 1)
             starts.append(min(places, key=lambda i: (self.width[i], abs(total[i] - base - target))))
-        return [range(a, b) for a, b in itertools.pairwise([*starts, stretch.stop])]
+        return [range(a, b) for a, b in itertools.pairwise([*starts, segment.stop])]
 
     def made_in(self, part: range) -> list[int]:
         writes = self.problem.columns.writes
         return [storage for index in part for storage in writes[index]]
 
     def leaving(self, part: range) -> set[int]:
-        """The storages that the part makes for later tasks of forward."""
+        """Returns the storages that the part computes for later tasks of forward."""
         last_read = self.problem.last_forward_read
         return {s for s in self.made_in(part) if last_read.get(s, 0) >= part.stop}

@@ -1,4 +1,4 @@
-"""The one judge of every plan: what is live at each position of a schedule."""
+"""Computes what is live at each position of a schedule, and so every plan's peak and time."""
 
 import dataclasses
 import itertools
@@ -23,12 +23,12 @@ class Instance:
 @dataclass(frozen=True)
 class Simulation:
     problem: Problem
-    """The one that was simulated or, if that has pools, its fullest pool's."""
+    """The simulated problem or, if that has several devices, its fullest device's part."""
     memory: list[int]
     """Live bytes while each task runs, workspace included."""
     instances: list[Instance]
     reused: set[tuple[int, int]]
-    """(position, storage) wherever a task overwrites a storage that it reads."""
+    """The (position, storage) pairs at which a task overwrites a storage that it reads."""
     time: float
     peak: int
     saved: int
@@ -37,7 +37,10 @@ class Simulation:
 
 
 def simulate(problem: Problem, schedule: Schedule, by_saved: bool = False) -> Simulation:
-    """`by_saved` takes the pool that saves most, and not that with the highest peak, as fullest."""
+    """Simulates a schedule. With several devices, the details are those of the fullest.
+
+    The fullest is the one with the highest peak, or with `by_saved` the one that saves most.
+    """
     if problem.pools:
         parts = [simulate(part, schedule) for part in problem.by_pool]
         fullest = max(parts, key=lambda part: part.saved if by_saved else part.peak)
@@ -79,7 +82,7 @@ def simulate(problem: Problem, schedule: Schedule, by_saved: bool = False) -> Si
 def _instances(
     problem: Problem, order: Sequence[int]
 ) -> tuple[list[Instance], list[Instance], list[tuple[int, Instance, int]]]:
-    """All instances; those that live to the end; and where a task could write over one."""
+    """Returns all instances, those that live to the end, and where a task could overwrite one."""
     reads, writes, _, _, reuses = problem.columns
     instances = [Instance(s, -1, -1, []) for s in problem.resumed or ()]
     latest: list[Any] = [None] * len(problem.sizes)

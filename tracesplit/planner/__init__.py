@@ -1,28 +1,13 @@
-"""Program, cotangents and limits -> the plan to run, for a whole step or for a backward alone.
+"""Traced call and limits -> plans, for a whole step or for a backward alone.
 
-It decides which rewrites apply and what is measured when. The limits select among plans, and a
-larger limit never selects one that is predicted to be slower.
+The planner decides which rewrites apply, and what is measured when. The limits select among plans,
+and a larger limit never selects a plan that is predicted to be slower.
 """
 
+# ruff: noqa: F401
 from tracesplit.planner.choice import Candidate, Choice
-from tracesplit.planner.climbing import Ladders
-from tracesplit.planner.confirming import Planner, confirmed
-from tracesplit.planner.ladder import Ladder, Pick, Rung
-from tracesplit.planner.resuming import BackwardPlanner, FinishedForward
+from tracesplit.planner.general_plans import GeneralPlan, SearchResult, SizedPlan
+from tracesplit.planner.plan_set import PlansAtSizes, PlanSet
+from tracesplit.planner.scope import planning
 from tracesplit.planner.slices import shrunk
-from tracesplit.planner.steps import StepPlanner
-
-__all__ = [
-    "BackwardPlanner",
-    "Candidate",
-    "Choice",
-    "FinishedForward",
-    "Ladder",
-    "Ladders",
-    "Pick",
-    "Planner",
-    "Rung",
-    "StepPlanner",
-    "confirmed",
-    "shrunk",
-]
+from tracesplit.planner.steps import StepPlanner, TracedCall

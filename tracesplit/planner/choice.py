@@ -1,25 +1,31 @@
 """The plans for one trace, and the one among them that the limits select."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from fractions import Fraction
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from tracesplit import costs, partitioner
 from tracesplit.costs import PricedTrace
 from tracesplit.errors import BudgetError
 from tracesplit.ir import Op, Value
 from tracesplit.ir.resizing import Resizer
-from tracesplit.options import Limit, Options, format_bytes
+from tracesplit.limits import ByteLimit, format_bytes
+from tracesplit.options import Options
 from tracesplit.partitioner import Caps, Plan, Simulation
 from tracesplit.partitioner.frontier import SLOWEST
 from tracesplit.partitioner.plan import undominated
 from tracesplit.partitioner.search import NEARLY_FREE
 from tracesplit.planner.own_checkpoints import within_their_time
 
+AnyPlan = TypeVar("AnyPlan")
+
 
 class Candidate(NamedTuple):
+    """A plan, and the version of the trace that it schedules."""
+
     plan: Plan
     priced: PricedTrace
 
@@ -35,18 +41,16 @@ class Candidate(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Choice:
-    """Searches run when their plans are first wanted."""
+    """Picks a plan among a trace's versions, at one size. Each search runs when first needed."""
 
     versions: tuple[PricedTrace, ...]
-    """The trace as it was recorded, and then its versions with a lower floor."""
+    """The trace as it was recorded, and then its versions that can reach a lower peak."""
     eager: Candidate
     options: Options
-    granted: int = 0
-    """The largest limit that a share has come to in earlier calls."""
     given: Candidate | None = None
     """A plan that was chosen from formulas, with no search at these sizes."""
     checkpoints: tuple[frozenset[Value], ...] = ()
-    """As in `Program`."""
+    """The values that each of the program's own checkpoints makes."""
 
     @property
     def base_time(self) -> float:
@@ -63,7 +67,7 @@ class Choice:
         return Caps() if priced is self.versions[0] else Caps.of(self.versions[0].problem, SLOWEST)
 
     def best(self, priced: PricedTrace, limit: int) -> list[Candidate]:
-        """The version's fastest plan within the limit, or else its smallest, if it has any."""
+        """Returns the version's fastest plan within the limit, or else its smallest, if any."""
         plan = partitioner.best_plan(priced.problem, limit, self.caps(priced))
         return [] if plan is None else [Candidate(plan, priced)]
 
@@ -86,25 +90,16 @@ class Choice:
 
     @cached_property
     def chosen(self) -> Candidate:
+        """Raises `BudgetError` if the limits allow no plan."""
         if self.given is not None or not self.options.has_limit:
             return self.given or self.nearly_free()
-        try:
-            return self.within_limits()
-        except BudgetError:
-            if not self.granted or not isinstance(self.options.budget, Fraction):
-                raise
-            least = replace(self, options=replace(self.options, budget="min")).chosen
-            if least.plan.peak > self.granted:
-                raise
-            return least
-
-    def within_limits(self) -> Candidate:
-        if self.options.saved_budget is not None:
-            return self.within_both()
-        limit = self.limits["peak"]
-        return self.fastest(limit) if isinstance(limit, int) else self.smallest
+        return self.within_both() if "saved" in self.limits else self.fastest(self.limits["peak"])
 
     def nearly_free(self) -> Candidate:
+        """Returns the smallest plan within 2% of eager's time, for a call with no limit.
+
+        If the program has checkpoints of its own, the plan may be as slow as they are.
+        """
         candidates = self.safe_plans(self.versions[0])
         slowest = max(self.base_time * NEARLY_FREE, candidates[-1].plan.time)
         if self.checkpoints:
@@ -118,18 +113,16 @@ class Choice:
             (e for e in candidates if e.plan.time <= slowest), key=lambda each: each.plan[:2]
         )
 
-    def fastest(self, limit: int) -> Candidate:
+    def fastest(self, limit: ByteLimit) -> Candidate:
         """Skips the search of a version that is too large to fit or too slow to win."""
         fitting: list[Candidate] = []
         for priced in sorted(self.versions, key=lambda priced: priced.problem.base_time):
-            problem = priced.problem
-            if problem.floor <= limit and all(problem.base_time <= e.plan.time for e in fitting):
-                fitting += [each for each in self.best(priced, limit) if each.plan.peak <= limit]
-        if not fitting and self.smallest.plan.peak <= limit:
-            return self.smallest
-        if not fitting:
-            raise self.refusal("peak", limit, [self.smallest])
-        return min(fitting, key=lambda each: (each.plan.time, each.plan.peak))
+            problem, target = priced.problem, limit.target
+            if problem.floor <= target and all(problem.base_time <= e.plan.time for e in fitting):
+                fitting += [each for each in self.best(priced, target) if each.plan.peak <= target]
+        if not fitting and self.smallest.plan.peak > limit.most:
+            raise self.refusal("peak", limit.target)
+        return min(fitting or [self.smallest], key=lambda each: (each.plan.time, each.plan.peak))
 
     @cached_property
     def for_both_limits(self) -> list[Candidate]:
@@ -143,34 +136,28 @@ class Choice:
 
     def within_both(self) -> Candidate:
         fitting = self.for_both_limits
-        for name, limit in sorted(self.limits.items(), key=lambda item: item[1] == "min"):
-            if isinstance(limit, str):
-                limit = min(getattr(each.plan, name) for each in fitting)
-            if limit is not None:
-                within = [each for each in fitting if getattr(each.plan, name) <= limit]
-                if not within:
-                    raise self.refusal(name, limit, fitting)
-                fitting = within
+        for name, limit in self.limits.items():
+            allowed = within(fitting, operator.attrgetter(f"plan.{name}"), limit)
+            if not allowed:
+                raise self.refusal(name, limit.target, fitting)
+            fitting = allowed
         return min(fitting, key=lambda each: (each.plan.time, each.plan.peak))
 
     @cached_property
-    def limits(self) -> dict[str, int | str | None]:
-        """By field of `Plan`, with shares turned into bytes."""
-        return {
-            "saved": in_bytes(self.options.saved_budget, self.eager.plan.saved),
-            "peak": in_bytes(self.options.budget, self.eager.plan.peak),
-        }
+    def limits(self) -> dict[str, ByteLimit]:
+        return self.options.limits(self.eager.plan)
 
     def limit(self, name: str) -> int | None:
-        """A limit in bytes. `"min"` is what the chosen plan needs."""
-        limit = self.limits[name]
+        """Returns the bytes that the chosen plan is allowed. Under "min" those are its own."""
+        if (limit := self.limits.get(name)) is None:
+            return None
         needed = getattr(self.chosen.plan, name)
-        if limit is None or isinstance(limit, str):
-            return None if limit is None else needed
-        return limit if needed <= limit else max(self.granted, needed)
+        if needed <= limit.target:
+            return limit.target
+        return needed if limit.most == math.inf else max(int(limit.most), needed)
 
-    def at(self, resizer: Resizer, granted: int) -> "Choice":
-        """A choice with a given plan, at plain sizes."""
+    def at(self, resizer: Resizer) -> "Choice":
+        """Returns a choice of the same plan, with numbers in the place of its formulas."""
         versions = {
             each: costs.resized(each, resizer) for each in (*self.versions, self.eager.priced)
         }
@@ -181,10 +168,10 @@ class Choice:
             return Candidate(Plan(result.peak, result.time, result.saved, schedule), priced)
 
         own = tuple(map(versions.__getitem__, self.versions))
-        return Choice(own, resized(self.eager), self.options, granted, resized(self.chosen))
+        return Choice(own, resized(self.eager), self.options, resized(self.chosen))
 
     def least_time(self) -> float:
-        """No plan within the limits is faster, for any version of the trace."""
+        """Returns a lower bound on the time of any plan within the limits, for any version."""
         plan = self.chosen.plan
         peak = self.limit("peak") if self.options.has_limit else plan.peak
         best = plan.time
@@ -193,7 +180,8 @@ class Choice:
                 best = min(best, partitioner.least_time(problem, peak, self.limit("saved")))
         return best
 
-    def refusal(self, name: str, limit: int, pool: Sequence[Candidate]) -> BudgetError:
+    def refusal(self, name: str, limit: int, pool: Sequence[Candidate] = ()) -> BudgetError:
+        pool = pool or [self.smallest]
         smallest = min(pool, key=lambda each: each.plan.peak)
         op = smallest.op_at_peak()
         kernel, source = (op.name, op.origin.source) if op else ("", "")
@@ -206,6 +194,15 @@ class Choice:
         return BudgetError(message + remedy(option), smallest.plan.peak, kernel, source)
 
 
+def within(
+    plans: Sequence[AnyPlan], size: Callable[[AnyPlan], int], limit: ByteLimit
+) -> list[AnyPlan]:
+    """Returns the plans within the target, or else the smallest ones if the limit allows them."""
+    least = min(map(size, plans), default=0)
+    most = max(limit.target, min(least, limit.most))
+    return [plan for plan in plans if size(plan) <= most]
+
+
 def shortfall(option: str, limit: int, least: int) -> str:
     return (
         f"No plan fits {option}={format_bytes(limit)} ({limit:,} bytes). "
@@ -214,11 +211,7 @@ def shortfall(option: str, limit: int, least: int) -> str:
 
 
 def remedy(option: str) -> str:
-    """Accelerate's search for a batch size looks for the first sentence's last words."""
+    """Accelerate's search for a batch size recognises the error by the words "out of memory"."""
     return (
         f' The step is out of memory. Raise the limit, pass {option}="min", or use a smaller batch.'
     )
-
-
-def in_bytes(limit: Limit, eager: int) -> int | str | None:
-    return int(limit * eager) if isinstance(limit, Fraction) else limit

@@ -33,7 +33,7 @@ AnyPlanner = TypeVar("AnyPlanner", bound=Planner)
 
 
 def confirmed(record: Callable[[bool], AnyPlanner]) -> AnyPlanner:
-    """`record(again)` makes a recording, which must be a fresh one if `again` is true."""
+    """Returns a measured planner. `record(again)` makes one, from a fresh recording if `again`."""
     FACTS.forget_if_full()
     planner = record(False)
     corrected: set[Key] = set()

@@ -32,18 +32,20 @@ class Table:
 
 
 class Curve(NamedTuple):
-    """It has the numbers of formulas in a table, for each device."""
+    """The memory of one schedule on each device, as the numbers of formulas in a table."""
 
     changes: tuple[tuple[int, ...], ...]
-    held: tuple[int, ...]
-    at_turn: tuple[int, ...]
+    """By how much the live bytes change at each op."""
+    kept: tuple[int, ...]
+    """These formulas give `SizedPlan.saved`. `SizedPlan.held` comes from `between_passes`."""
+    between_passes: tuple[int, ...]
     """What is live between the passes, outputs included."""
 
     def peak(self, table: Sequence[int]) -> int:
         return max([max(itertools.accumulate(map(table.__getitem__, c))) for c in self.changes])
 
     def saved(self, table: Sequence[int]) -> int:
-        return max(map(table.__getitem__, self.held))
+        return max(map(table.__getitem__, self.kept))
 
 
 def curve_of(
@@ -53,7 +55,9 @@ def curve_of(
     table: Table,
     freed: Mapping[int, int] | None = None,
 ) -> Curve:
-    """`plain` is the general problem at any one size. Lifetimes are the same at all.
+    """Returns a schedule's curve. `plain` is the general problem at any one size.
+
+    Lifetimes are the same at all sizes, so one simulation gives them.
 
     `freed` gives positions after which storages die that would otherwise be held.
     """
@@ -61,7 +65,7 @@ def curve_of(
     reusing = [(at, dict(plain.tasks[order[at]].reuses)[old]) for at, old in simulation.reused]
     deaths = [(i, (freed or {}).get(i.storage, i.death)) for i in simulation.instances]
     carried = [i.storage for i in simulation.instances if i.birth < boundary <= i.death]
-    curves, held, at_turn = [], [], []
+    curves, held, between = [], [], []
     for part in general.by_pool or [general]:
         changes = [0] * (len(order) + 2)
         changes[0] += part.overhead
@@ -75,5 +79,5 @@ def curve_of(
                 changes[last + 1] -= size
         curves.append(tuple(map(table.number, changes[:-1])))
         held.append(table.number(sum(part.sizes[storage] for storage in simulation.kept)))
-        at_turn.append(table.number(part.overhead + sum(map(part.sizes.__getitem__, carried))))
-    return Curve(tuple(curves), tuple(held), tuple(at_turn))
+        between.append(table.number(part.overhead + sum(map(part.sizes.__getitem__, carried))))
+    return Curve(tuple(curves), tuple(held), tuple(between))

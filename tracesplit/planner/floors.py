@@ -21,7 +21,7 @@ _SHORT = 400
 
 
 def lower_floors(choice: Choice, scalars: Sequence[str]) -> Iterator[tuple[dict[str, Any], int]]:
-    """Each with its smallest peak, if that beats those before it. `scalars` name the loss."""
+    """Yields options and their smallest peak, each below the last. `scalars` name the loss."""
     joint = choice.eager.priced.joint
     joint = joint.replace(backward=tuple(op.replace(reuse=None) for op in joint.backward))
     alone = joint.replace(outputs=tuple(v for v in joint.outputs if not v.layout.shape))
@@ -36,7 +36,7 @@ def lower_floors(choice: Choice, scalars: Sequence[str]) -> Iterator[tuple[dict[
 
 
 def _smallest(joint: Joint, is_exact: bool) -> int:
-    """To be quick it tries only the finest versions, and only nested checkpoints on a long step."""
+    """Tries only the finest versions, and only nested checkpoints on a long step, to be quick."""
     whole = rewrites.simplify(joint)
     problems = [_problem(whole)]
     slowest = SLOWEST * problems[0].nominal_base_time  # The chunks have not been timed.

@@ -1,4 +1,4 @@
-"""The default plan for a program that has checkpoints of its own. It is never worse than those."""
+"""The default plan for a program that has checkpoints of its own, which is never worse."""
 
 from collections.abc import Collection, Sequence
 
@@ -13,7 +13,7 @@ from tracesplit.partitioner.search import NEARLY_FREE
 
 
 def within_their_time(priced: PricedTrace, regions: Sequence[Collection[Value]]) -> Plan:
-    """The least peak in the time that the checkpoints take, with reruns from what they save."""
+    """Returns the smallest plan as fast as the checkpoints, with reruns from their inputs."""
     joint, problem = priced.joint, priced.problem
     reading, safe = readers(joint.forward), set(joint.protected)
     inner, kept, reruns = set(), set(), 0.0

@@ -1,6 +1,7 @@
 """Plans a backward that forward was not planned for, from what forward has kept.
 
-It may start from other outputs, have other strides in its cotangents, or be of a higher order.
+Such a backward may start from other outputs, have other strides in its cotangents, or be of a
+higher order.
 """
 
 import dataclasses
@@ -24,10 +25,10 @@ class FinishedForward:
     """Ops that have run, with their autograd graph."""
 
     joint: Joint
-    """It has no backward."""
+    """The forward's trace, with no backward."""
     autograd: Differentiator
     choice: Choice
-    """What the forward was planned with."""
+    """The choice by which the forward was planned."""
     limit: int | None
 
     @staticmethod
@@ -99,14 +100,14 @@ class BackwardPlanner:
         return Candidate(plan, priced)
 
     def planning_peak(self, chosen: Candidate) -> int:
-        """Ops were measured while all that forward has kept was live."""
+        """Returns the peak of measuring, during which all that forward has kept was live."""
         parts = chosen.priced.problem.by_pool or [chosen.priced.problem]
         live = max(p.incoming + sum(p.sizes[s] for s in p.resumed or ()) for p in parts)
         return live + max(self.working_sets, default=0)
 
 
 def _cuts_like(planned: Candidate, priced: costs.PricedTrace) -> dict[int, tuple[int, ...]]:
-    """The cuts with which this backward rebuilds each value where the planned one does."""
+    """Returns the drops with which this backward rebuilds each value where the planned one does."""
     (order, boundary), problem = planned.plan.schedule, planned.priced.problem
     marks = _landmarks(planned.priced)
     moments = {mark: index for index, mark in _landmarks(priced).items()}
@@ -125,7 +126,7 @@ def _cuts_like(planned: Candidate, priced: costs.PricedTrace) -> dict[int, tuple
 
 
 def _landmarks(priced: costs.PricedTrace) -> dict[int, tuple[frozenset[Value], int]]:
-    """A name for each backward op, by task number, that finds its match in another backward.
+    """Returns a name for each backward op, by task number, that matches in another backward.
 
     Two recordings share no op, only forward's values. So the name is the set of those that the op
     reads, and the number of earlier ops that read the same set.

@@ -1,6 +1,7 @@
-"""Further versions for a loop that cannot be cut finer, as when each chunk is one whole sample.
+"""Further versions of a trace whose chunks cannot be smaller, as when each is one whole image.
 
-Its body is then a step of its own, in which the partitioner can drop and rerun values.
+Convolutions can then work tile by tile, and the body of the loop over the chunks can be planned as
+a step of its own, in which the partitioner drops and reruns values.
 """
 
 import dataclasses
@@ -11,11 +12,12 @@ from tracesplit.ir import Joint, Op
 from tracesplit.ir.dataflow import producers
 from tracesplit.ir.loops import Loop, Sweep, unrolled
 from tracesplit.ir.resizing import Resizer
+from tracesplit.kernels.traits import traits_of
 from tracesplit.reconstructor import written
 
 
 def finer(versions: Sequence[Joint], settled: Resizer) -> Iterator[Joint]:
-    """`versions` are the recorded trace, and then its chunked ones."""
+    """Yields such versions. `versions` are the recorded trace, and then its chunked ones."""
     whole = versions[0]
     tiled = whole.replace(
         forward=rewrites.tiled(whole.forward), backward=rewrites.tiled(whole.backward)
@@ -31,7 +33,7 @@ def finer(versions: Sequence[Joint], settled: Resizer) -> Iterator[Joint]:
 
 def _convolves(op: Op) -> bool:
     return isinstance(op.target, Loop) and any(
-        "convolution" in each.name for each in unrolled([op])
+        traits_of(each.target).is_convolution for each in unrolled([op])
     )
 
 
@@ -48,12 +50,14 @@ def _with_bodies(joint: Joint, change: Callable[[Sequence[Op]], tuple[Op, ...]])
 
 
 def _rescheduled(ops: Sequence[Op], settled: Resizer, share: float) -> tuple[Op, ...]:
-    """Within a share of their peak, or else as low as it goes."""
+    """Returns the ops with reruns that bring their peak down to a share, or as low as it goes."""
     made = producers(ops)
     inputs = tuple(dict.fromkeys(value for op in ops for value in op.reads if value not in made))
-    is_late = ("backward" in op.name or "gradient" in op.name for op in ops)
-    turn = next((position for position, flag in enumerate(is_late) if flag), len(ops))
-    body = Joint(inputs, tuple(ops[:turn]), (), (), tuple(ops[turn:]), (), (), frozenset(inputs))
+    is_late = (traits_of(op.target).is_backward for op in ops)
+    boundary = next((position for position, flag in enumerate(is_late) if flag), len(ops))
+    body = Joint(
+        inputs, tuple(ops[:boundary]), (), (), tuple(ops[boundary:]), (), (), frozenset(inputs)
+    )
     body = rewrites.tighten(body)
     problem = costs.price(settled(body)).problem
     eager = partitioner.eager_plan(problem)

@@ -1,7 +1,6 @@
 """Keeps the budget while tracing, where a part of forward runs to give Python a value."""
 
 from collections.abc import Collection, Sequence
-from fractions import Fraction
 
 from tracesplit import costs, partitioner, rewrites
 from tracesplit.ir import Joint, Op, Value
@@ -15,7 +14,7 @@ _SMALL = 32 * 1024
 def shrunk(
     options: Options, ops: Sequence[Op], wanted: Collection[Value], reader: Op
 ) -> Sequence[Op]:
-    """Ops that compute `wanted`, with chunks or reruns if they need those to fit.
+    """Returns ops that compute `wanted`, with chunks or reruns if they need those to fit.
 
     A float must come out as it will in the planned step, which may have no chunks. So it is
     computed whole, unless that is sure to pass the budget.
@@ -28,12 +27,10 @@ def shrunk(
     inputs = dict.fromkeys(value for op in ops for value in op.reads if value not in made)
     outputs = tuple(value for value in wanted if value in made)
     whole = Joint(tuple(inputs), tuple(ops), outputs, (), (), (), ())
-    if isinstance(budget, Fraction):
-        budget = int(budget * _peak(whole))  # Eager's step takes no less than this part.
-    limit = budget if isinstance(budget, int) else 0
+    limit = budget.at(_peak(whole)).target  # Eager's step takes no less than this part.
     if _peak(whole) <= limit:
         return ops
-    may_chunk = not options.exact and (isinstance(options.budget, int) or not is_float)
+    may_chunk = not options.exact and (budget.nbytes is not None or not is_float)
     versions = [whole, *(rewrites.chunked(whole, ()) if may_chunk else ())]
     versions = [rewrites.tighten(each) for each in versions if each.outputs == outputs]
     best = min(versions, key=lambda each: max(_peak(each), limit // 2))

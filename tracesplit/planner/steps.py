@@ -5,59 +5,98 @@ import dataclasses
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from tracesplit import costs, kernels, partitioner, rewrites
+from tracesplit import costs, kernels, partitioner, progress, rewrites
 from tracesplit.errors import BudgetError
 from tracesplit.ir import Joint, Op
 from tracesplit.ir.dataflow import producers
 from tracesplit.ir.loops import unrolled
 from tracesplit.ir.resizing import Resizer
 from tracesplit.kernels.devices import warm_up_matmuls
-from tracesplit.kernels.estimates import uses_blas
-from tracesplit.options import Options, format_bytes
-from tracesplit.planner.choice import Candidate, Choice, in_bytes
+from tracesplit.kernels.traits import traits_of
+from tracesplit.limits import Limit, format_bytes
+from tracesplit.options import Options
+from tracesplit.planner.choice import Candidate, Choice
+from tracesplit.planner.confirming import confirmed
 from tracesplit.planner.samples import finer
-from tracesplit.tracer import Backward, Cotangents, Program
+from tracesplit.planner.trials import Trials
+from tracesplit.tracer import Backward, Bound, Cotangents, Program
 
 _ALWAYS_MEASURED = 2**30
 """Without chunking, ops up to this size are measured even for a smaller budget. Such a budget is
 refused, and the error can then name the smallest peak exactly."""
 
 
+class TracedCall(NamedTuple):
+    """A trace, the kind of backward to plan for, and the call whose tensors are measured."""
+
+    program: Program
+    cotangents: Cotangents
+    bound: Bound
+    retrace: "Callable[[Options], TracedCall] | None" = None
+    """This traces the call again. A cached trace has none, and records only its backward anew."""
+
+    @staticmethod
+    def at_sizes(program: Program, cotangents: Cotangents, bound: Bound) -> "TracedCall":
+        """Returns a cached trace's call. The formulas stay, and take this call's sizes."""
+        if not bound.sizes:
+            return TracedCall(program, cotangents, bound)
+        resizer = Resizer(bound.sizes, True)
+        return TracedCall(program.at(resizer), resizer(cotangents), bound)
+
+
 class StepPlanner:
     choice: Choice
-    """Set by `choose`."""
+    """`choose` sets this."""
+
+    @staticmethod
+    def measured(traced: TracedCall, options: Options) -> "StepPlanner":
+        """Returns a planner whose ops are measured, and whose layouts are the real kernels'."""
+        persistent: dict[torch.device, int] = {}
+
+        def record(again: bool) -> StepPlanner:
+            if not again or traced.retrace is None:
+                return StepPlanner(traced, options, persistent, again)
+            return StepPlanner(traced.retrace(options), options, persistent)
+
+        planner, limit = confirmed(record), options.budget.nbytes if options.budget else None
+        if traced.retrace is None or planner.trials.are_pure(limit):
+            return planner
+        return confirmed(lambda again: record(True))
 
     def __init__(
         self,
-        program: Program,
-        cotangents: Cotangents,
-        bound: list[Any],
+        traced: TracedCall,
         options: Options,
-        lasting: dict[torch.device, int],
+        persistent: dict[torch.device, int],
         again: bool = False,
-        granted: int = 0,
     ) -> None:
-        """`lasting` collects the bytes that planning takes from each device for good."""
+        """`persistent` collects the workspace that planning takes from each device for good."""
+        progress.set_stage(progress.MEASURING)
+        program, cotangents, bound, self.retrace = traced
         self.program, self.cotangents, self.options = program, cotangents, options
-        self.granted, self.settled = granted, Resizer(bound[-1])
-        """Symbols stay in the rewrites. All that measures and searches sees this call's sizes."""
-        self.at_hand = self.settled(program.convention.arguments.tensors(bound))
+        self.settled = Resizer(bound.sizes)
+        """The rewrites keep the symbols. Measuring and searching see this call's sizes instead."""
+        inputs = program.convention.arguments.tensors(bound)
+        self.at_hand = self.settled(inputs)
         self.has_data = not any(tensor.is_meta for tensor in self.at_hand.values())
         self.backward: Backward = program.autograd.backward(cotangents, again=again)
         self.general_step = self.backward.after(program.forward)
+        self.trials = Trials(self.general_step, inputs, self.settled)
+        if not options.exact:
+            self.trials.find_rows()
         self.general_versions = self.rewritten()
         self.as_eager = rewrites.as_eager_sums(self.general_step)
         self.recorded, self.versions = self.settled((self.general_step, self.general_versions))
         self.ops = [op for joint in self.versions for op in costs.all_ops(joint)]
         self.operands = kernels.Operands(self.versions, self.at_hand)
-        self.lasting = lasting
+        self.persistent = persistent
 
     def rewritten(self) -> list[Joint]:
-        """The trace as it was recorded, and then its versions with a lower floor."""
+        """Returns the recorded trace, and then its versions that can reach a lower peak."""
         joint, lineage = self.general_step, self.program.convention.lineage
         save, recompute = self.options.save, self.options.recompute
         costs.check_patterns(joint.forward, "save", save)
@@ -85,41 +124,42 @@ class StepPlanner:
     def measure(self) -> list[Op]:
         if not self.has_data:
             return []
-        for device in kernels.devices_of(filter(uses_blas, self.recorded.ops)):
+        matmuls = (op for op in self.recorded.ops if traits_of(op.target).uses_blas)
+        for device in kernels.devices_of(matmuls):
             if nbytes := warm_up_matmuls(device):
-                self.lasting[device] = nbytes
-        kernels.measure(self.ops, self.operands, self.ceiling(), may_skip=True)
+                self.persistent[device] = nbytes
+        kernels.measure(self.ops, self.operands, self.measuring_limit(), may_skip=True)
         if self.is_chunked:
             kernels.extrapolate(self.ops)
         recorded = self.versions[0].ops
         return kernels.mistraced(recorded)
 
-    def ceiling(self) -> int:
-        """The most that measuring may take, before it is known what the step will take."""
+    def measuring_limit(self) -> int:
+        """Returns the most that measuring may take, before it is known what the step will take."""
         budget = self.options.budget
         if not self.is_chunked:
-            return max(budget, _ALWAYS_MEASURED) if isinstance(budget, int) else sys.maxsize
+            return max(budget.nbytes, _ALWAYS_MEASURED) if budget and budget.nbytes else sys.maxsize
         needs = map(self.largest_footprint, self.versions)
-        budget = self.in_bytes().budget
+        target = budget.at(self.eager().plan.peak).target if budget else 0
         # Half of the budget is left for workspace, which is not known yet.
-        return max(min(needs), budget // 2 if isinstance(budget, int) else 0)
+        return max(min(needs), target // 2)
 
     def largest_footprint(self, joint: Joint) -> int:
         ops = unrolled(costs.all_ops(joint))
         return max((kernels.footprint(op, self.at_hand) for op in ops), default=0)
 
     def eager(self) -> Candidate:
-        priced = costs.priced_as_eager(self.settled(self.as_eager), self.lasting)
+        priced = costs.priced_as_eager(self.settled(self.as_eager), self.persistent)
         return Candidate(partitioner.eager_plan(priced.problem), priced)
 
     def choose(self) -> Candidate:
         try:
             return self.measured_choice()
         except BudgetError:
-            if not self.lasting:
+            if not self.persistent:
                 raise
-        nbytes = max(self.lasting.values())
-        self.lasting.clear()  # It is taken once, so a refusal would not be repeated by a retry.
+        nbytes = max(self.persistent.values())
+        self.persistent.clear()  # It is taken once, so a refusal would not be repeated by a retry.
         chosen = self.measured_choice()
         warnings.warn(
             f"tracesplit: This call exceeds its budget by up to {format_bytes(nbytes)}, which the "
@@ -132,12 +172,10 @@ class StepPlanner:
         """The chosen plan's ops fit, so those that were estimated can now be measured."""
         save, recompute = self.options.save, self.options.recompute
         while True:
-            versions = (costs.price(joint, self.lasting) for joint in self.versions)
+            versions = (costs.price(joint, self.persistent) for joint in self.versions)
             versions = (costs.with_overrides(priced, save, recompute) for priced in versions)
             own = self.settled(self.program.checkpoints)
-            self.choice = Choice(
-                tuple(versions), self.eager(), self.options, self.granted, None, own
-            )
+            self.choice = Choice(tuple(versions), self.eager(), self.options, None, own)
             plan, priced = chosen = self.choice.chosen
             if not self.has_data:
                 return chosen
@@ -147,33 +185,45 @@ class StepPlanner:
             if not new:
                 return chosen
 
-    def general_choice(self, formulas: costs.Formulas) -> Choice:
-        """The choice again, with formulas for its bytes."""
-        options, lasting = self.options, self.lasting
-        versions = (costs.price(joint, lasting, formulas.upper) for joint in self.general_versions)
+    def general_choice(self, formulas: costs.CostFormulas) -> Choice:
+        """Returns the choice again, with formulas for its bytes."""
+        options, persistent = self.options, self.persistent
+        versions = (
+            costs.price(joint, persistent, formulas.upper) for joint in self.general_versions
+        )
         versions = (costs.with_overrides(p, options.save, options.recompute) for p in versions)
-        as_eager = costs.priced_as_eager(self.as_eager, lasting, formulas.likely)
+        as_eager = costs.priced_as_eager(self.as_eager, persistent, formulas.likely)
         eager = Candidate(self.choice.eager.plan, as_eager)
         return Choice(tuple(versions), eager, options)
 
-    def in_bytes(self) -> Options:
-        """The options, with shares of this program's memory turned into bytes."""
-        eager, options = self.eager().plan, self.options
-        limits: dict[str, Any] = {
-            "budget": in_bytes(options.budget, eager.peak),
-            "saved_budget": in_bytes(options.saved_budget, eager.saved),
-        }
-        return dataclasses.replace(options, **limits)
+    def choose_or_refuse(self) -> BudgetError | None:
+        """Returns the error if no plan fits, without a traceback that would keep the batch."""
+        try:
+            self.choose()
+        except BudgetError as error:
+            return error.adding(self.way_out())
+        return None
 
-    def way_out(self, planner_for: Callable[[Options], "StepPlanner"]) -> str:
-        """Names the options with which limits that were refused would be met."""
+    def way_out(self) -> str:
+        """Names the options with which the limits that were refused would be met."""
+        if self.retrace is None:
+            return ""
+        limits = self.choice.limits
+        in_bytes: dict[str, Any] = {
+            option: Limit(limits[name].target) if name in limits and limits[name].target else old
+            for name, option, old in (
+                ("peak", "budget", self.options.budget),
+                ("saved", "saved_budget", self.options.saved_budget),
+            )
+        }
         scalars = list(self.program.convention.returns.scalar_fields)
         changes: list[dict[str, Any]] = [{"outputs": scalars}] if scalars else []
         if self.options.exact:
             changes += [{"exact": False}, *({"exact": False, **each} for each in changes)]
         for change in changes:
             with contextlib.suppress(BudgetError):
-                planner_for(dataclasses.replace(self.in_bytes(), **change)).choose()
+                options = dataclasses.replace(self.options, **in_bytes, **change)
+                StepPlanner.measured(self.retrace(options), options).choose()
                 spelled = " and ".join(f"{name}={value!r}" for name, value in change.items())
                 return f"It can be met with {spelled}."
         return ""

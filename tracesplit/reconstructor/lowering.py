@@ -1,4 +1,4 @@
-"""Schedule -> the forward trace, the saved pytree and the backward trace."""
+"""Turns a schedule's tasks back into ops, and divides them between forward and backward."""
 
 import dataclasses
 import functools
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tracesplit.costs import PricedTrace
-from tracesplit.ir import Op, Trace, Value, Variable, primitives
+from tracesplit.ir import Op, Trace, Value, Variable, leaves, map_leaves, primitives
 from tracesplit.ir.checker import check
 from tracesplit.ir.dataflow import last_uses, producers
 from tracesplit.ir.inplace import in_place
@@ -16,7 +16,6 @@ from tracesplit.ir.loops import Loop, Sweep
 from tracesplit.ir.nodes import rebased
 from tracesplit.ir.operators import is_pointwise
 from tracesplit.ir.randomness import RNG, keyed
-from tracesplit.ir.trees import leaves, map_leaves
 from tracesplit.kernels import Cost, cost_of
 from tracesplit.partitioner import Schedule, simulate
 from tracesplit.reconstructor.saved import Saved, environment, proxify
@@ -26,34 +25,37 @@ GRADS = Variable("grads")
 
 @dataclass(frozen=True, eq=False)
 class Passes:
+    """The two passes of one plan, and what passes between them."""
+
     forward: Trace
-    """inputs -> the outputs' storages, the saved values and the reserve."""
+    """Takes the inputs, and returns the outputs' storages, the saved values and the reserve."""
     backward: Trace
-    """saved, cotangents -> yields each time that it has put final gradients into `grads`."""
+    """Takes the saved values and cotangents, and yields whenever final gradients are in `grads`."""
     spec: Saved
     """The saved pytree, with the joint trace's values as leaves."""
     saved: tuple[Value, ...]
-    """Its leaves, in the order in which the traces pass them."""
+    """The leaves of `spec`, in the order in which the traces pass them."""
     stages: tuple[tuple[int, ...], ...]
     """The inputs whose gradients are final at each yield."""
     starts: tuple[Op, ...]
-    """For each position of the schedule, the first op that it has become."""
+    """The first op that was written for each position of the schedule."""
     reruns: frozenset[Op]
     plain: Trace
     """The backward before any of its ops were fused."""
     variants: dict[Any, Trace] = dataclasses.field(default_factory=dict)
+    """The cache of `careful_backward`."""
 
     @functools.cached_property
     def heeds_settings(self) -> bool:
-        """A switch can change what a rerun computes, and how a kernel lays out its results."""
+        """Whether backend flags can change backward: a rerun's values, or a result's layout."""
         kernels = (op for op in self.plain.ops if leaves(op.results, Value))
         return bool(self.reruns) or not all(map(is_pointwise, kernels))
 
     def careful_backward(self, old: tuple[Value, ...], settings: tuple[Any, ...]) -> Trace:
-        """For when something has changed since forward.
+        """Returns a backward for when backend flags or saved inputs have changed since forward.
 
-        Reruns get forward's `settings`, and read copies in the place of the saved values in `old`.
-        Those copies follow the saved values.
+        Its reruns use forward's `settings`, and read copies in place of the saved values in `old`.
+        The caller passes those copies after the saved values.
         """
         if (old, settings) not in self.variants:
             copies = {v: Value(f"{v.name}__old", v.layout, v.nbytes) for v in old}
@@ -79,7 +81,7 @@ def reconstruct(
     labels: Mapping[Value, str],
     symbols: tuple[str, ...] = (),
 ) -> Passes:
-    """`labels` names the inputs in the saved pytree, and `symbols` the trace's symbols."""
+    """Writes both passes. `labels` names the saved inputs, and `symbols` describes the symbols."""
     joint = priced.joint
     writer = _Writer(priced, schedule)
     forward = writer.ops(range(schedule.boundary))
@@ -115,12 +117,14 @@ def reconstruct(
 
 
 def written(priced: PricedTrace, schedule: Schedule) -> tuple[Op, ...]:
-    """A schedule as one run of ops, for a part of a step."""
+    """Returns a schedule as one sequence of ops, for use as the body of a loop."""
     ops = _Writer(priced, schedule).ops(range(len(schedule.order)))
-    return tuple(op.replace(reuse=None) for op in ops)  # Inside a loop, a mark is always taken.
+    # Inside a loop, an op with `reuse` always overwrites that operand, even if it is read later.
+    return tuple(op.replace(reuse=None) for op in ops)
 
 
 def _read_before_made(priced: PricedTrace, schedule: Schedule) -> set[Value]:
+    """Returns the values that backward reads without computing them, which forward must save."""
     made = set(priced.joint.cotangents)
     wanted: set[Value] = set()
     for index in schedule.order[schedule.boundary :]:
@@ -161,7 +165,7 @@ class _Writer:
         op = keyed(op, is_rerun)
         if isinstance(op.target, Loop):
             op = op.replace(target=self.loop(op.target))
-        op = _held_to_layouts(op, self.priced.costs[index])
+        op = _with_layout_check(op, self.priced.costs[index])
 
         for old, new in op.writes:
             if not self.is_reused(position, old):
@@ -186,7 +190,7 @@ class _Writer:
 
     def loop(self, loop: Loop) -> Loop:
         def lowered(op: Op) -> Op:
-            return in_place(op) if op.reuse else _held_to_layouts(op, cost_of(op))
+            return in_place(op) if op.reuse else _with_layout_check(op, cost_of(op))
 
         if loop not in self.loops:
             sweeps = (Sweep(count, tuple(map(lowered, ops))) for count, ops in loop.sweeps)
@@ -199,8 +203,8 @@ class _Writer:
         return self.env[value]
 
 
-def _held_to_layouts(op: Op, cost: Cost) -> Op:
-    """Checks at run time the layouts that no measurement has confirmed."""
+def _with_layout_check(op: Op, cost: Cost) -> Op:
+    """Makes the op check its results' layouts at run time, if no measurement confirmed them."""
     if cost.layouts or not leaves(op.results, Value):
         return op
     return op.with_modes(checks_layouts=True)
@@ -209,7 +213,10 @@ def _held_to_layouts(op: Op, cost: Cost) -> Op:
 def _with_hand_overs(
     ops: Sequence[Op], priced: PricedTrace, env: Mapping[Value, Value]
 ) -> tuple[list[Op], tuple[tuple[int, ...], ...]]:
-    """A gradient goes out once nothing reads it or its input, since a hook may change both."""
+    """Inserts the ops that hand gradients to autograd, and lists the inputs of each hand-over.
+
+    A gradient goes out once no later op reads it or its input, since a hook may change both.
+    """
     joint = priced.joint
     last = last_uses(ops)
     due: dict[int, list[Op]] = defaultdict(list)

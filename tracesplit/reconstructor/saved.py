@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tracesplit._torch import pytree
+from tracesplit.compat import pytree
 from tracesplit.ir import Layout, Value, primitives
 
 
@@ -19,7 +19,7 @@ class Saved:
     inputs: dict[str, Any]
     """Arguments, parameters and buffers. A subclass is here as its inner tensors."""
     constants: Mapping[str, Any] = field(default_factory=dict)
-    """The tree's context: generator states, subclasses' other attributes, the shape of the call."""
+    """What is no tensor: generator states, subclasses' attributes and the call's structure."""
 
 
 pytree.register_pytree_node(
@@ -35,7 +35,7 @@ pytree.register_pytree_node(
 
 
 def proxify(tree: Any) -> Any:
-    """The tree with a fresh proxy for each tensor. Every other entry stays the constant it is."""
+    """Returns the tree with a fresh proxy for each tensor. Every other entry stays as it is."""
 
     def proxy(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
@@ -46,7 +46,7 @@ def proxify(tree: Any) -> Any:
 
 
 def environment(spec: Saved, saved: Saved) -> dict[Value, Any]:
-    """Each value of `spec` with what stands in its place in `saved`: a proxy, or a tensor."""
+    """Maps each value of `spec` to what stands in its place in `saved`: a proxy, or a tensor."""
     env = {}
     for part in ("activations", "inputs"):
         expected, given = getattr(spec, part), getattr(saved, part)
@@ -59,7 +59,7 @@ def environment(spec: Saved, saved: Saved) -> dict[Value, Any]:
 
 
 def restored(tensor: Any, value: Value, name: str) -> torch.Tensor:
-    """A saved tensor as the trace expects it, after it may have been moved or copied."""
+    """Checks a saved tensor that may have been moved or copied, and gives it the traced layout."""
     layout = value.layout
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"The saved value {name} must be a tensor, not {type(tensor).__name__}.")

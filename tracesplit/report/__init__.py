@@ -1,6 +1,8 @@
-"""A choice of plan -> its explanation: as data, as text and as a page.
+"""Explains a step's memory: as data, as text and as an HTML page.
 
-The text and the page are made from the data alone, and users' names and lines stay text in both.
+A traced plan (`traced.py`) or a live log becomes a `Timeline`, and `facts.py` makes plain data of
+that. The text and the page are made from the data alone. Users' names and source lines stay text in
+both, and are never read as markup.
 """
 
 import copy
@@ -18,11 +20,11 @@ class Report:
         self._facts = facts
 
     def to_dict(self) -> dict[str, Any]:
-        """Everything in the report, unfolded and ready for `json.dumps`."""
+        """Returns everything in the report, with no rows folded, ready for `json.dumps`."""
         return copy.deepcopy(self._facts)
 
     def html(self) -> str:
-        """One page that needs no network."""
+        """Returns one page that needs no network."""
         return as_page(self._facts)
 
     def __repr__(self) -> str:

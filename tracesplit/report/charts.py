@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from tracesplit.options import format_bytes
+from tracesplit.limits import format_bytes
 
 _WIDTH, _HEIGHT = 540, 300
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 16, 26, 44
@@ -69,7 +69,7 @@ class _Plot:
 
 
 def _budget(facts: dict[str, Any]) -> int | None:
-    """The budget, unless it is so far above the step's needs that it would flatten the chart."""
+    """Returns the budget, unless it is so far above eager's peak that it flattens the chart."""
     budget = facts["budget_bytes"]
     return budget if budget and budget <= 1.5 * facts["eager_peak_bytes"] else None
 
@@ -89,14 +89,14 @@ def memory_chart(facts: dict[str, Any]) -> str:
         plot.line(f"area {name}", _steps(ends, lines[name]["bytes"], longest / _WIDTH))
         if 0 < (count := lines[name]["forward_ops"]) < len(ends):
             height = lines[name]["bytes"][count - 1]
-            plot.dot(f"turn {name}", ends[count - 1], height, 4, f"{name}: forward ends")
+            plot.dot(f"boundary {name}", ends[count - 1], height, 4, f"{name}: forward ends")
     if budget := _budget(facts):
         plot.line("budget", [(0, budget), (longest, budget)])
     return plot.svg("Memory over the step")
 
 
 def _steps(ends: list[float], heights: list[int], least: float) -> Iterator[tuple[float, float]]:
-    """Ops that are narrower than a pixel are merged, at the height of the highest."""
+    """Yields the corners of a step curve. Ops narrower than `least` merge at their highest."""
     start, height = 0.0, 0
     yield 0, 0
     for number, (end, own) in enumerate(zip(ends, heights, strict=True), start=1):

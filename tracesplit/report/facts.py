@@ -1,125 +1,87 @@
-"""All that a report says, as plain data. The text and the page are made from this alone."""
+"""Everything that a report says, as plain data. The text and the page are made from this alone."""
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
-from tracesplit.ir import Op
-from tracesplit.partitioner.simulator import Instance
-from tracesplit.planner.choice import Candidate, Choice
-from tracesplit.planner.floors import lower_floors
-from tracesplit.reconstructor import Passes
-from tracesplit.report.saved_values import SavedValue
+from tracesplit.report.timeline import Allocation, Sample, Timeline, TimelineSource
 
 Facts = dict[str, Any]
 
 
-def facts_of(
-    choice: Choice, passes: Passes, saved: Sequence[SavedValue], scalars: Sequence[str]
-) -> Facts:
-    chosen = choice.chosen
-    plan, smallest = chosen.plan, min(choice.smallest, chosen, key=lambda each: each.plan.peak)
+def facts_of(source: TimelineSource) -> Facts:
+    timeline, smallest = source.timeline(), source.smallest()
+    forward, backward = map(str, timeline.code) if timeline.code else (None, None)
     return {
-        "mode": "traced",
-        "why_live": None,
-        "peak_bytes": plan.peak,
-        "eager_peak_bytes": choice.eager.plan.peak,
-        "budget_bytes": choice.limit("peak"),
-        "min_peak_bytes": smallest.plan.peak,
-        "saved_bytes": sum(value.nbytes for value in saved),
-        "eager_saved_bytes": choice.eager.plan.saved,
-        "saved_budget_bytes": choice.limit("saved"),
-        "seconds": plan.time,
-        "relative_time": choice.relative_time(plan),
-        "min_peak": {
-            "relative_time": choice.relative_time(smallest.plan),
-            **place_of(smallest.op_at_peak()),
+        "mode": "traced" if timeline.why_live is None else "live",
+        "why_live": timeline.why_live,
+        "peak_bytes": timeline.peak.nbytes,
+        "eager_peak_bytes": timeline.eager_peak,
+        "budget_bytes": timeline.budget,
+        "min_peak_bytes": smallest.peak,
+        "saved_bytes": timeline.saved_bytes,
+        "eager_saved_bytes": timeline.eager_saved,
+        "saved_budget_bytes": timeline.saved_budget,
+        "seconds": timeline.seconds,
+        "relative_time": timeline.relative_time,
+        "min_peak": {"relative_time": smallest.relative_time, **smallest.site._asdict()},
+        "lower_floors": [{"options": o, "peak_bytes": n} for o, n in source.lower_floors()],
+        "at_peak": _at_peak(timeline),
+        "saved_values": [_for_json(dataclasses.asdict(value)) for value in timeline.saved],
+        "frontier": [{"peak_bytes": n, "relative_time": t} for n, t in source.frontier()],
+        "memory": {
+            "plan": _curve(timeline.samples, timeline.boundary),
+            "eager": _curve(timeline.eager_samples, timeline.eager_boundary),
         },
-        "lower_floors": [
-            {"options": options, "peak_bytes": peak}
-            for options, peak in lower_floors(choice, scalars)
-        ],
-        "at_peak": _at_peak(chosen),
-        "saved_values": [plain(dataclasses.asdict(value)) for value in saved],
-        "frontier": [
-            {"peak_bytes": each.peak, "relative_time": choice.relative_time(each)}
-            for each, _ in choice.frontier
-        ],
-        "memory": {"plan": _timeline(chosen), "eager": _timeline(choice.eager)},
-        "forward_trace": str(passes.forward),
-        "backward_trace": str(passes.backward),
+        "forward_trace": forward,
+        "backward_trace": backward,
     }
 
 
-def place_of(op: Op | None) -> Facts:
-    module, source, _ = op.origin if op else ("", "", "")
-    return {"op": op.name if op else "", "module": module, "source": source}
-
-
-def plain(value: Facts) -> Facts:
+def _for_json(value: Facts) -> Facts:
     dtype = str(value["dtype"]).removeprefix("torch.")
     return value | {"shape": list(value["shape"]), "dtype": dtype}
 
 
-def _timeline(candidate: Candidate) -> Facts:
-    """Live bytes during each op, and when that op ends."""
-    order, boundary = candidate.plan.schedule
-    tasks = candidate.priced.problem.tasks
-    ends = list(itertools.accumulate(tasks[index].time for index in order))
-    return {"seconds": ends, "bytes": candidate.simulate().memory, "forward_ops": boundary}
-
-
-def _at_peak(candidate: Candidate) -> Facts:
-    """The kinds add up to the peak."""
-    (plan, priced), simulation = candidate, candidate.simulate()
-    order, boundary = plan.schedule
-    position = [*simulation.memory, plan.peak].index(plan.peak)
-    values = sorted(_alive(candidate, position), key=lambda value: -value["nbytes"])
-    kinds: dict[str, int] = {}
-    for value in values:
-        kinds[value["kind"]] = kinds.get(value["kind"], 0) + value["nbytes"]
-    index = order[position] if position < len(order) else None
-    kinds["incoming gradients"] = simulation.problem.incoming * (position >= boundary)
-    kinds["workspace"] = simulation.problem.overhead
-    kinds["workspace"] += 0 if index is None else simulation.problem.tasks[index].workspace
+def _curve(samples: Sequence[Sample], boundary: int) -> Facts:
+    """Returns the time at which each op ends, and the bytes that are allocated while it runs."""
     return {
-        **place_of(None if index is None else priced.ops[index]),
-        "pass": "forward" if position < boundary else "backward",
-        "bytes_by_kind": {k: n for k, n in sorted(kinds.items(), key=lambda item: -item[1]) if n},
+        "seconds": list(itertools.accumulate(sample.seconds for sample in samples)),
+        "bytes": [sample.nbytes for sample in samples],
+        "forward_ops": sum(sample.position < boundary for sample in samples),
+    }
+
+
+def _at_peak(timeline: Timeline) -> Facts:
+    """Returns the values that exist at the peak, and their bytes by kind, which add up to it."""
+    peak, is_backward = timeline.peak, timeline.peak.position >= timeline.boundary
+    alive = [each for each in timeline.allocations if each.start <= peak.position < each.end]
+    values, kinds = [], Counter[str]()
+    for each in sorted(alive, key=lambda each: -each.nbytes):
+        layout, kind = each.value.layout, _kind(each, timeline.boundary)
+        kinds[kind] += each.nbytes
+        value = {"name": each.value.name, "shape": layout.shape, "dtype": layout.dtype}
+        values.append(
+            _for_json(value) | {"nbytes": each.nbytes, "kind": kind} | each.site._asdict()
+        )
+    kinds["incoming gradients"] = timeline.incoming * is_backward
+    rest = peak.nbytes - kinds.total()
+    kinds["workspace"] = rest if timeline.workspace is None else timeline.workspace
+    return {
+        **peak.site._asdict(),
+        "pass": "backward" if is_backward else "forward",
+        "bytes_by_kind": {kind: nbytes for kind, nbytes in kinds.most_common() if nbytes},
         "values": values,
     }
 
 
-def _alive(candidate: Candidate, position: int) -> Iterator[Facts]:
-    (plan, priced), simulation = candidate, candidate.simulate()
-    order, boundary = plan.schedule
-    problem, joint = simulation.problem, priced.joint
-    gradients, outputs = set(joint.gradient_values), set(joint.outputs)
-
-    def kind(instance: Instance) -> str:
-        value = priced.values[instance.storage]
-        if value in gradients:
-            return "finished gradients"
-        if instance.birth >= boundary:
-            is_new = problem.boundary <= order[instance.birth] < problem.length
-            return "backward's temporaries" if is_new else "recomputed"
-        if value in outputs:
-            return "outputs"
-        return "saved for backward" if instance.death >= boundary else "forward's temporaries"
-
-    for instance in simulation.instances:
-        is_overwritten = (position, instance.storage) in simulation.reused
-        nbytes = problem.sizes[instance.storage]
-        if instance.birth <= position <= instance.death and nbytes and not is_overwritten:
-            value = priced.values[instance.storage]
-            yield plain(
-                {
-                    "name": value.name,
-                    "shape": value.layout.shape,
-                    "dtype": value.layout.dtype,
-                    "nbytes": nbytes,
-                    "kind": kind(instance),
-                    **place_of(priced.ops[order[instance.birth]]),
-                }
-            )
+def _kind(allocation: Allocation, boundary: int) -> str:
+    if allocation.is_gradient:
+        return "finished gradients"
+    if allocation.start >= boundary:
+        return "recomputed" if allocation.is_rerun else "backward's temporaries"
+    if allocation.is_output:
+        return "outputs"
+    return "saved for backward" if allocation.is_saved else "forward's temporaries"

@@ -5,10 +5,10 @@ from html import escape
 from importlib import resources
 from typing import Any
 
-from tracesplit.options import format_bytes
-from tracesplit.report.advice import advice
+from tracesplit.ir.names import short_source
+from tracesplit.limits import format_bytes
 from tracesplit.report.charts import frontier_chart, memory_chart
-from tracesplit.report.wording import Row, folded, headlines, large, place, short_source
+from tracesplit.report.wording import Row, advice, folded, headlines, large, place, total
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; img-src data:"
 _MOST_ALIVE = 8
@@ -26,8 +26,7 @@ def as_page(facts: dict[str, Any]) -> str:
     budget = "" if facts["budget_bytes"] is None else '<span class="key budget">budget</span>'
     peak, saved = facts["at_peak"], folded(facts["saved_values"], "reason")
     if rest := saved[len(large(saved)) :]:
-        nbytes, count = sum(row.nbytes for row in rest), sum(row.copies for row in rest)
-        saved = [*large(saved), Row(nbytes, count, "small values", "various ops", "", "", "")]
+        saved = [*large(saved), total(rest)]
     alive = large(folded(peak["values"], "kind"))[:_MOST_ALIVE]
     return f"""<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8">
@@ -39,7 +38,7 @@ def as_page(facts: dict[str, Any]) -> str:
 <div class="charts">
 <section><h2>Memory over the step</h2>{memory_chart(facts)}
 <p><span class="key eager">eager</span><span class="key plan">this plan</span>
-<span class="key turn">forward ends</span>{budget}</p></section>
+<span class="key boundary">forward ends</span>{budget}</p></section>
 <section><h2>What other budgets would cost</h2>{frontier_chart(facts)}
 <p><span class="key eager">eager</span><span class="key plan">plans</span>
 <span class="key chosen">this plan</span>{budget}</p></section>

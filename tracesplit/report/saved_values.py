@@ -1,4 +1,4 @@
-"""What a plan holds for backward, and why."""
+"""The values that a traced plan holds for backward, each with the reason why."""
 
 from dataclasses import dataclass
 

@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tracesplit.ir.names import one_line
-from tracesplit.options import format_bytes
-from tracesplit.report.advice import advice
-from tracesplit.report.wording import Row, folded, headlines, large, place, short_source
+from tracesplit.ir.names import one_line, short_source
+from tracesplit.limits import format_bytes
+from tracesplit.report.wording import Row, advice, folded, headlines, large, place, total
 
 _MOST_ALIVE = 6
 _MOST_SAVED = 12
@@ -40,5 +39,4 @@ def _saved(rows: list[Row]) -> Iterator[str]:
         yield _value(row)
         yield " " * 16 + ": ".join(filter(None, (short_source(row.source), row.note)))
     if rest := rows[len(shown) :]:
-        nbytes, count = sum(row.nbytes for row in rest), sum(row.copies for row in rest)
-        yield f"{format_bytes(nbytes):>12}  in {count} more"
+        yield f"{format_bytes(total(rest).nbytes):>12}  in {total(rest).copies} more"

@@ -1,11 +1,14 @@
-"""What the text and the page share: equal layers folded into one row, and short names."""
+"""What the text and the page share: folded rows, short names, and advice on other budgets."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from tracesplit.ir.names import one_line
-from tracesplit.options import format_bytes
+from tracesplit.ir.names import one_line, short_source
+from tracesplit.limits import format_bytes
+
+_TENTH = 0.1
+_NOTICEABLE = 0.005
 
 
 class Row(NamedTuple):
@@ -19,7 +22,10 @@ class Row(NamedTuple):
 
 
 def folded(values: Iterable[dict[str, Any]], note: str) -> list[Row]:
-    """Largest first. A `*` in a module's path stands for the numbers in which the copies differ."""
+    """Returns one row for each group of values that differ only in their layer's number.
+
+    The largest row comes first. A `*` in its module's path stands for the numbers that differ.
+    """
     groups: dict[tuple[str, ...], list[dict[str, Any]]] = {}
     for value in values:
         layout, module = f"{value['dtype']}{value['shape']}", re.sub(r"\d+", "0", value["module"])
@@ -33,8 +39,13 @@ def folded(values: Iterable[dict[str, Any]], note: str) -> list[Row]:
 
 
 def large(rows: list[Row]) -> list[Row]:
-    """Without the last rows, if they have only a few bytes beside the first."""
+    """Returns the rows without those that are negligible beside the first, which is the largest."""
     return [row for row in rows if row.nbytes >= min(1024, rows[0].nbytes / 100)]
+
+
+def total(rows: list[Row]) -> Row:
+    nbytes, copies = sum(row.nbytes for row in rows), sum(row.copies for row in rows)
+    return Row(nbytes, copies, "small values", "various ops", "", "", "")
 
 
 def _pattern(values: list[dict[str, Any]]) -> str:
@@ -48,19 +59,15 @@ def short_op(name: str) -> str:
     return short.replace("scaled_dot_product_", "").replace("_for_cpu", "")
 
 
-def short_source(source: str) -> str:
-    return one_line(source.replace("\\", "/").rpartition("/")[2])
-
-
 def place(facts: dict[str, Any]) -> str:
-    """Such as `mm in layers.0.mlp (model.py:12)`."""
+    """Returns a phrase such as `mm in layers.0.mlp (model.py:12)`."""
     module = f" in {one_line(facts['module'])}" if facts["module"] else ""
     source = f" ({short_source(facts['source'])})" if facts["source"] else ""
     return f"{short_op(facts['op']) or 'the end of the step'}{module}{source}"
 
 
 def headlines(facts: dict[str, Any]) -> list[tuple[str, str, str]]:
-    """Each as a label, a figure and a remark."""
+    """Returns the four figures that head a report, each with a label and a remark."""
 
     def against_eager(name: str, limit: str) -> tuple[str, str]:
         own, eager = facts[name], facts[f"eager_{name}"]
@@ -81,3 +88,32 @@ def headlines(facts: dict[str, Any]) -> list[tuple[str, str, str]]:
             f"at {smallest['relative_time']:.2f}x eager's time; set by {place(smallest)}",
         ),
     ]
+
+
+def advice(facts: dict[str, Any]) -> list[str]:
+    return [*_other_budgets(facts), *map(_lower_floor, facts["lower_floors"])]
+
+
+def _other_budgets(facts: dict[str, Any]) -> Iterator[str]:
+    def time_within(limit: float) -> float | None:
+        fitting = (plan for plan in facts["frontier"] if plan["peak_bytes"] <= limit)
+        return min((plan["relative_time"] for plan in fitting), default=None)
+
+    peak = facts["peak_bytes"]
+    less, more = ((1 + sign * _TENTH) * peak for sign in (-1, 1))
+    now = time_within(peak) or facts["relative_time"]
+    if (slower := time_within(less)) is None:
+        yield "10% less memory is below the smallest peak."
+    else:
+        yield f"10% less memory, {format_bytes(less)}, would cost {_time_change(slower / now - 1)}."
+    faster = time_within(more) or now
+    yield f"10% more, {format_bytes(more)}, would gain {_time_change(1 - faster / now)}."
+
+
+def _time_change(change: float) -> str:
+    return "nothing" if change < _NOTICEABLE else f"{change:.0%} of the step's time"
+
+
+def _lower_floor(floor: dict[str, Any]) -> str:
+    spelled = " and ".join(f"{name}={value!r}" for name, value in floor["options"].items())
+    return f"With {spelled} the smallest peak would be about {format_bytes(floor['peak_bytes'])}."

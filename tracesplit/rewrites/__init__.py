@@ -1,9 +1,10 @@
-"""Joint trace -> joint traces that compute the same in less memory.
+"""Rewrites a joint trace into ones that compute the same in less memory.
 
-Only `chunked` and `tiled` change any bit of a result. The others drop needless work, or offer the
-partitioner chances that it is free to leave.
+Only `chunked` and `tiled` change any bit of a result. The others remove needless work, or give the
+partitioner options that it is free to ignore.
 """
 
+# ruff: noqa: F401
 from collections.abc import Sequence
 
 from tracesplit.ir import Joint, Op
@@ -20,21 +21,9 @@ from tracesplit.rewrites.forms import with_forms
 from tracesplit.rewrites.reuse import as_eager_sums, with_reuse
 from tracesplit.rewrites.ties import with_held_choices, with_stable_ties
 
-__all__ = [
-    "as_eager_sums",
-    "chunked",
-    "simplify",
-    "tighten",
-    "tiled",
-    "with_forms",
-    "with_held_choices",
-    "with_split_gradients",
-    "with_stable_ties",
-]
-
 
 def simplify(joint: Joint, other_backward: Sequence[Op] = (), is_separate: bool = False) -> Joint:
-    """Removes needless reads and ops. `other_backward`, from other outputs, remains possible."""
+    """Removes needless reads and ops, but keeps what `other_backward` needs. See `with_reserve`."""
     joint = joint.replace(backward=without_shape_reads(joint.backward))
     if other_backward:
         joint = with_reserve(joint, without_shape_reads(other_backward), is_separate)

@@ -1,47 +1,27 @@
 """Rewrites that shorten lifetimes without changing what any op computes."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
-
-import torch
 
 from tracesplit.ir import Joint, Op, Value, primitives
 from tracesplit.ir.dataflow import last_uses, producers
+from tracesplit.ir.operators import fill_op, new_value
+from tracesplit.kernels.traits import traits_of
 
-aten = torch.ops.aten
-
-_SHAPE_ONLY: dict[Any, int] = {
-    aten.avg_pool2d_backward.default: 1,
-    aten.avg_pool3d_backward.default: 1,
-    aten._adaptive_avg_pool2d_backward.default: 1,
-    aten._adaptive_avg_pool3d_backward.default: 1,
-    aten.adaptive_max_pool2d_backward.default: 1,
-    aten.adaptive_max_pool3d_backward.default: 1,
-    aten.max_pool2d_with_indices_backward.default: 1,
-    aten.max_pool3d_with_indices_backward.default: 1,
-    aten.reflection_pad1d_backward.default: 1,
-    aten.reflection_pad2d_backward.default: 1,
-    aten.reflection_pad3d_backward.default: 1,
-    aten.replication_pad1d_backward.default: 1,
-    aten.replication_pad2d_backward.default: 1,
-    aten.replication_pad3d_backward.default: 1,
-}
-"""Backward ops that take forward's input, at this position, only for its sizes and strides."""
 SHAPE_ONLY_ON = ("cpu", "cuda", "meta")
-"""Other devices' kernels may read it: that of MPS finds a window's maximum anew."""
+"""The devices whose kernels are known not to read an operand that they take only for its layout.
+On MPS, max pooling's backward does read it, to find each window's maximum again."""
 
 
 def without_shape_reads(ops: Iterable[Op]) -> tuple[Op, ...]:
-    """Gives such ops an uninitialised stand-in, so that forward's tensor need not be saved."""
+    """Replaces operands that are taken only for their layout, so that they need not be saved."""
     rewritten = []
     for op in ops:
-        position = _SHAPE_ONLY.get(op.target)
-        if position is not None and op.args[position].layout.device.type in SHAPE_ONLY_ON:
-            layout = op.args[position].layout._replace(conj=False, neg=False)
-            blank = Value(f"{op.defines[0].name}__like", layout, layout.span)
-            args = (layout.shape, layout.stride, None, layout.dtype, layout.device)
-            rewritten.append(Op(primitives.filled, args, results=blank, origin=op.origin))
-            op = op.replace(args=(*op.args[:position], blank.whole, *op.args[position + 1 :]))
+        applies = traits_of(op.target).takes_input_for_layout and not op.writes
+        if applies and op.args[1].layout.device.type in SHAPE_ONLY_ON:
+            layout = op.args[1].layout._replace(conj=False, neg=False)
+            blank = new_value(f"{op.defines[0].name}__like", layout)
+            rewritten.append(fill_op(blank, None, op.origin))
+            op = op.replace(args=(op.args[0], blank.whole, *op.args[2:]))
         rewritten.append(op)
     return tuple(rewritten)
 
@@ -69,9 +49,8 @@ def with_reserve(joint: Joint, other_backward: Sequence[Op], is_separate: bool) 
     """
     producer = producers(joint.forward)
     inputs = set(joint.inputs)
-    seen = (
-        set() if is_separate else {v for op in without_dead_ops(joint).backward for v in op.reads}
-    )
+    planned = () if is_separate else without_dead_ops(joint).backward
+    seen = {value for op in planned for value in op.reads}
     pending = [value for op in other_backward for value in op.reads]
     reserve = []
     while pending:
@@ -89,6 +68,7 @@ def reordered(joint: Joint) -> Joint:
     """Moves each backward op that frees more than it allocates up to where it first can run."""
     ops = joint.backward
     last, local, kept = last_uses(ops), producers(ops), joint.boundary_values
+    # A place is the position of the op to follow, and then the op's own position to break ties.
     place: dict[Op, tuple[int, int]] = {}
     defined: dict[Value, tuple[int, int]] = {}
     touched: dict[Value, tuple[int, int]] = {}

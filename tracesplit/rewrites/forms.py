@@ -1,4 +1,8 @@
-"""Lossless smaller forms of saved values. The partitioner decides where they pay."""
+"""Lossless packed forms of saved values. The partitioner decides where they are worth using.
+
+A mask is packed into bits, and pooling's indices into a narrower dtype. A partial form holds only
+what backward reads of a value: the signs of a ReLU's result, or one view of a larger storage.
+"""
 
 import functools
 import math
@@ -8,12 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracesplit.ir import Form, Joint, Layout, Op, Value, View, dataflow, primitives
-from tracesplit.ir.sizes import surely_at_most
+from tracesplit.ir import Form, Joint, Layout, Op, Value, View, dataflow, primitives, surely_at_most
+from tracesplit.ir.operators import new_value
 
 aten = torch.ops.aten
 
 _SMALLEST = 256
+"""The bytes of the smallest value that is worth packing."""
 _GATHER_BITS = 0x0102040810204080
 """Multiplying eight bytes of 0 or 1 by this collects them as the bits of the top byte."""
 
@@ -27,7 +32,7 @@ _DRAWS_BITS = (aten.bernoulli_.float, aten.bernoulli_.Tensor)
 
 
 def pack_bits(mask: Tensor) -> Tensor:
-    """One bit for each element, in storage order: whether it is nonzero."""
+    """Returns one bit for each element, in storage order, which is set if it is nonzero."""
     count = mask.numel()
     flags = mask.new_empty(math.ceil(count / 8) * 8, dtype=torch.bool)
     flags[count:].zero_()
@@ -36,12 +41,13 @@ def pack_bits(mask: Tensor) -> Tensor:
 
 
 def unpack_bits(bits: Tensor, layout: Layout, divisor: float | None) -> Tensor:
-    """Zeros and ones, divided as dropout divides them."""
+    """Returns the bits as zeros and ones, divided by `divisor` as dropout divides its mask."""
+    # The result comes first, so that the workspace beyond it never grows as the size shrinks.
+    flat = bits.new_empty(layout.numel, dtype=layout.dtype)
     numbers = torch.arange(256, dtype=torch.uint8, device=bits.device).unsqueeze(1)
     table = ((numbers >> numbers[:8, 0]) & 1).to(layout.dtype)
     if divisor is not None:
         table.div_(divisor)
-    flat = table.new_empty(layout.numel)
     whole, rest = divmod(layout.numel, 8)
     torch.index_select(table, 0, bits[:whole].int(), out=flat[: whole * 8].view(whole, 8))
     if rest:
@@ -50,29 +56,24 @@ def unpack_bits(bits: Tensor, layout: Layout, divisor: float | None) -> Tensor:
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return primitives.filled(tensor.shape, tensor.stride(), None, dtype, tensor.device).copy_(
-        tensor
-    )
+    result = primitives.filled(tensor.shape, tensor.stride(), None, dtype, tensor.device)
+    return result.copy_(tensor)
 
 
 def scatter_back(part: Tensor, whole: Layout, stride: tuple[int, ...], offset: int) -> Tensor:
-    """A storage that is right where the view was. The view's strides, and so all bits, stay."""
+    """Returns a storage in which only the view is filled. Equal strides keep the bits eager's."""
     tensor = primitives.filled(whole.shape, whole.stride, None, whole.dtype, whole.device)
     primitives.strided(tensor, part.shape, stride, offset).copy_(part)
     return tensor
 
 
 def with_forms(joint: Joint, allow_partial: bool) -> Joint:
-    """`allow_partial` admits forms that hold only what this backward reads of a value."""
+    """Adds a packed form for each saved value that has one, and partial ones if allowed."""
     producer, readers = dataflow.producers(joint.forward), dataflow.readers(joint.backward)
     forms = []
     for value, op in producer.items():
-        if (
-            op.pinned
-            or value.nbytes < _SMALLEST
-            or not value.whole.covers_storage
-            or value not in readers
-        ):
+        is_packable = value.nbytes >= _SMALLEST and value.whole.covers_storage
+        if op.pinned or value not in readers or not is_packable:
             continue
         form = _mask(value, op, producer) or _indices(value, op)
         if form is None and allow_partial:
@@ -90,8 +91,8 @@ def _form(
     unpack: tuple[Any, ...],
     serves: Callable[[Op], bool] | None = None,
 ) -> Form:
-    """`pack` is a function and its arguments; `unpack` gets the packed value before its own."""
-    packed = Value(f"{value.name}__packed", layout, layout.span)
+    """`pack` and `unpack` are a function and its arguments, after the packed value in `unpack`."""
+    packed = new_value(f"{value.name}__packed", layout)
     return Form(
         value,
         Op(pack[0], pack[1:], results=packed, origin=producer.origin),

@@ -1,6 +1,7 @@
 """Lets an op write its result over an operand that nothing reads afterwards.
 
-This only marks the chance. The simulator decides, for each run, whether the operand is dead.
+The ops are only marked here. For each run of an op, the partitioner's simulator decides whether the
+operand is really dead.
 """
 
 import torch
@@ -13,7 +14,7 @@ aten = torch.ops.aten
 
 
 def with_reuse(joint: Joint) -> Joint:
-    """Marks each op's best candidate: one that eager would drop there, if there is one."""
+    """Marks an operand that each op could overwrite, preferably one that eager frees there."""
     ops, boundary = joint.ops, len(joint.forward)
     last, last_in_forward = last_uses(ops), last_uses(joint.forward)
     kept, from_forward = joint.boundary_values, producers(joint.forward)
@@ -44,6 +45,6 @@ def as_eager_sums(joint: Joint) -> Joint:
 
 
 def _rounds_alike(op: Op) -> bool:
-    """Strided complex products take another path through their kernel when they run in place."""
+    """Whether the op gives the same bits in place. Strided complex products do not."""
     is_sum = op.target is aten.add.Tensor and not op.kwargs
     return is_sum or not op.results.layout.dtype.is_complex

@@ -14,31 +14,17 @@ from torch import Tensor
 from tracesplit.ir import Joint, Op, Value
 from tracesplit.ir.dataflow import producers, readers
 from tracesplit.ir.operators import argument, family
+from tracesplit.kernels.traits import traits_of
 
 aten = torch.ops.aten
 
-_PICKS_AN_ELEMENT = frozenset(
-    {"amax", "amin", "aminmax", "max", "min", "median", "nanmedian", "mode", "cummax", "cummin"}
-    | {"topk", "kthvalue", "sort"}
-)
 _PICKS_IF = {
     **dict.fromkeys(("scatter_reduce", "index_reduce"), ("reduce", ("amax", "amin"))),
     "segment_reduce": ("reduce", ("max", "min", "amax", "amin")),
     "linalg_vector_norm": ("ord", (math.inf, -math.inf)),
     **dict.fromkeys(("_cdist_forward", "_pdist_forward", "dist"), ("p", (math.inf, -math.inf))),
 }
-"""Ops that pick an element when this argument has one of these values."""
-_NEVER_ROUNDS = frozenset(
-    {"clone", "copy", "copy_storage", "_to_copy", "cat", "stack", "repeat", "flip", "roll"}
-    | {"gather", "index", "index_select", "where", "masked_fill", "constant_pad_nd"}
-    | {"abs", "neg", "relu", "clamp", "clamp_min", "clamp_max", "maximum", "minimum"}
-)
-_KEEPS_A_TIE = _NEVER_ROUNDS | {"sub", "div", "mul"}
-"""`y - max` is 0 at a tie, and `y / max` is 1."""
-_COMPARES = frozenset(
-    {"eq", "ne", "ge", "le", "gt", "lt", "sign", "sgn", "threshold_backward", "hardtanh_backward"}
-    | {"_segment_reduce_backward", "_cdist_backward", "_pdist_backward"}
-)
+"""The ops that pick an element only when the named argument has one of the listed values."""
 _REASON = "it is compared with one of its own elements, and a rerun could round differently"
 _CHOICE = "it picks indices, and a rerun that rounds differently could pick others"
 
@@ -46,27 +32,32 @@ _CHOICE = "it picks indices, and a rerun that rounds differently could pick othe
 def with_stable_ties(
     joint: Joint, other_backward: Sequence[Op] = (), kept: Collection[Value] | None = None
 ) -> Joint:
-    """`other_backward` may run too. If forward has run, `kept` is what it has left."""
+    """Pins the forward ops whose rerun could break a tie in either backward.
+
+    If forward has already run, `kept` is what it has left, and only ops that made those are pinned.
+    """
     producer = producers(joint.forward)
     backward = tuple(_in_one_op(op, producer) for op in joint.backward)
-    pickers = _compared(
-        joint.forward, (*backward, *(_in_one_op(op, producer) for op in other_backward))
-    )
+    other = [_in_one_op(op, producer) for op in other_backward]
+    pickers = _compared(joint.forward, (*backward, *other))
     held = {op for picker in pickers for op in _rounding_before(picker, producer)}
     if kept is not None:
         held = {op for op in held if any(value in kept for value in op.defines)}
-    forward = (
-        op.replace(pinned=op.pinned or _REASON) if op in held else op for op in joint.forward
-    )
-    return joint.replace(forward=tuple(forward), backward=backward)
+    return _pinning(joint.replace(backward=backward), held, _REASON)
+
+
+def _pinning(joint: Joint, ops: Collection[Op], reason: str) -> Joint:
+    forward = (op.replace(pinned=op.pinned or reason) if op in ops else op for op in joint.forward)
+    return joint.replace(forward=tuple(forward))
 
 
 def at_extremum(tensor: Tensor, dim: list[int], is_max: bool) -> Tensor:
-    """The reduction and the comparison as one op, which no loop or kernel can take apart."""
+    """Compares with the maximum or minimum in one op, which no loop or kernel can take apart."""
     return tensor == (torch.amax if is_max else torch.amin)(tensor, dim, keepdim=True)
 
 
 def _in_one_op(op: Op, producer: dict[Value, Op]) -> Op:
+    """Replaces `x == x.amax(...)` with `at_extremum`. Returns any other op as it is."""
     for value in op.reads if op.target is aten.eq.Tensor else ():
         source = producer.get(value)
         if source and family(source) in ("amax", "amin") and _is_own_extremum(op, source):
@@ -87,32 +78,37 @@ def _picks(op: Op) -> bool:
     if family(op) in _PICKS_IF:
         name, values = _PICKS_IF[family(op)]
         return argument(op, name) in values
-    return family(op) in _PICKS_AN_ELEMENT
+    return traits_of(op.target).picks_an_element
+
+
+def _keeps_a_tie(op: Op) -> bool:
+    """Whether a tie can be seen in the result, as where `y - max` is 0 or `y / max` is 1."""
+    return traits_of(op.target).never_rounds or family(op) in ("sub", "div", "mul")
 
 
 def _compared(forward: Sequence[Op], backward: Sequence[Op]) -> set[Op]:
-    """The ops whose picked elements reach a comparison."""
+    """Returns the ops of forward whose picked elements reach a comparison."""
     carries: dict[Value, set[Op]] = {}
     compared: set[Op] = set()
     for position, op in enumerate((*forward, *backward)):
         pickers = {picker for value in op.reads for picker in carries.get(value, ())}
-        if family(op) in _COMPARES:
+        if traits_of(op.target).compares:
             # A picked element beside a constant is no tie.
             compared |= {p for p in pickers if len(op.reads) > 1 or op.reads[0] not in p.defines}
         is_picker = position < len(forward) and _picks(op)
-        if is_picker or (pickers and family(op) in _KEEPS_A_TIE):
+        if is_picker or (pickers and _keeps_a_tie(op)):
             floats = (value for value in op.defines if value.layout.dtype.is_floating_point)
             carries.update(dict.fromkeys(floats, pickers | {op} if is_picker else pickers))
     return compared
 
 
 def _rounding_before(picker: Op, producer: dict[Value, Op]) -> set[Op]:
-    """The last ops that round the elements from which it picks."""
+    """Returns the last ops that round the elements from which `picker` picks."""
     values, seen, rounding = list(picker.reads), set(picker.reads), set()
     for value in values:
         if value in producer and value.layout.dtype.is_floating_point:
             op = producer[value]
-            if family(op) in _NEVER_ROUNDS or _picks(op):
+            if traits_of(op.target).never_rounds or _picks(op):
                 values += [each for each in op.reads if each not in seen]
                 seen.update(op.reads)
             else:
@@ -128,10 +124,7 @@ def with_held_choices(joint: Joint) -> Joint:
     read = readers(joint.forward)
 
     def chooses(op: Op) -> bool:
-        is_picker = family(op) in _PICKS_AN_ELEMENT or family(op) in ("argmax", "argmin")
+        is_picker = traits_of(op.target).picks_an_element or family(op) in ("argmax", "argmin")
         return is_picker and any(v.layout.dtype == torch.int64 and v in read for v in op.defines)
 
-    forward = (
-        op.replace(pinned=op.pinned or _CHOICE) if chooses(op) else op for op in joint.forward
-    )
-    return joint.replace(forward=tuple(forward))
+    return _pinning(joint, set(filter(chooses, joint.forward)), _CHOICE)

@@ -1,5 +1,5 @@
-"""Finished passes and a call's objects -> its results, and a backward under autograd or by hand.
+"""Runs generated passes on a call's tensors: forward, and then backward under autograd or by hand.
 
-It plans nothing itself: a backward that was not planned comes from the `Resumer` that it is given.
-A run owns its tensors, so that each is freed where the plan frees it.
+The runtime does no planning of its own. A backward that was not planned comes from a `Resumer`. A
+running pass owns its tensors, so that each is freed where the plan frees it.
 """

@@ -7,20 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracesplit import _torch
+from tracesplit import compat
 from tracesplit.errors import RecordingFailed, TraceSplitError, as_original_error
 from tracesplit.ir import Layout, Value, primitives
 from tracesplit.reconstructor import Passes
-from tracesplit.runtime.step import Resumed, Resumer, Step, plainly
-from tracesplit.runtime.witnesses import Replay
-from tracesplit.tracer import Cotangents, wrappers
-from tracesplit.tracer.wrappers import Structure
+from tracesplit.runtime.replay import Replay
+from tracesplit.runtime.step import Step, run_generated
+from tracesplit.runtime.unplanned import Resumed, Resumer
+from tracesplit.tracer import Cotangents
+from tracesplit.tracer.recording import wrappers
+from tracesplit.tracer.recording.wrappers import Structure
 
 Gradient = Tensor | None
 
 
 class Run:
-    """A backward in progress. It owns its tensors, so that each is freed at its last use."""
+    """A backward in progress, which owns its tensors so that each is freed at its last use."""
 
     __slots__ = ("dtype", "grads", "stages", "structures")
 
@@ -43,12 +45,12 @@ class Run:
 
     @staticmethod
     def of(step: Step, saved: list[Tensor], cotangents: list[Tensor], rng: Replay) -> "Run":
-        """The step's planned backward."""
+        """Starts the step's planned backward."""
         sizes = step.sized.values
         return Run(step.passes, step.structures, saved, cotangents, rng, step.dtype, sizes)
 
     def take(self, slots: Sequence[int]) -> list[Gradient]:
-        """Runs until these inputs' gradients are final, and gives them away."""
+        """Runs until these inputs' gradients are final, and returns them without keeping them."""
         grads = self.grads
         taken: list[Gradient] = []
         for slot in slots:
@@ -57,7 +59,7 @@ class Run:
                 taken.append(None)
                 continue
             while slot not in grads:
-                plainly(self.dtype, next, self.stages)
+                run_generated(self.dtype, next, self.stages)
             leaves = grads.pop(slot)
             is_plain = type(structure) is Layout
             taken.append(leaves[0] if is_plain else wrappers.unflatten(structure, iter(leaves)))
@@ -65,11 +67,11 @@ class Run:
 
     def finish(self) -> None:
         """Runs the ops after the last gradient, which are there for their effects."""
-        plainly(self.dtype, list, self.stages)
+        run_generated(self.dtype, list, self.stages)
 
 
 class Finished:
-    """Gradients that are all known already, in the shape of a `Run`."""
+    """A stand-in for a `Run` whose gradients are all known already."""
 
     def __init__(self, grads: Sequence[Gradient]) -> None:
         self.grads = dict(enumerate(grads))
@@ -82,6 +84,7 @@ class Finished:
 
 
 def describe(cotangents: Sequence[Gradient]) -> tuple[list[Tensor], Cotangents]:
+    """Returns the cotangents' plain inner tensors, and the layout of each cotangent."""
     leaves: list[Tensor] = []
     structures: list[Structure | None] = []
     for cotangent in cotangents:
@@ -95,12 +98,17 @@ def describe(cotangents: Sequence[Gradient]) -> tuple[list[Tensor], Cotangents]:
 
 @as_original_error()
 def resume(
-    resumer: Resumer, kept: dict[Value, Tensor], rng: Replay, cotangents: list[Gradient], dtype: Any
+    resumer: Resumer,
+    kept: dict[Value, Tensor],
+    rng: Replay,
+    cotangents: list[Gradient],
+    dtype: Any,
+    taken: int = 0,
 ) -> tuple[Run, Resumed]:
     """Starts a backward for whatever cotangents have come. Empties `kept` and `cotangents`."""
     leaves, structures = describe(cotangents)
     try:
-        resumed = resumer.backward(structures, leaves, kept)
+        resumed = resumer.backward(structures, leaves, kept, taken=taken)
     except RecordingFailed:
         # A custom backward that changes an object on its ctx can be recorded only once. That
         # recording was for the natural strides, so the cotangents are copied to those.
@@ -109,7 +117,7 @@ def resume(
             raise
         layouts = [layout for layout in natural if isinstance(layout, Layout)]
         leaves = [primitives.conformed(*pair) for pair in zip(leaves, layouts, strict=True)]
-        resumed = resumer.backward(natural, leaves, kept)
+        resumed = resumer.backward(natural, leaves, kept, taken=taken)
     saved = [kept[value] for value in resumed.passes.saved]
     kept.clear()
     cotangents.clear()
@@ -118,7 +126,7 @@ def resume(
 
 def is_batched(cotangents: Sequence[Gradient]) -> bool:
     return any(
-        c is not None and (_torch.is_batched(c) or _torch.is_legacy_batched(c)) for c in cotangents
+        c is not None and (compat.is_batched(c) or compat.is_legacy_batched(c)) for c in cotangents
     )
 
 
@@ -131,7 +139,7 @@ def differentiate(
     dtype: torch.dtype,
     targets: Callable[[], list[Tensor]],
 ) -> list[Gradient]:
-    """All gradients at once, for batched cotangents or `create_graph`. No budget applies."""
+    """Returns all gradients at once, for batched cotangents or `create_graph`, with no budget."""
     if is_batched(cotangents):
         return _for_each(
             cotangents, lambda one: differentiate(resumer, kept, rng, one, dtype, targets)
@@ -154,14 +162,14 @@ def differentiate(
     ]
     edges = [*targets(), *(cotangent for cotangent in cotangents if cotangent is not None)]
     state = resumed.next_order, kept, rng, dtype, results
-    attached = iter(_torch.direct_apply(_Derivative)(state, *edges))
+    attached = iter(compat.direct_apply(_Derivative)(state, *edges))
     return [
         next(attached) if flag else g for g, flag in zip(grads, backward.has_history, strict=True)
     ]
 
 
 class _Derivative(torch.autograd.Function):
-    """Gradients as a function of the inputs and the cotangents."""
+    """The node that makes gradients differentiable with respect to inputs and cotangents."""
 
     @staticmethod
     def forward(ctx: Any, state: Any, *edges: Tensor) -> tuple[Tensor, ...]:
@@ -184,7 +192,7 @@ def _for_each(
     cotangents: Sequence[Gradient], backward: Callable[[list[Gradient]], list[Gradient]]
 ) -> list[Gradient]:
     """Runs one backward for each member of the batch, outside the vmap that made the batch."""
-    with _torch.outside_vmap(cotangents) as (unbatch, rebatch):
+    with compat.outside_vmap(cotangents) as (unbatch, rebatch):
         stacks = [None if c is None else unbatch(c) for c in cotangents]
         size = max(len(stack) for stack in stacks if stack is not None)
         if not size:

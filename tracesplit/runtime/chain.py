@@ -1,88 +1,120 @@
-"""The shape of the chain of autograd Functions for one step, worked out once."""
+"""The shape of a step's chain of autograd Functions, which `bridge.py` builds for each call."""
 
 import copy
-from fractions import Fraction
+import functools
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
 
 from tracesplit.ir import Layout, primitives
+from tracesplit.planner import SizedPlan
+from tracesplit.runtime.replay import SavedInput
 from tracesplit.runtime.step import Step
 from tracesplit.tracer import Cotangents
 
 
 class Listener(Protocol):
-    """Hears of a backward that ran outside its plan."""
+    """The object that is told when a backward runs outside its plan."""
 
-    def unplanned(self, step: Step, cotangents: Cotangents, peak: int) -> None: ...
+    def unplanned(self, step: Step, cotangents: Cotangents, peak: int, is_second: bool) -> None: ...
+
+    def retained(self, step: Step) -> None: ...
 
     def unbounded(self, cause: str) -> None: ...
 
 
 class Chain:
-    def __init__(self, step: Step, listener: Listener) -> None:
+    listener: Listener
+    """The cached trace sets this on the copy that `at` returns."""
+
+    def __init__(self, step: Step) -> None:
         self.step = step
-        self.listener = listener
         convention, passes = step.convention, step.passes
         groups = convention.lineage.groups
         self.sources = [source.position for source in convention.arguments.differentiable]
         self.exits = [
             [convention.returns.differentiable[i] for i in group.outputs] for group in groups
         ]
-        self.groups = groups
-        self.links = _links(step, self.exits)
-        """In backward's order: the exits that lead to a link, and the inputs that it serves."""
-        self.is_single = len(groups) == 1
-        self.first = self.links.pop(0)[1] if self.is_single and self.links else ()
-        """The inputs whose gradients a single exit returns itself, which saves one link."""
+        """The numbers of the outputs in each group. Every group gets an `Exit` node."""
+        self.groups, self.is_single = groups, len(groups) == 1
+        self.arrange(passes.stages)
         self.views = [
             (i, o.view_kind)
             for i, o in enumerate(convention.returns.outputs)
             if o.view_kind is not None
         ]
         rerun_from = {value for op in passes.reruns for value in op.reads}
-        self.watched = [
-            (i, value.name, step.labels[value], value in step.joint.protected)
-            for i, (value, proxy) in enumerate(
-                zip(passes.saved, passes.plain.parameters["saved"], strict=True)
-            )
-            if value in step.labels and (proxy in rerun_from or value not in step.joint.protected)
-        ]
-        """The saved inputs that backward reads as forward did, where eager's does not."""
-        self.rebindable = [
-            (
-                i,
+        self.saved_inputs = [
+            SavedInput(
+                slot,
                 value.name,
                 step.labels[value],
-                value in convention.viewed,
-                value in convention.operands,
+                is_protected=value in step.joint.protected,
+                is_viewed=value in convention.viewed,
+                is_operand=value in convention.operands,
             )
-            for i, value in enumerate(passes.saved)
+            for slot, value in enumerate(passes.saved)
             if value in step.labels
         ]
-        """All saved inputs. An assignment to `.data` can give them other memory."""
+        names = passes.plain.parameters["saved"]
+        self.checked_inputs = [
+            each
+            for each in self.saved_inputs
+            if names[each.slot] in rerun_from or not each.is_protected
+        ]
+        """The saved inputs that backward needs as forward saw them, though eager's does not."""
+        self.checked_inputs += [  # The caller can change an output through `.data` too.
+            SavedInput(slot, value.name, "An output", True, False, False)
+            for slot, value in enumerate(passes.saved)
+            if value in step.root_number and names[slot] in rerun_from
+        ]
         self.feeds: dict[int, list[int]] = {}
+        """A map from an output's number to the cotangents of the outputs computed from it."""
         for first, later in convention.lineage.feeds:
             self.feeds.setdefault(convention.returns.differentiable[first], []).append(later)
+        self.fed_by = [
+            [n for n, later in self.feeds.items() if n not in own and {*later} & {*group.outputs}]
+            for own, group in zip(self.exits, groups, strict=True)
+        ]
+        """A list, for each exit, of other exits' outputs from which its own are computed."""
+        self.order = sorted(range(len(groups)), key=lambda i: len(groups[i].sources))
+        """The exits, sorted so that each comes after those that feed it."""
         last = passes.backward.ops[-1:]
         self.has_tail = any(op.target is not primitives.hand_over for op in last)
         """Whether backward has ops after its last gradient, which run for their effects."""
         self.strides = _strides(step)
-        is_share = isinstance(step.choice.options.budget, Fraction)
-        self.share = (is_share and step.choice.limit("peak")) or 0
-        """In bytes, if the budget is a share."""
         devices = (source.values[0].layout.device for source in convention.arguments.differentiable)
         self.device = next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
 
-    def at(self, step: Step, share: int) -> "Chain":
-        """For this chain's step at a call's sizes."""
+    def arrange(self, stages: Sequence[Sequence[int]]) -> None:
+        """Makes the inputs of each stage get their gradients together, one stage after another."""
+        self.links = _links(self.step, self.exits, stages)
+        """The links in backward's order, each with the exits that lead to it and its inputs."""
+        self.first = self.links.pop(0)[1] if self.is_single and self.links else ()
+        """The inputs whose gradients a single exit returns itself, which saves one link."""
+
+    @functools.cached_property
+    def in_eager_order(self) -> "Chain":
+        """A copy that hands over one gradient at a time, for hooks that depend on each other."""
+        slots = dict.fromkeys(slot for stage in self.step.passes.stages for slot in stage)
+        arrivals = [slot for slot in self.step.program.autograd.arrivals if slot in slots]
         chain = copy.copy(self)
-        chain.step, chain.strides, chain.share = step, _strides(step), share
+        chain.arrange([(slot,) for slot in dict.fromkeys((*arrivals, *slots))])
+        return chain
+
+    def at(self, plan: SizedPlan, eager_peak: int) -> "Chain":
+        """Returns a copy for one call's sizes."""
+        chain = copy.copy(self)
+        chain.step = self.step.at(plan, eager_peak)
+        chain.strides = _strides(chain.step)
         return chain
 
 
-def _links(step: Step, exits: list[list[int]]) -> list[tuple[frozenset[int], tuple[int, ...]]]:
-    convention, stages = step.convention, step.passes.stages
+def _links(
+    step: Step, exits: list[list[int]], stages: Sequence[Sequence[int]]
+) -> list[tuple[frozenset[int], tuple[int, ...]]]:
+    convention = step.convention
     groups, outputs = convention.lineage.groups, convention.returns.outputs
     without_gradient = set(range(len(convention.arguments.differentiable))).difference(*stages)
     # Cotangents for several devices arrive on several threads, and a link must wait for all.

@@ -8,18 +8,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tracesplit import _torch
+from tracesplit import compat
 from tracesplit.errors import TraceError, TraceSplitError
 from tracesplit.ir import Layout
 from tracesplit.ir.modes import Diverged
 from tracesplit.ir.randomness import default_generator
+from tracesplit.kernels.checksums import VersionStamp
 from tracesplit.reconstructor import Saved, environment
 from tracesplit.runtime import backward
 from tracesplit.runtime.backward import Gradient, Run
+from tracesplit.runtime.replay import Replay
 from tracesplit.runtime.step import Step
-from tracesplit.runtime.witnesses import Replay
-from tracesplit.tracer import Call, wrappers
-from tracesplit.tracer.state import objects
+from tracesplit.tracer import Bound, Call
+from tracesplit.tracer.python import objects
+from tracesplit.tracer.recording import wrappers
 
 
 class Gradients(NamedTuple):
@@ -28,19 +30,25 @@ class Gradients(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     captured: dict[str, Gradient]
-    """For parameters and closed-over tensors, by name."""
+    """The gradients of parameters and closed-over tensors, by name."""
 
 
 class _Versions:
-    """Notices in-place changes to the saved tensors. It is no part of the tree's identity."""
+    """The version stamps of the saved tensors.
+
+    All instances are equal, so that the saved pytrees of two calls have the same structure.
+    """
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        self.seen = [(name, weakref.ref(t), _torch.version(t)) for name, t in tensors.items()]
+        # The references are weak, since the user may replace the tree's leaves to free them.
+        self.seen = [
+            (n, weakref.ref(t), VersionStamp(weakref.proxy(t))) for n, t in tensors.items()
+        ]
 
     def check(self, saved: Saved) -> None:
-        for name, reference, version in self.seen:
+        for name, reference, stamp in self.seen:
             tensor = saved.activations.get(name, saved.inputs.get(name))
-            if tensor is reference() and _torch.version(tensor) != version:
+            if tensor is reference() and stamp.is_stale:
                 raise TraceSplitError(
                     f"The saved value {name} was modified by an inplace operation."
                 )
@@ -53,7 +61,7 @@ class _Versions:
 
 
 def saved_spec(step: Step) -> Saved:
-    """The step's saved values, and its reserve for a backward from other outputs."""
+    """Returns the step's saved values, with its reserve for a backward from other outputs."""
     spec, labels = step.passes.spec, step.labels
     activations = {v.name: v for v in step.joint.reserve if v not in labels}
     inputs = {labels[v]: v for v in step.joint.reserve if v in labels}
@@ -61,15 +69,13 @@ def saved_spec(step: Step) -> Saved:
 
 
 def forward(step: Step, call: Call) -> tuple[Any, Saved]:
-    convention = step.convention
+    convention, arguments = step.convention, step.convention.arguments
     if problem := convention.guard.explain(call):
         raise TraceError(f"The call does not fit this split: {problem}. Split it again.")
     bound: Any = convention.guard.check(call)
-    if bound[-1] != step.sized.values:
+    if bound.sizes != step.sized.values:
         raise TraceError("The call does not fit this split: it has other sizes. Split it again.")
-    if any(
-        bound[s.position].device != s.values[0].layout.device for s in convention.arguments.plain
-    ):
+    if any(bound[s.position].device != s.values[0].layout.device for s in arguments.plain):
         raise TraceError("This split was planned on the meta device, and has no data to run on.")
     with torch.no_grad():
         try:
@@ -84,17 +90,14 @@ def forward(step: Step, call: Call) -> tuple[Any, Saved]:
         step.update_inputs(bound, outputs)
     values = (*step.passes.saved, *step.joint.reserve)
     tensors = dict(zip(values, (*saved, *reserve), strict=True))
-    slots = {
-        id(bound[source.position]): i
-        for i, source in enumerate(convention.arguments.differentiable)
-    }
+    slots = {id(bound[source.position]): i for i, source in enumerate(arguments.differentiable)}
     constants: dict[str, Any] = {
         "draws": {
             key: (slot, str(state.device), bytes(state.get_state().tolist()))
             for key, (slot, state) in rng.states.items()
         },
-        "subclasses": {s.name: _attributes(s.structure) for s in convention.arguments.subclasses},
-        "call": _outline(call[:2], slots),
+        "subclasses": {s.name: _attributes(s.structure) for s in arguments.subclasses},
+        "call": _outline((call.args, call.kwargs), slots),
     }
     spec = saved_spec(step)
     activations = {name: tensors[value] for name, value in spec.activations.items()}
@@ -106,21 +109,21 @@ def forward(step: Step, call: Call) -> tuple[Any, Saved]:
 def backward_by_hand(step: Step, saved: Saved, cotangents: Any) -> Gradients:
     if not isinstance(saved, Saved):
         raise TypeError(f"saved must be what forward returned, not {type(saved).__name__}.")
-    convention = step.convention
+    arguments = step.convention.arguments
     with torch.no_grad():
         kept = environment(saved_spec(step), saved)
         saved.constants["versions"].check(saved)
         given, direct = _sorted_cotangents(step, cotangents)
         leaves, structures = backward.describe(given)
-        rng = _draws(step, saved.constants["draws"])
+        rng = _replay_of(step, saved.constants["draws"])
         if (planned := step.as_planned(leaves, structures)) is not None:
             needed = [kept[value] for value in step.passes.saved]
             run = Run.of(step, needed, planned, rng)
         else:
             run, _ = backward.resume(step.resumer, kept, rng, given, step.dtype)
-        grads = run.take(range(len(convention.arguments.differentiable)))
+        grads = run.take(range(len(arguments.differentiable)))
         run.finish()
-        for slot, source in enumerate(convention.arguments.differentiable):
+        for slot, source in enumerate(arguments.differentiable):
             if (extra := direct.get(source.position)) is not None:
                 grads[slot] = extra if (own := grads[slot]) is None else own + extra
     unplaced = dict(enumerate(grads))
@@ -131,7 +134,7 @@ def backward_by_hand(step: Step, saved: Saved, cotangents: Any) -> Gradients:
 
     args, kwargs = _filled(saved.constants["call"], place)
     return Gradients(
-        args, kwargs, {convention.arguments.differentiable[i].name: g for i, g in unplaced.items()}
+        args, kwargs, {arguments.differentiable[i].name: g for i, g in unplaced.items()}
     )
 
 
@@ -140,7 +143,7 @@ def _attributes(structure: Any) -> dict[str, Any]:
     return structure.attributes | inner
 
 
-def _draws(step: Step, states: Mapping[str, tuple[int, str, bytes]]) -> Replay:
+def _replay_of(step: Step, states: Mapping[str, tuple[int, str, bytes]]) -> Replay:
     generators = [default_generator(each.device) for each in step.convention.arguments.generators]
     rng = Replay(generators, step.convention.settings)
     for key, (slot, device, state) in states.items():
@@ -151,10 +154,10 @@ def _draws(step: Step, states: Mapping[str, tuple[int, str, bytes]]) -> Replay:
 
 
 def _outline(thing: Any, slots: dict[int, int]) -> Any:
-    """The shape of a call without its objects: a slot, None, or a node with its children."""
+    """Returns a call's structure without its objects: a slot, None, or a node with children."""
     if isinstance(thing, Tensor):
         return slots.get(id(thing))
-    if node := _torch.pytree_node(thing):
+    if node := compat.pytree_node(thing):
         children, context = node.flatten_fn(thing)
         return (node.unflatten_fn, context), tuple(_outline(child, slots) for child in children)
     if dataclasses.is_dataclass(thing) and not isinstance(thing, type):
@@ -164,6 +167,7 @@ def _outline(thing: Any, slots: dict[int, int]) -> Any:
 
 
 def _filled(outline: Any, place: Callable[[int], Gradient]) -> Any:
+    """Rebuilds the structure that `_outline` recorded, with a gradient in each slot."""
     if not isinstance(outline, tuple):
         return None if outline is None else place(outline)
     kind, children = outline[0], [_filled(child, place) for child in outline[1]]
@@ -176,42 +180,39 @@ def _filled(outline: Any, place: Callable[[int], Gradient]) -> Any:
 
 
 class _Marker(NamedTuple):
-    """Stands for an output, or for an object of the call that is returned as it is."""
+    """A placeholder for an output, or for an object of the call that is returned as it is."""
 
     number: int
     is_output: bool
 
 
-class _Passthrough(list[Any]):
-    """Stands for `bound`, and holds only the sizes."""
+class _Passthrough(Bound):
+    """A stand-in for `bound` that holds only the sizes, and gives a marker for all else."""
 
     def __getitem__(self, position: Any) -> Any:
         return super().__getitem__(0) if position == -1 else _Marker(position, False)
 
 
 def _sorted_cotangents(step: Step, cotangents: Any) -> tuple[list[Gradient], dict[int, Tensor]]:
-    """The cotangent of each differentiable output, and of each input that is itself returned."""
-    convention = step.convention
-    shape = convention.returns.build(
-        _Passthrough([step.sized.values]), [_Marker(n, True) for n in convention.returns.used], {}
+    """Returns the cotangents of the differentiable outputs, and of the inputs that are returned."""
+    returns = step.convention.returns
+    shape = returns.build(
+        _Passthrough([step.sized.values]), [_Marker(n, True) for n in returns.used], {}
     )
     by_marker: dict[_Marker, Tensor] = {}
     _match(shape, cotangents, "cotangents", by_marker)
-    given = [by_marker.get(_Marker(number, True)) for number in convention.returns.differentiable]
-    for number, cotangent in zip(convention.returns.differentiable, given, strict=True):
-        structure = convention.returns.outputs[number].structure
+    given = [by_marker.get(_Marker(number, True)) for number in returns.differentiable]
+    for number, cotangent in zip(returns.differentiable, given, strict=True):
+        structure = returns.outputs[number].structure
         layout = structure.layout if isinstance(structure, wrappers.Wrapper) else structure
-        if cotangent is not None and (cotangent.shape, cotangent.dtype) != (
-            layout.shape,
-            layout.dtype,
-        ):
+        expected = layout.shape, layout.dtype
+        if cotangent is not None and (cotangent.shape, cotangent.dtype) != expected:
             raise ValueError(f"A cotangent is {Layout.of(cotangent)}, but its output is {layout}.")
     direct = {m.number: tensor for m, tensor in by_marker.items() if not m.is_output}
-    for update in convention.effects.updates:
+    for update in step.convention.effects.updates:
         if update.has_history and update.position in direct:
-            given[convention.returns.differentiable.index(update.output)] = direct.pop(
-                update.position
-            )
+            slot = returns.differentiable.index(update.output)
+            given[slot] = direct.pop(update.position)
     return given, direct
 
 

@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracesplit import _torch
+from tracesplit import compat
 from tracesplit.errors import TraceSplitError, changed_input
-from tracesplit.ir import Value
+from tracesplit.ir import Layout, Value
+from tracesplit.kernels.checksums import VersionStamp, unversioned
 from tracesplit.reconstructor import restored
 from tracesplit.runtime import backward
 from tracesplit.runtime.backward import Finished, Gradient, Run
 from tracesplit.runtime.chain import Chain
-from tracesplit.runtime.witnesses import Replay, unversioned
-from tracesplit.tracer.late_reads import Noted
+from tracesplit.runtime.replay import Replay
+from tracesplit.tracer.python.late_reads import Noted
 
 
 class Arrivals:
@@ -29,41 +30,27 @@ class Arrivals:
 
 
 class Pending:
-    """What the nodes of one call share. It must never refer to an output, or to an exit."""
-
-    __slots__ = (
-        "arrived",
-        "chain",
-        "exits",
-        "holder",
-        "inner",
-        "is_hooked",
-        "is_released",
-        "late_reads",
-        "reserve",
-        "rng",
-        "runs",
-        "sources",
-    )
+    """The state that one call's nodes share. A reference to an output or exit would be a cycle."""
 
     def __init__(
-        self,
-        chain: Chain,
-        sources: list[Tensor],
-        reserve: list[Tensor],
-        rng: Replay,
+        self, chain: Chain, sources: list[Tensor], reserve: list[Tensor], rng: Replay
     ) -> None:
         self.chain = chain
         self.rng = rng
         self.holder: Any = None
         self.inner: Sequence[tuple[weakref.ref[Tensor], list[int]]] = ()
+        """The outputs from which others are computed, each with those others' cotangents."""
         self.is_released = False
-        self.is_hooked = _torch.saved_tensor_hooks() is not None
+        """Whether a backward has freed the saved tensors, which leaves only the reserve."""
+        self.delivered = 0
+        """The bytes of the gradients that earlier backwards of this call have returned."""
+        self.is_hooked = compat.saved_tensor_hooks() is not None
         self.runs: dict[int, Run | Finished] = {}
-        self.exits: list[weakref.ref[Any]] = []
+        """The backwards in progress, by the id of autograd's graph task."""
+        self.exits: dict[int, weakref.ref[Any]] = {}
         self.arrived: dict[int, Arrivals] = {}
         self.sources = [(weakref.ref(tensor), tensor.grad_fn) for tensor in sources]
-        self.reserve = [*map(_with_version, reserve)]
+        self.reserve = [VersionStamp(unversioned(t) if t.is_inference() else t) for t in reserve]
         self.late_reads: Sequence[Noted] = ()
 
     def unpack(self, holder: Any, is_final: bool) -> list[Tensor]:
@@ -83,12 +70,14 @@ class Pending:
     def start(
         self, holder: Any, cotangents: list[Gradient], is_final: bool = True
     ) -> Run | Finished:
-        """Takes over the cotangents, and empties their list. A final run frees what is saved."""
+        """Starts a backward, and empties the list of cotangents so that the run owns them.
+
+        A final run also takes the saved tensors from autograd, unless the graph is retained.
+        """
         chain, step = self.chain, self.chain.step
         for reference, later in self.inner:
-            if _torch.watches_gradient(reference()) and any(
-                cotangents[i] is not None for i in later
-            ):
+            is_watched = compat.watches_gradient(reference())
+            if is_watched and any(cotangents[i] is not None for i in later):
                 raise TraceSplitError(
                     "An output has a gradient hook or retain_grad, and other outputs are computed "
                     "from it inside the compiled function, where its gradient cannot be seen. "
@@ -100,17 +89,24 @@ class Pending:
             leaves = [c for c in cotangents if c is not None]
             cotangents.clear()
             run: Run | Finished = Run.of(step, saved, leaves, self.rng)
+            if compat.keeps_graph():
+                chain.listener.retained(step)
         else:
-            run = self.start_slowly(saved, cotangents, is_final)
-        if is_final and (self.reserve or not chain.is_single) and not _torch.keeps_graph():
+            run = self.start_unplanned(saved, cotangents, is_final)
+        if is_final and (self.reserve or not chain.is_single) and not compat.keeps_graph():
             self.is_released = True
             if not step.convention.lineage.is_divisible:
                 self.reserve = []
+        may_run_again = step.convention.lineage.is_divisible or compat.keeps_graph()
+        if is_final and may_run_again and isinstance(run, Run):
+            layouts = [each for each in run.structures if type(each) is Layout]
+            self.delivered += sum(each.span for each in step.sized(layouts))
         return run
 
-    def start_slowly(
+    def start_unplanned(
         self, saved: list[Tensor] | None, cotangents: list[Gradient], is_final: bool
     ) -> Run | Finished:
+        """Starts a backward whose cotangents, grad mode or saved tensors are not as planned."""
         step, listener = self.chain.step, self.chain.listener
         if all(cotangent is None for cotangent in cotangents):
             return Finished(())
@@ -126,35 +122,37 @@ class Pending:
         if saved is not None:
             saved.clear()
         lost = []
-        for value, (tensor, version) in zip(step.joint.reserve, self.reserve, strict=True):
-            if _torch.version(tensor) == version:
-                kept.setdefault(value, tensor)
-            else:
+        for value, stamp in zip(step.joint.reserve, self.reserve, strict=True):
+            if stamp.is_stale:
                 lost.append(step.labels.get(value, value.name))
+            else:
+                kept.setdefault(value, stamp.tensor)
         try:
             if is_unbounded:
-                listener.unbounded(
-                    "create_graph" if torch.is_grad_enabled() else "batched cotangents"
-                )
+                cause = "create_graph" if torch.is_grad_enabled() else "batched cotangents"
+                listener.unbounded(cause)
                 return Finished(
                     backward.differentiate(
                         step.resumer, kept, self.rng, cotangents, step.dtype, self.targets
                     )
                 )
-            run, resumed = backward.resume(step.resumer, kept, self.rng, cotangents, step.dtype)
+            run, resumed = backward.resume(
+                step.resumer, kept, self.rng, cotangents, step.dtype, self.delivered
+            )
         except TraceSplitError as error:
             if lost:
                 raise changed_input(lost[0]) from error
             raise
         if is_final:
-            listener.unplanned(step, structures, resumed.peak)
+            peak = resumed.peak + self.delivered + (step.held if compat.keeps_graph() else 0)
+            listener.unplanned(step, structures, peak, is_second=self.delivered > 0)
         return run
 
     def targets(self) -> list[Tensor]:
+        """Returns the inputs that gradients made with `create_graph` depend on."""
         tensors = []
-        for (reference, node), source in zip(
-            self.sources, self.chain.step.convention.arguments.differentiable, strict=True
-        ):
+        arguments = self.chain.step.convention.arguments.differentiable
+        for (reference, node), source in zip(self.sources, arguments, strict=True):
             tensor = reference()
             if tensor is None or tensor.grad_fn is not node:
                 raise TraceSplitError(
@@ -165,7 +163,7 @@ class Pending:
         return tensors
 
     def arrive(self, group: int, cotangents: list[Gradient]) -> None:
-        task = _torch.backward_id()
+        task = compat.backward_id()
         if task not in self.arrived:
             self.keep_until_done(self.arrived, Arrivals(len(self.chain.strides)))
         arrivals = self.arrived[task]
@@ -175,19 +173,20 @@ class Pending:
         cotangents.clear()
 
     def run_for(self, exits: frozenset[int]) -> Run | Finished:
-        """The run that has the gradients of a link which these exits lead to.
+        """Returns the run that has the gradients for a link to which these exits lead.
 
         On one thread, all exits run before any link. On several, an exit may still be waiting for
-        another device, and a link cannot wait for it without blocking its thread. The gradients of
-        that link do not depend on it, so they come from a run that is later started over.
+        another device, and a link cannot wait for it without blocking its thread. That link's
+        gradients do not depend on the late exit, so they come from a run that is started over when
+        the exit arrives.
         """
-        task = _torch.backward_id()
+        task = compat.backward_id()
         arrivals = self.arrived.get(task)
         if arrivals is None or (task in self.runs and exits.isdisjoint(arrivals.missed)):
             return self.runs[task]
         self.runs.pop(task, None)
         waiting = (i for i in range(len(self.exits)) if i not in arrivals.exits)
-        arrivals.missed = frozenset(i for i in waiting if _torch.will_run(self.exits[i]()))
+        arrivals.missed = frozenset(i for i in waiting if compat.will_run(self.exits[i]()))
         cotangents = arrivals.cotangents
         if arrivals.missed:
             if any(op.pinned for op in self.chain.step.passes.backward.ops):
@@ -204,15 +203,10 @@ class Pending:
         return run
 
     def keep_until_done(self, table: dict[int, Any], item: Any) -> None:
-        """`autograd.grad` or an error may leave links unrun, so the end of backward lets go."""
-        task = _torch.backward_id()
+        """Keeps the item until backward ends, since an error or `autograd.grad` may skip links."""
+        task = compat.backward_id()
         table[task] = item
-        _torch.AfterAnyBackward(lambda _: table.pop(task, None))
-
-
-def _with_version(tensor: Tensor) -> tuple[Tensor, int]:
-    tensor = unversioned(tensor) if tensor.is_inference() else tensor
-    return tensor, _torch.version(tensor)
+        compat.AfterAnyBackward(lambda _: table.pop(task, None))
 
 
 def _fit(cotangents: Sequence[Gradient], strides: list[Any]) -> bool:
@@ -221,6 +215,6 @@ def _fit(cotangents: Sequence[Gradient], strides: list[Any]) -> bool:
         if cotangent is None:
             if stride is not None:
                 return False
-        elif not _torch.is_ordinary(cotangent) or cotangent.stride() != stride:
+        elif not compat.is_ordinary(cotangent) or cotangent.stride() != stride:
             return False
     return True

@@ -1,76 +1,49 @@
-"""A planned call: its generated code, and the work around its forward. Autograd is not here."""
+"""A planned call: its generated code, and the work around its forward, apart from autograd."""
 
 import contextlib
 import copy
+import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tracesplit import _torch
+from tracesplit import compat
 from tracesplit.errors import Overlapping
-from tracesplit.ir import Layout, Trace, Value, View, primitives
+from tracesplit.ir import Layout, Resizer, Trace, Value, View, primitives
+from tracesplit.ir.loader import no_collections
 from tracesplit.ir.modes import default_dtype
-from tracesplit.ir.resizing import Resizer
 from tracesplit.kernels.devices import devices_of
-from tracesplit.planner.choice import Choice
+from tracesplit.planner import Choice, SizedPlan
+from tracesplit.planner.resuming import FinishedForward
 from tracesplit.reconstructor import Passes
-from tracesplit.runtime.witnesses import Replay
-from tracesplit.tracer import Backward, Cotangents, Program, wrappers
+from tracesplit.runtime.replay import Replay
+from tracesplit.runtime.unplanned import Resumer
+from tracesplit.tracer import Cotangents, Program
 from tracesplit.tracer.outputs import Output
+from tracesplit.tracer.recording import wrappers
 
 
-def plainly(dtype: torch.dtype, function: Callable[..., Any], *args: Any) -> Any:
-    """Runs generated code, which has the modes of its trace built in, and must ignore others."""
+def run_generated(dtype: torch.dtype, function: Callable[..., Any], *args: Any) -> Any:
+    """Runs generated code with the caller's modes off, since its trace's are built in."""
     if not (
-        _torch.any_autocast()
-        or _torch.function_mode_count()
-        or _torch.transforms_active()
+        compat.any_autocast()
+        or compat.function_mode_count()
+        or compat.transforms_active()
         or torch.get_default_dtype() is not dtype
     ):
-        with _torch.below_autograd():
+        with compat.below_autograd(), compat.no_subclass_functions():
             return function(*args)
     with contextlib.ExitStack() as modes:
-        modes.enter_context(_torch.no_transforms())
-        modes.enter_context(_torch.no_autocast())
-        modes.enter_context(_torch.no_torch_function())
+        modes.enter_context(compat.no_transforms())
+        modes.enter_context(compat.no_autocast())
+        modes.enter_context(compat.no_torch_function())
         if torch.get_default_dtype() is not dtype:
             modes.enter_context(default_dtype(dtype))
-        with _torch.below_autograd():
+        with compat.below_autograd():
             return function(*args)
-
-
-@dataclass(frozen=True, eq=False)
-class Resumed:
-    """A backward that starts from what a forward has kept."""
-
-    passes: Passes
-    backward: Backward
-    peak: int
-    next_order: "Resumer | None"
-    """With `create_graph`: for the derivatives of its gradients."""
-
-
-class Resumer(Protocol):
-    """Gives the backwards that were not planned with the forward."""
-
-    natural: Cotangents
-    """The cotangents that `ones_like` would give."""
-
-    def backward(
-        self,
-        cotangents: Cotangents,
-        leaves: Sequence[Tensor],
-        kept: Mapping[Value, Tensor],
-        create_graph: bool = False,
-    ) -> Resumed:
-        """Raises `RecordingFailed`."""
-
-
-_AS_IT_IS = Resizer(())
 
 
 class Step:
@@ -83,21 +56,19 @@ class Step:
         structures: tuple[wrappers.Structure | None, ...],
         choice: Choice,
         passes: Passes,
-        resumer: Resumer,
     ) -> None:
-        """`cotangents` are those that it is planned for, and `structures` its gradients'."""
+        """The plan assumes `cotangents`, and gives gradients with the layouts in `structures`."""
         self.program = program
         self.convention = convention = program.convention
         self.cotangents = cotangents
         self.structures = structures
         self.choice = choice
         self.passes = passes
-        self.resumer = resumer
         self.peak, self.eager_peak = choice.chosen.plan.peak, choice.eager.plan.peak
         self.held = choice.chosen.plan.saved
         self.device = devices_of(choice.chosen.priced.joint.forward)[0]
         self.is_repeatable = not any(
-            op.pinned and isinstance(op.target, _torch.OpOverload) and op.defines
+            op.pinned and isinstance(op.target, compat.OpOverload) and op.defines
             for op in passes.forward.ops
         )
         """Whether a second forward would have no effects, and give the same values."""
@@ -107,31 +78,55 @@ class Step:
         self.positions = [argument.position for argument in convention.arguments.plain]
         self.position_of = dict(zip(self.joint.inputs, self.positions, strict=True))
         self.root_number = {value: i for i, value in enumerate(self.joint.outputs)}
-        self.sized = _AS_IT_IS
-        """Puts the call's sizes in the place of formulas."""
+        self.sized = Resizer(())
+        """A function that replaces each formula by its value at this call's sizes."""
 
-    def at(self, sized: Resizer, settle: Callable[[], "Step"] | None = None) -> "Step":
-        """For one call of a trace with symbols. `settle` makes the step that has no formulas."""
+    def at(self, plan: SizedPlan, eager_peak: int) -> "Step":
+        """Returns a copy for one call's sizes, which shares the generated code."""
+        step = self._sized(Resizer(plan.sizes))
+        step.peak, step.held, step.eager_peak = plan.peak, plan.saved, eager_peak
+        if plan.sizes:
+            step._settle = functools.cache(functools.partial(self._without_formulas, plan.values))
+        return step
+
+    def _sized(self, sized: Resizer) -> "Step":
         step = copy.copy(self)
         step.sized, step.cotangents = sized, sized(self.cotangents)
         if any(type(each) is wrappers.Wrapper for each in self.structures):
             step.structures = sized(self.structures)
-        step._settle = settle and functools.cache(settle)
         return step
+
+    def _without_formulas(self, values: Sequence[int]) -> "Step":
+        with no_collections():
+            resizer = Resizer(values)
+            spec, saved = resizer((self.passes.spec, self.passes.saved))
+            passes = dataclasses.replace(self.passes, spec=spec, saved=saved)
+            cotangents, structures = resizer((self.cotangents, self.structures))
+            program, choice = self.program.at(resizer), self.choice.at(resizer)
+        step = Step(program, cotangents, structures, choice, passes)
+        return step._sized(Resizer(values[: len(program.symbols.values)]))
 
     @property
     def settled(self) -> "Step":
-        """All that is no part of a planned call works with this."""
+        """The step with numbers in the place of all formulas, for reports and unplanned backwards.
+
+        Making this copies the whole trace, so a planned call never asks for it.
+        """
         return self if self._settle is None else self._settle()
+
+    @functools.cached_property
+    def resumer(self) -> Resumer:
+        return Resumer(FinishedForward.of(self.program, self.choice))
 
     def function(self, trace: Trace) -> Callable[..., Any]:
         values = self.sized.values
         return functools.partial(trace.function, values) if values else trace.function
 
     def as_planned(self, leaves: list[Tensor], given: Cotangents) -> list[Tensor] | None:
-        """The cotangents for the planned backward, if it can run from these.
+        """Returns the cotangents for the planned backward, or None if it cannot start from these.
 
-        Other strides can change rounding, so they are copied away only with `exact=False`.
+        Strides can change rounding, so cotangents with other strides are copied only under
+        `exact=False`.
         """
         if given == self.cotangents:
             return leaves
@@ -142,26 +137,23 @@ class Step:
         return [primitives.conformed(*pair) for pair in zip(leaves, layouts, strict=True)]
 
     def forward(self, bound: list[Any]) -> tuple[list[Tensor], list[Tensor], list[Tensor], Replay]:
-        """The outputs, the saved tensors, the reserve and the draws.
+        """Returns the outputs, the saved tensors, the reserve and what reruns need to replay.
 
-        Raises `Diverged` if the data takes another branch than the trace. An error changes nothing.
+        The reserve is what a backward from other outputs than planned would need. Raises `Diverged`
+        if the data takes another branch than the trace did. An error leaves the generators as they
+        were.
         """
         convention = self.convention
         inputs = [*map(bound.__getitem__, self.positions)]
         if convention.effects.mutated:
             self.refuse_overlaps(inputs)
-        generators = convention.arguments.generators
-        rng = Replay(
-            [torch.Generator(device) if at is None else bound[at] for at, device in generators]
-            if generators
-            else (),
-            convention.settings,
-        )
-        # A custom op may draw numbers of which `rng` knows nothing.
+        generators = self.generators(bound) if convention.arguments.generators else ()
+        rng = Replay(generators, convention.settings)
+        # All states are backed up, since a custom op may draw numbers that `rng` does not record.
         states = [*map(torch.Generator.clone_state, rng.generators)]
         try:
             forward = self.function(self.passes.forward)
-            roots, saved, reserve = plainly(self.dtype, forward, inputs, rng)
+            roots, saved, reserve = run_generated(self.dtype, forward, inputs, rng)
         except Exception:
             for generator, state in zip(rng.generators, states, strict=True):
                 generator.set_state(state.get_state())
@@ -170,6 +162,10 @@ class Step:
         for output in convention.returns.outputs:
             outputs.append(self.output(output, roots, bound, outputs))
         return outputs, saved, reserve, rng
+
+    def generators(self, bound: list[Any]) -> list[torch.Generator]:
+        arguments = self.convention.arguments.generators
+        return [torch.Generator(device) if at is None else bound[at] for at, device in arguments]
 
     def root(self, value: Value, roots: list[Tensor], bound: list[Any]) -> Tensor:
         number = self.root_number.get(value)
@@ -181,7 +177,7 @@ class Step:
     def output(
         self, output: Output, roots: list[Tensor], bound: list[Any], earlier: list[Tensor]
     ) -> Tensor:
-        """Outputs share their version counters with what is saved, so that changes are noticed."""
+        """Builds one output. Sharing a saved tensor's version counter makes later changes show."""
         view = output.views[0]
         if output.is_whole and view.value in self.root_number:
             return roots[self.root_number[view.value]].detach()
@@ -198,9 +194,8 @@ class Step:
         else:
             inner = (self.viewed(each, roots, bound) for each in output.views)
             tensor = wrappers.unflatten(self.sized(output.structure), inner)
-        return (
-            tensor.requires_grad_() if output.requires_grad > output.is_differentiable else tensor
-        )
+        is_new_leaf = output.requires_grad and not output.is_differentiable
+        return tensor.requires_grad_() if is_new_leaf else tensor
 
     def update_inputs(self, bound: list[Any], outputs: Sequence[Tensor]) -> None:
         for update in self.convention.effects.updates:
@@ -220,9 +215,13 @@ class Step:
         return convention.returns.build(*context)
 
     def refuse_overlaps(self, inputs: list[Tensor]) -> None:
-        """A trace treats its inputs as separate memory, which matters once it changes one."""
+        """Raises if an input that the program changes in place shares memory with another.
+
+        A trace treats its inputs as separate memory, so it would miss the change in the other
+        input.
+        """
         values, mutated = self.joint.inputs, self.convention.effects.mutated
-        with _torch.no_torch_function():
+        with compat.no_torch_function():
             starts = sorted((tensor.data_ptr(), i) for i, tensor in enumerate(inputs))
         reach = {False: (0, 0), True: (0, 0)}
         for start, index in starts:

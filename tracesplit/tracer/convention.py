@@ -1,25 +1,28 @@
 """How a trace stands in for a Python call: what it takes, what it returns, and what it changes.
 
-The guard checks a call and returns the objects that a run needs, as a list. That list is called
-`bound` everywhere, and each `position` here is an index into it. Its last item has the values of
-the trace's symbols.
+The guard checks a call and returns the objects that a run needs, as a `Bound`. Each `position` here
+is an index into that list.
 """
 
+import contextlib
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 
+from tracesplit import compat
 from tracesplit.errors import TraceError
 from tracesplit.ir import Origin, Value
-from tracesplit.tracer.late_reads import Place
 from tracesplit.tracer.lineage import Lineage
 from tracesplit.tracer.outputs import Output, Update
-from tracesplit.tracer.state.effects import Template
-from tracesplit.tracer.state.guards import Guard
-from tracesplit.tracer.state.nodes import Kind
-from tracesplit.tracer.wrappers import Structure
+from tracesplit.tracer.python.calls import Bound, Call
+from tracesplit.tracer.python.effects import Template
+from tracesplit.tracer.python.guards import Exports, Guard
+from tracesplit.tracer.python.late_reads import LateRead
+from tracesplit.tracer.python.nodes import Kind
+from tracesplit.tracer.recording.inputs import Input, Inputs
+from tracesplit.tracer.recording.wrappers import Structure, flatten
 
 
 class Argument(NamedTuple):
@@ -38,7 +41,7 @@ class GeneratorArgument(NamedTuple):
 
 
 class Branch(NamedTuple):
-    """A tensor value that Python read, as text."""
+    """A tensor value that Python read, as in `if x.any()`, with the traced value as text."""
 
     expected: str
     origin: Origin
@@ -50,8 +53,24 @@ class Arguments:
     """The trace's inputs, in order. The inner tensors of subclasses are among them."""
     subclasses: tuple[Argument, ...]
     differentiable: tuple[Argument, ...]
-    """Those that gradients can reach."""
+    """The arguments that gradients can reach."""
     generators: tuple[GeneratorArgument, ...]
+
+    @classmethod
+    def of(cls, inputs: Inputs, differentiable: list[Input], exports: Exports) -> "Arguments":
+        def argument(each: Input) -> Argument:
+            structure = flatten(each.stand_in)[1]
+            return Argument(each.node.path, exports.of(each.node), each.values, structure)
+
+        return cls(
+            plain=tuple(argument(each) for each in inputs.by_real.values() if each.is_plain),
+            subclasses=tuple(argument(e) for e in inputs.by_real.values() if not e.is_plain),
+            differentiable=tuple(map(argument, differentiable)),
+            generators=tuple(
+                GeneratorArgument(exports.of(node) if node else None, generator.device)
+                for generator, node in inputs.generators
+            ),
+        )
 
     @cached_property
     def labels(self) -> dict[Value, str]:
@@ -71,8 +90,9 @@ class Returns:
     used: tuple[int, ...]
     """The numbers of the outputs that `build` and the replays of effects take, in order."""
     build: Template
+    """Builds the call's result."""
     scalar_fields: tuple[str, ...]
-    """What the option `outputs` could keep of the result, to save memory."""
+    """The fields of the result that the option `outputs` could keep, to save memory."""
 
     @cached_property
     def differentiable(self) -> tuple[int, ...]:
@@ -82,13 +102,14 @@ class Returns:
 @dataclass(frozen=True, eq=False)
 class Effects:
     replays: tuple[Template, ...]
-    """Each repeats one change to Python state."""
+    """One function for each change to Python state, which repeats that change."""
     sites: tuple[tuple[Kind, int], ...]
-    """What the replays change, by position."""
+    """The kind and the position of each part of the state that the replays change."""
     mutated: frozenset[Value]
+    """The inputs that the call changes in place."""
     updates: tuple[Update, ...]
     flags: tuple[tuple[int, bool], ...]
-    """The inputs whose `requires_grad` the call sets."""
+    """The position of each input whose `requires_grad` the call sets, with the new value."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,15 +121,25 @@ class Convention:
     effects: Effects
     lineage: Lineage
     default_dtype: torch.dtype
-    late_reads: tuple[Place, ...]
+    late_reads: tuple[LateRead, ...]
     settings: tuple[Any, ...]
-    """The kernel switches around forward."""
+    """The backend flags under which forward was traced."""
     viewed: frozenset[Value]
+    """The inputs that forward takes views of."""
     operands: frozenset[Value]
-    """The inputs that forward takes views of, and those that it hands to kernels as they are."""
+    """The inputs that forward hands to kernels as they are."""
 
-    def bind(self, call: tuple[Any, ...]) -> list[Any]:
-        """The objects of a call that has just been traced."""
+    has_subclass_functions: bool
+    """Whether an input overrides `__torch_function__`."""
+
+    def plainly(self) -> contextlib.AbstractContextManager[None]:
+        """Returns a context for using the inputs. The trace holds what their classes would do."""
+        if self.has_subclass_functions:
+            return compat.no_subclass_functions()
+        return contextlib.nullcontext()
+
+    def bind(self, call: Call) -> Bound:
+        """Returns the objects of a call that has just been traced, which its guard must accept."""
         bound = self.guard.check(call)
         if isinstance(bound, int):
             raise TraceError(

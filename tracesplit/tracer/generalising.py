@@ -1,30 +1,43 @@
-"""Traces a call with symbols, and keeps that trace only if it is the plain one, op for op."""
+"""Traces a call with symbols for its sizes, and checks that trace against one without symbols.
+
+Code may take another path when it meets a symbol than when it meets a number. So a symbolic trace
+is kept only if it equals a reference trace op for op, at that trace's sizes. A symbol is pinned if
+the program has used its exact value, so that the trace holds for no other.
+"""
 
 import logging
 from collections.abc import Collection, Iterator
 from typing import Any
 
 from tracesplit.errors import Irreversible, is_out_of_memory
-from tracesplit.ir import Op
+from tracesplit.ir import Op, Resizer
 from tracesplit.ir.nodes import signature
-from tracesplit.ir.resizing import Resizer
-from tracesplit.tracer.brief import Brief
-from tracesplit.tracer.origins import Origins
 from tracesplit.tracer.program import Program
-from tracesplit.tracer.symbols.table import History, Symbols
-from tracesplit.tracer.tracing import Call, trace
+from tracesplit.tracer.python.calls import Call
+from tracesplit.tracer.python.origins import Origins
+from tracesplit.tracer.recording.trace_options import TraceOptions
+from tracesplit.tracer.symbols.table import SizeHistory, Symbols
+from tracesplit.tracer.tracing import trace
 
 logger = logging.getLogger("tracesplit")
 
 _MOST_PINNED = 2
-"""A size may be pinned by chance, as when it is just that of a table."""
+"""How many traces may pin all their symbols before sizes get no more symbols.
+
+One such trace may be chance, as when a length happens to equal that of a table.
+"""
 
 
-def generalised(call: Call, history: History, brief: Brief, fixed: Collection[str] = ()) -> Program:
-    """The trace has symbols for what has changed since the calls in `history`, if it can."""
+def generalised(
+    call: Call, history: SizeHistory, options: TraceOptions, fixed: Collection[str] = ()
+) -> Program:
+    """Returns a trace with symbols for what has changed since the calls in `history`, if it can.
+
+    The sizes and integers in `fixed` stay plain numbers.
+    """
     symbols = Symbols(history, fixed)
     try:
-        program = trace(call, None, brief, symbols)
+        program = trace(call, None, options, symbols)
     except Exception as error:
         if not symbols.values or isinstance(error, Irreversible) or is_out_of_memory(error):
             raise
@@ -35,9 +48,11 @@ def generalised(call: Call, history: History, brief: Brief, fixed: Collection[st
     for source, line in pins.items():
         logger.info("%s is pinned to %d%s", source, symbols.numbers[source], line and f" at {line}")
     is_general = program is not None and len(pins) < len(symbols.values)
-    if program and is_general and history.witness and not _difference(program, history.witness):
+    reference = history.reference_trace
+    if program and is_general and reference and not _difference(program, reference):
         return program
-    history.witness = plain = trace(call, None, brief)  # It raises the program's own errors.
+    # Make a new reference trace. If the program itself is at fault, this raises its error.
+    history.reference_trace = plain = trace(call, None, options)
     if program and not is_general:
         history.times_pinned += 1
         history.takes_sizes = history.times_pinned < _MOST_PINNED
@@ -45,14 +60,15 @@ def generalised(call: Call, history: History, brief: Brief, fixed: Collection[st
     if program and not (cause := _difference(program, plain)):
         return program
     if pins:  # A pinned symbol is not seen to equal its number, which can cost a copy.
-        return generalised(call, history, brief, {*fixed, *pins})
+        return generalised(call, history, options, {*fixed, *pins})
     logger.info("%s cannot be symbolic: %s", ", ".join(symbols.sources), cause)
+    # Give up the symbols for integers first, and those for sizes if there were no others.
     history.takes_sizes, history.takes_integers = symbols.has_integers, False
-    return generalised(call, history, brief) if history.takes_sizes else plain
+    return generalised(call, history, options) if history.takes_sizes else plain
 
 
 def _difference(general: Program, plain: Program) -> str:
-    """How the general trace differs from the plain one at that one's sizes, if it does."""
+    """Returns how the symbolic trace differs from the plain one at that one's sizes, or ""."""
     symbols, numbers = general.symbols, plain.symbols.numbers
     if not numbers.keys() >= set(symbols.sources):
         return "the calls have other inputs"
@@ -67,6 +83,7 @@ def _difference(general: Program, plain: Program) -> str:
 
 
 def _ops(program: Program) -> Iterator[Op]:
+    """Yields the ops of both passes, with a dummy op for the outputs and one for the gradients."""
     lineage, autograd = program.convention.lineage, program.autograd
     backward = autograd.backward(lineage.usual)
     yield from program.forward.forward
@@ -77,7 +94,10 @@ def _ops(program: Program) -> Iterator[Op]:
 
 
 def _outline(op: Op) -> tuple[Any, ...]:
-    """Equal programs give their values equal names. A repr makes NaN equal itself."""
+    """Returns what must be equal in two ops. Equal programs give their values equal names.
+
+    Floats are compared by their repr, so that NaN equals itself.
+    """
     reads = [(view.value.name, view.offset) for view in op.operands]
     made = [(value.name, value.layout, value.nbytes) for value in op.defines]
     call = signature(op, exact_floats=False), repr([a for a in op.args if type(a) is float])

@@ -1,4 +1,4 @@
-"""The backward, recorded from PyTorch's own autograd.
+"""Records a backward by running PyTorch's own autograd on hollow tensors.
 
 The hollow autograd graph outlives the trace. So a backward for other outputs, for cotangents with
 other strides, or of a higher order can be recorded when it is first needed.
@@ -14,24 +14,26 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from tracesplit import _torch
+from tracesplit import compat
 from tracesplit.errors import as_recording_failure
-from tracesplit.ir import Joint, Layout, Op, Value, View, primitives
+from tracesplit.ir import Joint, Layout, Op, Resizer, Value, View, primitives, surely_at_most
 from tracesplit.ir.dataflow import producers
 from tracesplit.ir.layouts import dense_like
 from tracesplit.ir.modes import default_dtype
-from tracesplit.ir.resizing import Resizer
-from tracesplit.ir.sizes import surely_at_most
-from tracesplit.tracer import wrappers
-from tracesplit.tracer.autograd_nodes import ancestors, contexts_restored, settle_saved_tensors
-from tracesplit.tracer.checks import check_for_nan
 from tracesplit.tracer.hollow import hollow
-from tracesplit.tracer.interception import LOCK, intercepting
-from tracesplit.tracer.recorder import Recorder
-from tracesplit.tracer.wrappers import Structure
+from tracesplit.tracer.recording import wrappers
+from tracesplit.tracer.recording.autograd_nodes import (
+    ancestors,
+    contexts_restored,
+    settle_saved_tensors,
+)
+from tracesplit.tracer.recording.checks import checking_for_nan
+from tracesplit.tracer.recording.interception import LOCK, intercepting
+from tracesplit.tracer.recording.recorder import Recorder
+from tracesplit.tracer.recording.wrappers import Structure
 
 Cotangents = tuple[Structure | None, ...]
-"""For each differentiable output, how its cotangent is laid out, or None if it gets none."""
+"""The layout of each differentiable output's cotangent, or None for an output that gets none."""
 
 
 @dataclass(frozen=True)
@@ -47,13 +49,17 @@ class Backward:
     cotangents: tuple[Value, ...]
     ops: tuple[Op, ...]
     gradients: tuple[tuple[View, ...], ...]
+    """The plain tensors that make up each target's gradient. A subclass can have several."""
     structures: tuple[Structure | None, ...]
     next_order: "Differentiator | None"
-    """With `create_graph`: from the targets and cotangents to the gradients that have history."""
+    """Differentiates the gradients that have history by the targets and the cotangents.
+
+    This is set only with `create_graph`.
+    """
     has_history: tuple[bool, ...]
 
     def after(self, forward: Joint) -> Joint:
-        """The step that this backward makes with its forward."""
+        """Returns the joint trace of the forward and this backward."""
         return forward.replace(
             cotangents=self.cotangents,
             backward=self.ops,
@@ -73,12 +79,16 @@ class Differentiator:
         self.targets = targets
         self.natural: Cotangents = tuple(_natural(wrappers.flatten(t)[1]) for t in outputs)
         """The cotangents that `ones_like` would give."""
+        self.stateful: list[str] = []
+        """The names of the custom nodes whose backward has changed its `ctx`."""
+        self.arrivals: dict[int, None] = {}
+        """The numbers of the targets that are leaves, in the order in which their hooks fire."""
         self._copies: dict[Value, list[Op]] = {}
         self._recorded: dict[tuple[Cotangents, bool], Backward] = {}
         self._resizers: tuple[Resizer, ...] = ()
 
     def at(self, resizer: Resizer) -> "Differentiator":
-        """For the copy of forward that this resizer makes."""
+        """Returns a differentiator for the copy of forward that this resizer makes."""
         other = copy.copy(self)
         other.natural, other._resizers = resizer(self.natural), (*self._resizers, resizer)
         other._recorded = self._recorded if resizer.keeps_formulas else {}
@@ -90,7 +100,7 @@ class Differentiator:
     def backward(
         self, cotangents: Cotangents, create_graph: bool = False, again: bool = False
     ) -> Backward:
-        """Raises `RecordingFailed`. With `again`, an earlier recording is replaced."""
+        """Records a backward, or reuses an earlier one unless `again`. Raises `RecordingFailed`."""
         recorder = self._recorder
         key = Resizer(recorder.symbols.values, keeps_formulas=True)(cotangents), create_graph
         if key in self._recorded and not again:
@@ -98,27 +108,27 @@ class Differentiator:
         with (
             LOCK,
             as_recording_failure(),
-            _torch.no_transforms(),
-            _torch.no_autocast(),
+            compat.no_transforms(),
+            compat.no_autocast(),
             intercepting(recorder),
-            self._settling(),
+            self._sizes_for_recording(),
+            default_dtype(recorder.default_dtype),
         ):
             forward = recorder.ops
             values = [(slot, slot.value) for slot in recorder.storages.slots.values()]
             recorder.ops, recorder.origins.in_backward = [], True
             try:
-                with default_dtype(recorder.default_dtype):
-                    self._recorded[key] = self._record(*key)
-            finally:
+                self._recorded[key] = self._record(*key)
+            finally:  # The next backward starts from the end of forward again.
                 recorder.ops, recorder.origins.in_backward = forward, False
                 for slot, value in values:
                     slot.value = value
         return self._resized(self._recorded[key])
 
-    def _settling(self) -> contextlib.AbstractContextManager[None]:
-        """A backward that comes after its forward has run is recorded on that call's plain sizes.
+    def _sizes_for_recording(self) -> contextlib.AbstractContextManager[None]:
+        """Replaces the symbols by a call's plain sizes if that call's forward has already run.
 
-        With symbols it might find a condition that the call does not meet.
+        A recording with symbols might find a condition on them that the call does not meet.
         """
         if not self._resizers or self._resizers[-1].keeps_formulas:
             self._recorder.shapes.learn_from(self._resizers[-1].values if self._resizers else ())
@@ -140,30 +150,9 @@ class Differentiator:
             for seed in seeds:
                 seed.requires_grad = create_graph
         wanted = [target.edge for target in self.targets]
-        grads: Sequence[Tensor | None] = [None] * len(wanted)
-        if edges and wanted:
-            with contexts_restored(edge.node for edge in edges), contextlib.ExitStack() as hooks:
-                if recorder.checks_for_nan:
-                    for handle in check_for_nan(ancestors(edge.node for edge in edges)):
-                        hooks.enter_context(handle)
-                grads = _torch.run_backward(edges, seeds, wanted, create_graph)
-
+        grads = self._run_autograd(edges, seeds, wanted, create_graph)
         with recorder.working():
-            made = set(producers(recorder.ops))
-            handed: list[View] = []
-            gradients, structures = [], []
-            for gradient, target in zip(grads, self.targets, strict=True):
-                leaves, structure = ([], None) if gradient is None else wrappers.flatten(gradient)
-                views = [recorder.view(recorder.inputs.swap(leaf)) for leaf in leaves]
-                if target.layout and isinstance(structure, Layout) and not create_graph:
-                    views = [self._storable(views[0], self._current(target.layout), made, handed)]
-                    made.add(views[0].value)
-                views = [
-                    v if v.value in made or v.value in values else self._copy(v) for v in views
-                ]
-                handed += views
-                gradients.append(tuple(views))
-                structures.append(structure)
+            gradients, structures = self._returned(grads, values, create_graph)
         has_history = tuple(g is not None and g.requires_grad for g in grads)
         next_order = None
         if create_graph:
@@ -172,15 +161,53 @@ class Differentiator:
             next_order = Differentiator(recorder, outputs, targets)
             next_order._resizers = self._resizers
         ops = tuple(self._with_copies(recorder.ops))
-        return Backward(
-            tuple(values), ops, tuple(gradients), tuple(structures), next_order, has_history
-        )
+        return Backward(tuple(values), ops, gradients, structures, next_order, has_history)
 
-    def _current(self, layout: Layout) -> Layout:
-        return layout if self._recorder.symbols.is_open else self._resized(layout)
+    def _run_autograd(
+        self, edges: list[Any], seeds: list[Tensor], wanted: list[Any], create_graph: bool
+    ) -> Sequence[Tensor | None]:
+        if not edges or not wanted:
+            return [None] * len(wanted)
+        nodes = ancestors(edge.node for edge in edges)
+        with (
+            contexts_restored(nodes, self.stateful),
+            checking_for_nan(nodes if self._recorder.checks_for_nan else ()),
+            contextlib.ExitStack() as hooks,
+        ):
+            with self._recorder.working():
+                for number, edge in enumerate(wanted):
+                    if (leaf := getattr(edge.node, "variable", None)) is not None:
+                        note = functools.partial(self._note_arrival, number)
+                        hooks.enter_context(leaf.register_hook(note))
+            return compat.run_backward(edges, seeds, wanted, create_graph)
+
+    def _note_arrival(self, number: int, gradient: Tensor) -> None:
+        self.arrivals.setdefault(number)
+
+    def _returned(
+        self, grads: Sequence[Tensor | None], cotangents: list[Value], create_graph: bool
+    ) -> tuple[tuple[tuple[View, ...], ...], tuple[Structure | None, ...]]:
+        """Returns each gradient's views and structure. A value from forward is copied first."""
+        recorder, gradients, structures = self._recorder, [], []
+        made = set(producers(recorder.ops))
+        returned: list[View] = []
+        for gradient, target in zip(grads, self.targets, strict=True):
+            leaves, structure = ([], None) if gradient is None else wrappers.flatten(gradient)
+            views = [recorder.view(recorder.inputs.swap(leaf)) for leaf in leaves]
+            if target.layout and isinstance(structure, Layout) and not create_graph:
+                like = target.layout if recorder.symbols.is_open else self._resized(target.layout)
+                views = [self._storable(views[0], like, made, returned)]
+                made.add(views[0].value)
+            views = [
+                v if v.value in made or v.value in cotangents else self._copy(v) for v in views
+            ]
+            returned += views
+            gradients.append(tuple(views))
+            structures.append(structure)
+        return tuple(gradients), tuple(structures)
 
     def _with_copies(self, ops: list[Op]) -> Iterator[Op]:
-        """Each copy comes right after its source, so that the source is freed as in eager."""
+        """Yields the ops with each copy right after its source, which is then freed as in eager."""
         copies, self._copies = self._copies, {}
         made = producers(ops)
         yield from (copy for value in copies if value not in made for copy in copies[value])
@@ -189,15 +216,15 @@ class Differentiator:
             for value in op.defines:
                 yield from (copy.replace(origin=op.origin) for copy in copies.get(value, ()))
 
-    def _storable(self, view: View, like: Layout, made: set[Value], handed: list[View]) -> View:
-        """The gradient as `.grad` will hold it. Autograd would copy it outside the plan."""
-        layout = _dense(like._replace(dtype=view.layout.dtype))  # As `grad_dtype` has it.
+    def _storable(self, view: View, like: Layout, made: set[Value], returned: list[View]) -> View:
+        """Returns the gradient in the form that `.grad` holds, so that autograd makes no copy."""
+        layout = _dense(like._replace(dtype=view.layout.dtype))  # `grad_dtype` may differ.
         end = view.offset + view.layout.span
         is_shared = view.value not in made or any(
             other.value is view.value
             and not surely_at_most(end, other.offset)
             and not surely_at_most(other.offset + other.layout.span, view.offset)
-            for other in handed
+            for other in returned
         )
         if view.layout.addresses_like(layout) and not is_shared:
             return View(view.value, layout, view.offset)
@@ -219,7 +246,7 @@ def _dense(layout: Layout) -> Layout:
 
 
 def _natural(structure: Structure) -> Structure:
-    """Without gaps, and with the dimensions in the same order in memory."""
+    """Returns the layout without gaps, and with its dimensions in the same order in memory."""
     if isinstance(structure, wrappers.Wrapper):
         return structure
     if structure.is_dense or 0 in structure.stride:

@@ -1,39 +1,40 @@
 """The fake tensors that traced code computes with: sizes, strides and a storage, but no data.
 
-They are not torch's `FakeTensor`, because libraries look for that type and take other branches.
+These hollow tensors are not torch's `FakeTensor`, because libraries look for that type and then
+take other branches. For the same reason, a hollow tensor reports its class as `torch.Tensor`.
 """
 
 import threading
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tracesplit import _torch
+from tracesplit import compat
 from tracesplit.errors import TraceError
 from tracesplit.ir import Layout
 from tracesplit.tracer.symbols.integers import for_torch, from_torch
-from tracesplit.tracer.symbols.table import Symbols
+
+if TYPE_CHECKING:
+    from tracesplit.tracer.recording.recorder import Recorder
 
 ANY_SIZE = 2**60
-"""Of a storage whose size is a formula. View kernels need a number."""
-
-
-class Dispatcher(Protocol):
-    symbols: Symbols
-
-    def dispatch(self, op: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any: ...
+"""The size given to a storage whose true size is a formula, since view kernels need a number."""
 
 
 class _Active(threading.local):
-    recorder: Dispatcher | None = None
-    """That of the trace which this thread is in."""
+    recorder: "Recorder | None" = None
+    """The recorder of the trace that this thread is running."""
 
 
 active = _Active()
 
 
 class Hollow(torch.Tensor):
-    __torch_function__ = _torch.disabled_torch_function
+    __torch_function__ = compat.disabled_torch_function
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return torch.Tensor
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -46,6 +47,12 @@ class Hollow(torch.Tensor):
             )
         return active.recorder.dispatch(op, types, args, kwargs or {})
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise TraceError("The program pickles a tensor, and a trace has no data. Do that outside.")
+
+    def __copy__(self) -> torch.Tensor:
+        return self.detach().requires_grad_(self.requires_grad)
+
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if self.dim() == 0 else format(repr(self), spec)
 
@@ -54,19 +61,20 @@ class Hollow(torch.Tensor):
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:
-    if not _torch.has_symbols(tensor):
+    """Returns the layout, with a formula in place of each `SymInt`."""
+    if not compat.has_symbols(tensor):
         return Layout.of(tensor)
     shape, stride = (tuple(map(from_torch, each)) for each in (tensor.shape, tensor.stride()))
     return Layout(shape, stride, tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg())
 
 
 def hollow(layout: Layout, nbytes: int | None, offset: int = 0) -> torch.Tensor:
-    """A tensor on a new storage. `offset` is in elements."""
+    """Returns a hollow tensor on a new storage. `offset` counts elements."""
     shape, stride = layout[:2]
     if active.recorder is not None and (symbols := active.recorder.symbols).is_open:
         shape, stride = ([for_torch(n, symbols) for n in each] for each in (shape, stride))  # type: ignore[assignment]
         offset = for_torch(offset, symbols)
-    tensor = _torch.make_wrapper(
+    tensor = compat.make_wrapper(
         Hollow,
         shape,
         strides=stride,
@@ -76,21 +84,21 @@ def hollow(layout: Layout, nbytes: int | None, offset: int = 0) -> torch.Tensor:
         storage_size=nbytes if type(nbytes) is int else ANY_SIZE,
     )
     if layout.conj or layout.neg:
-        _torch.set_conj(tensor, layout.conj)
-        _torch.set_neg(tensor, layout.neg)
+        compat.set_conj(tensor, layout.conj)
+        compat.set_neg(tensor, layout.neg)
     return tensor
 
 
 def alias(base: torch.Tensor, layout: Layout, offset: int) -> torch.Tensor:
-    """A view, made without the view kernels, which take no symbols."""
+    """Returns a view of `base`. This avoids torch's view kernels, which take no symbols."""
     tensor = hollow(layout, None, offset)
-    _torch.share_storage(tensor, base)
+    compat.share_storage(tensor, base)
     return tensor
 
 
 def settled(tensor: torch.Tensor) -> torch.Tensor:
-    """For while the symbols are plain numbers: the tensor with those in their place."""
-    if not _torch.has_symbols(tensor):
+    """Returns an alias whose sizes are plain numbers. Call this inside `Symbols.settled_at`."""
+    if not compat.has_symbols(tensor):
         return tensor
     return alias(tensor, layout_of(tensor), offset_of(tensor))
 
@@ -100,5 +108,5 @@ def offset_of(tensor: torch.Tensor) -> int:
 
 
 def as_hollow(view: torch.Tensor) -> torch.Tensor:
-    """Gives its type back to what a view kernel made of a hollow tensor."""
-    return _torch.make_subclass(Hollow, view)
+    """Restores the type of a view that a view kernel has made of a hollow tensor."""
+    return compat.make_subclass(Hollow, view)

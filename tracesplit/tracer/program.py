@@ -2,25 +2,46 @@
 
 from dataclasses import dataclass, replace
 
-from tracesplit.ir import Joint, Value
-from tracesplit.ir.resizing import Resizer
+from tracesplit.ir import Joint, Resizer, Value
 from tracesplit.tracer.convention import Convention
 from tracesplit.tracer.gradients import Differentiator
+from tracesplit.tracer.recording.recorder import Recorder
 from tracesplit.tracer.symbols.table import Symbols
 
 
 @dataclass(frozen=True, eq=False)
 class Program:
     forward: Joint
-    """It has no backward yet."""
+    """The forward ops, in a `Joint` whose backward is still empty."""
     convention: Convention
     autograd: Differentiator
+    """Records a backward for given cotangents."""
     symbols: Symbols
     kept_by_live: frozenset[Value]
-    """What a live call could not drop: it is made in a custom Function or under a checkpoint, or
-    Python holds it in a list."""
+    """The values that a live call could not drop: those made in a custom Function or under a
+    checkpoint, and those that Python holds in a list.
+    """
     checkpoints: tuple[frozenset[Value], ...]
-    """For each of the program's own checkpoints, the values that it makes."""
+    """The values that each of the program's own checkpoints makes."""
 
     def at(self, resizer: Resizer) -> "Program":
+        """Returns a copy of the program at other sizes."""
         return replace(resizer(self), autograd=self.autograd.at(resizer))
+
+
+def forward_trace(recorder: Recorder, convention: Convention) -> Joint:
+    given = dict.fromkeys(argument.values[0] for argument in convention.arguments.plain)
+    returned = (view.value for output in convention.returns.outputs for view in output.views)
+    literals = [each.values[0] for each in recorder.inputs.by_real.values() if each.is_literal]
+    return Joint(
+        inputs=tuple(given),
+        forward=tuple(recorder.ops),
+        outputs=tuple(dict.fromkeys(value for value in returned if value not in given)),
+        cotangents=(),
+        backward=(),
+        gradients=(),
+        owners=tuple(argument.values for argument in convention.arguments.differentiable),
+        protected=frozenset(literals),
+        literals=tuple(literals),
+        scalar_bytes=recorder.scalar_bytes,
+    )

@@ -1,15 +1,19 @@
-"""Runs a callable once on hollow tensors, and gathers what the tracer's parts have seen."""
+"""Runs a callable once on hollow tensors, and builds a `Program` from what was seen.
+
+The recorder sees the ops, and the observer sees the Python state. Forward and backward both run
+under them. Then all changes to the state are undone, and the guard is written.
+"""
 
 import contextlib
 import contextvars
+import functools
 import sys
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
 
 import torch
 
-from tracesplit import _torch
+from tracesplit import compat
 from tracesplit.errors import (
     Irreversible,
     NotYet,
@@ -18,74 +22,71 @@ from tracesplit.errors import (
     TraceSplitError,
     as_original_error,
 )
-from tracesplit.ir import Joint, Op
-from tracesplit.ir.interpreter import needed_for
-from tracesplit.ir.modes import set_switches
-from tracesplit.tracer import arrays, fields, questions, wrappers
-from tracesplit.tracer.brief import Brief
-from tracesplit.tracer.changing_integers import Integers
-from tracesplit.tracer.convention import (
-    Argument,
-    Arguments,
-    Branch,
-    Convention,
-    Effects,
-    GeneratorArgument,
-    Returns,
-)
-from tracesplit.tracer.hollow import Hollow
-from tracesplit.tracer.inputs import Input, Inputs
-from tracesplit.tracer.interception import LOCK, intercepting
-from tracesplit.tracer.late_reads import LateReads
+from tracesplit.ir.modes import set_numeric_flags
+from tracesplit.tracer import aliasing
+from tracesplit.tracer.caches import CacheShims
+from tracesplit.tracer.convention import Arguments, Branch, Convention, Effects, Returns
+from tracesplit.tracer.interrupts import RestoredIfInterrupted
 from tracesplit.tracer.lineage import lineage_of
-from tracesplit.tracer.observer import Observer
-from tracesplit.tracer.origins import Origins
-from tracesplit.tracer.outputs import Boundary
-from tracesplit.tracer.profiling import can_borrow, without_profiler
-from tracesplit.tracer.program import Program
-from tracesplit.tracer.recorder import Recorder
-from tracesplit.tracer.state import effects, guards, objects
-from tracesplit.tracer.state.snapshot import Snapshot
-from tracesplit.tracer.switches import ambient, first_change
-from tracesplit.tracer.symbols.table import History, Symbols
-from tracesplit.tracer.templates import Encoder
-from tracesplit.tracer.value_guards import ValueGuards
+from tracesplit.tracer.outputs import OutputCollector
+from tracesplit.tracer.program import Program, forward_trace
+from tracesplit.tracer.python import effects, fields, guards, paths, references
+from tracesplit.tracer.python.calls import Call
+from tracesplit.tracer.python.changing_integers import IntegerSymbols
+from tracesplit.tracer.python.global_state import PRIORITIES, first_change, global_state
+from tracesplit.tracer.python.guard_writer import GuardWriter
+from tracesplit.tracer.python.late_reads import LateReadFinder
+from tracesplit.tracer.python.observer import Observer
+from tracesplit.tracer.python.origins import Origins
+from tracesplit.tracer.python.profiling import can_borrow_hook, without_profiler
+from tracesplit.tracer.python.snapshot import Snapshot
+from tracesplit.tracer.recording import questions
+from tracesplit.tracer.recording.inputs import Inputs, overrides_functions
+from tracesplit.tracer.recording.interception import LOCK, intercepting
+from tracesplit.tracer.recording.recorder import Recorder
+from tracesplit.tracer.recording.trace_options import TraceOptions
+from tracesplit.tracer.recording.value_guards import ValueGuards
+from tracesplit.tracer.symbols.table import SizeHistory, Symbols
+from tracesplit.tracer.templates import TemplateEncoder
 
-Call = tuple[tuple[Any, ...], dict[str, Any], Callable[..., Any]]
-"""The arguments, the keyword arguments and the function."""
+_FUNCTION_MODES = references.Probe(lambda: tuple(compat.function_modes()))
 
-_FUNCTION_MODES = objects.Probe(lambda: tuple(_torch.function_modes()))
+
+class _Reordered(TraceError):
+    """On some GPUs, a process's first attention reorders the kernels. A second trace will pass."""
 
 
 def trace(
     call: Call,
     device: torch.device | None = None,
-    brief: Brief | None = None,
+    options: TraceOptions | None = None,
     symbols: Symbols | None = None,
 ) -> Program:
-    """Traces forward and backward. The arguments and all other state are left as they were.
+    """Traces forward and backward, and leaves the arguments and all other state as they were.
 
     Tensors on the meta device count as being on `device`.
     """
-    if not can_borrow():
+    if not can_borrow_hook():
         raise NotYet(
             "A profiler holds Python's profile hook, which tracing needs. Make the first calls "
             "before torch.profiler starts, or do without with_stack=True."
         )
-    with LOCK:
-        brief = brief or Brief()
-        tracing = _Tracing(call, device, symbols or Symbols(History()), brief)
-        return without_profiler(tracing.run, call, brief.outputs)
+    with LOCK, RestoredIfInterrupted():
+        options, symbols = options or TraceOptions(), symbols or Symbols(SizeHistory())
+        start = functools.partial(_Tracing, call, device, symbols, options)
+        with contextlib.suppress(_Reordered):
+            return without_profiler(start().run, call, options.outputs)
+        return without_profiler(start().run, call, options.outputs)
 
 
-def rehearse(call: Call, used: set[int]) -> None:
-    """Traces as far as it can, and adds to `used` the id of each input that an op has read."""
-    with LOCK, contextlib.suppress(TraceError):
-        tracing = _Tracing(call, None, Symbols(History()), Brief(may_go_live=True))
+def dry_run(call: Call, used: set[int]) -> None:
+    """Traces forward as far as it can, and adds to `used` the id of each input that an op read."""
+    with LOCK, contextlib.suppress(TraceError), RestoredIfInterrupted():
+        tracing = _Tracing(call, None, Symbols(SizeHistory()), TraceOptions(may_go_live=True))
         inputs = tracing.recorder.inputs.by_real
         try:
-            if can_borrow():
-                without_profiler(tracing.rehearse, call)
+            if can_borrow_hook():
+                without_profiler(tracing.dry_run, call)
         except Exception as error:  # The real call raises it again.
             if isinstance(error, Irreversible):
                 raise TraceSplitError(str(error)) from error
@@ -95,77 +96,91 @@ def rehearse(call: Call, used: set[int]) -> None:
 
 
 class _Tracing:
+    """One run of the tracer. `forward` and `backward` leave their findings in attributes."""
+
     def __init__(
-        self, call: Call, device: torch.device | None, symbols: Symbols, brief: Brief
+        self, call: Call, device: torch.device | None, symbols: Symbols, options: TraceOptions
     ) -> None:
-        with _torch.no_torch_function():
+        with compat.no_torch_function():
             self.snapshot = snapshot = Snapshot(call)
-            if _torch.function_mode_count():
+            if compat.function_mode_count():
                 snapshot.hold(_FUNCTION_MODES, "the function modes")
-        origins = Origins(snapshot.module_paths)
-        self.recorder = Recorder(Inputs(snapshot, device, symbols), origins, brief)
-        self.recorder.integers = self.integers = Integers(snapshot, symbols)
+        origins = Origins(lambda module: paths.module_paths(snapshot.find(module)))
+        self.recorder = Recorder(Inputs(snapshot, device, symbols), origins, options)
+        self.integers = IntegerSymbols(snapshot, symbols)
         self.observer = Observer(snapshot, self.recorder)
-        self.exports, self.may_go_live = guards.Exports(), brief.may_go_live
+        self.caches = CacheShims(self.recorder, self.observer)
+        self.recorder.on_new_state.append(self.caches.catch_up)
+        self.exports = guards.Exports()
+        self.backend_flags = compat.numeric_flags(False)
 
     def run(self, call: Call, outputs: Collection[str] | None) -> Program:
-        switches = _torch.numeric_switches(False)
         try:
             try:
                 with intercepting(self.recorder):
                     contextvars.copy_context().run(self.forward, call, outputs)
                     self.backward()
             finally:
-                try:
-                    self.undo(switches)
+                try:  # Ctrl-C must not leave the user's objects half restored.
+                    self.undo()
                 except KeyboardInterrupt:
-                    self.undo(switches)
+                    self.undo()
                     raise
-            with _torch.no_torch_function():
+            with compat.no_torch_function():
                 return self.program()
         finally:
-            self.recorder.integers = None
-            self.recorder.origins.close()
-            self.snapshot.close()
+            self.close()
 
-    def rehearse(self, call: Call) -> None:
-        switches, self.recorder.integers = _torch.numeric_switches(False), None
+    def dry_run(self, call: Call) -> None:
         self.recorder.origins.top = sys._getframe()
         try:
             with intercepting(self.recorder), self.observer.watching():
-                contextvars.copy_context().run(call[2], *call[0], **call[1])
+                contextvars.copy_context().run(call.run)
         finally:
-            self.undo(switches)
-            self.recorder.origins.close()
-            self.snapshot.close()
+            self.undo()
+            self.close()
 
-    def undo(self, switches: tuple[Any, ...]) -> None:
+    def close(self) -> None:
+        """Lets go of all real tensors. The tracer's objects form cycles, and so are freed late."""
+        self.recorder.on_new_state.clear()
+        self.recorder.guards = ValueGuards()
+        self.recorder.origins.close()
+        self.snapshot.close()
+
+    def undo(self) -> None:
+        """Puts all state back. Raises if the program made a change that shows only afterwards."""
         self.observer.follower.close()
-        with _torch.no_torch_function():
-            set_switches(switches)
+        with compat.no_torch_function():
+            set_numeric_flags(self.backend_flags)
+            self.caches.close()
             effects.undo(self.snapshot)
-            self.observer.outside.check(self.snapshot)
+            self.observer.hidden_changes.undo_and_refuse(self.snapshot)
 
     def forward(self, call: Call, outputs: Collection[str] | None) -> None:
+        """Runs the call, and describes its result and its effects while those are in place."""
         recorder, integers = self.recorder, self.integers
-        integers.catch_up()
+        recorder.on_new_state.append(integers.catch_up)
+        recorder.note_state()
         recorder.origins.top = sys._getframe()
-        switches, context = ambient(), contextvars.copy_context()
+        state, context = global_state(), contextvars.copy_context()
         with self.observer.watching():
-            result = call[2](*integers.args, **integers.kwargs)
-        recorder.integers = None
-        outside = self.observer.outside
-        if name := first_change(switches, ambient()) or outside.changed_variable(context):
-            recorder.refuse(f"The program leaves {name} changed. Set it outside the call")
+            result = call.function(*integers.args, **integers.kwargs)
+        recorder.on_new_state.remove(integers.catch_up)
+        checker = self.observer.checker
+        if name := first_change(state, global_state()) or checker.changed_variable(context):
+            problem = f"The program leaves {name} changed. Set it outside the call"
+            recorder.refuse(problem, _Reordered if name == PRIORITIES else TraceError)
         with recorder.working():
-            _check_memoised(self.snapshot, recorder)
-            arrays.check_borrowed(recorder)
+            aliasing.check_borrowed(recorder)
+            aliasing.check_written_arrays(recorder, self.snapshot)
+            questions.about_shared_weights(recorder)
             self.changes = effects.changes(self.snapshot)
+            checker.note_dropped(self.changes)
             made = [result, *(change.contents for change in self.changes)]
             questions.about_ids(recorder, self.snapshot, self.observer.identified.values(), made)
-            self.counters = self.observer.follower.counters()
+            self.counters = self.observer.follower.counters(self.changes)
             integers.forget(self.counters)
-            encoder = Encoder(self.snapshot, recorder.inputs, self.exports)
+            encoder = TemplateEncoder(self.snapshot, recorder.inputs, self.exports)
             result = fields.selected(result, outputs)
             self.scalar_fields = fields.scalars_among_others(result)
             self.result = encoder.encode(result)
@@ -173,22 +188,23 @@ class _Tracing:
                 effects.replay_of(change, encoder.encode, self.exports, self.counters)
                 for change in self.changes
             ]
-            if self.may_go_live:
-                arrays.check_aliases(recorder, encoder)
+            aliasing.check_aliases(recorder, encoder)
             recorder.borrowed.clear()
-            self.boundary = Boundary(recorder, self.exports)
-            with _torch.no_transforms():
-                self.used = self.boundary.collect(encoder.tensors)
-                self.lineage, self.autograd, self.differentiable = lineage_of(self.boundary)
+            self.escaping = encoder.tensors
+            self.collector = OutputCollector(recorder, self.exports)
+            with compat.no_transforms():
+                self.used = self.collector.collect(encoder.tensors)
+                self.lineage, self.autograd, self.differentiable = lineage_of(self.collector)
 
     def backward(self) -> None:
-        late = LateReads(self.snapshot)
+        """Records the usual backward, and finds the Python state that it reads."""
+        late = LateReadFinder(self.snapshot)
         self.observer.on_call = late.note
         with as_original_error(), self.observer.watching():
             try:
                 self.autograd.backward(self.lineage.usual)
             except RecordingFailed:
-                if any(y.is_visible and y.is_differentiable for y in self.boundary.outputs):
+                if any(y.is_visible and y.is_differentiable for y in self.collector.outputs):
                     raise
                 # Only side effects have history, and eager fails only if they are differentiated.
                 self.lineage = replace(self.lineage, usual=(None,) * len(self.lineage.usual))
@@ -199,125 +215,71 @@ class _Tracing:
                     f"A backward changes {path}, which a trace cannot repeat. "
                     "Change it in forward, or in a hook on a parameter"
                 )
-            self.counters &= self.observer.follower.counters()
-            if self.may_go_live:
-                _check_quiet_changes(self.recorder, self.autograd.backward(self.lineage.usual).ops)
+            self.counters &= self.observer.follower.counters(self.changes)
             self.late_reads = late.places(self.exports)
+            ops = self.autograd.backward(self.lineage.usual).ops
+            aliasing.check_late_tensors(self.recorder, ops, late.tensors)
+            if self.autograd.stateful and self.recorder.may_go_live:
+                self.recorder.refuse(
+                    f"{self.autograd.stateful[0]} changes what its ctx holds, so a second backward "
+                    "would differ from the first. Keep that state outside the ctx"
+                )
+            encoder = TemplateEncoder(self.snapshot, self.recorder.inputs, self.exports)
+            self.checks = self.caches.checks(encoder, self.escaping)
             self.observer.on_call = None
 
     def program(self) -> Program:
-        recorder, exports, boundary = self.recorder, self.exports, self.boundary
+        recorder, convention = self.recorder, self.convention()
+        forward = forward_trace(recorder, convention)
+        recorder.inputs.close()
+        regions = [recorder.ops[each.start : each.stop] for each in recorder.checkpoints]
+        made = tuple(frozenset(value for op in ops for value in op.defines) for ops in regions)
+        kept = frozenset(recorder.kept_by_live)
+        return Program(forward, convention, self.autograd, recorder.symbols, kept, made)
+
+    def convention(self) -> Convention:
+        recorder, exports, collector = self.recorder, self.exports, self.collector
         inputs = list(recorder.inputs.by_real.values())
-        arguments, changes = self.arguments(inputs), self.effects(inputs)
+        arguments = Arguments.of(recorder.inputs, self.differentiable, exports)
+        changes = Effects(
+            replays=tuple(self.replays),
+            sites=tuple((part.kind, exports.of(part)) for part, _ in self.changes),
+            mutated=frozenset(collector.mutated),
+            updates=tuple(collector.updates),
+            flags=tuple(
+                (exports.of(each.node), each.stand_in.requires_grad)
+                for each in inputs
+                if each.stand_in.is_leaf
+                and each.stand_in.requires_grad != each.node.thing.requires_grad
+            ),
+        )
+        # The guard returns the exports, so it is written after the last one has been added.
         read = {each.node: each.offset_matters for each in inputs}
-        symbols = recorder.symbols
-        if self.observer.int_test:
-            symbols.pin_all(self.observer.int_test)
-        formulas = guards.Formulas(
-            {each.node: each.layout for each in inputs if each.is_plain},
-            self.integers.places,
-            symbols.expressions(),
-            symbols.sources,
+        layouts = {each.node: each.layout for each in inputs if each.is_plain}
+        integers, counters, symbols = self.integers.places, self.counters, recorder.symbols
+        writer = GuardWriter(
+            self.snapshot,
+            exports,
+            symbols,
+            read,
+            layouts,
+            integers,
+            counters,
+            self.observer.hooks.may_grow,
         )
-        has_effects, asked = bool(self.replays), recorder.inputs.questions
-        guard = guards.generate(
-            self.snapshot, exports, read, self.counters, has_effects, formulas, asked
-        )
-        convention = Convention(
-            guard,
+        return Convention(
+            writer.write(recorder.inputs.questions, self.checks, has_effects=bool(self.replays)),
             tuple(
                 Branch(op.modes.expects.text, op.origin) for op in recorder.ops if op.modes.expects
             ),
             arguments,
-            Returns(tuple(boundary.outputs), tuple(self.used), self.result, self.scalar_fields),
+            Returns(tuple(collector.outputs), tuple(self.used), self.result, self.scalar_fields),
             changes,
             self.lineage,
             recorder.default_dtype,
             self.late_reads,
-            _torch.settings(),
+            compat.settings(),
             frozenset(value for each in inputs if each.is_viewed for value in each.values),
             frozenset(value for each in inputs if each.is_operand for value in each.values),
+            any(overrides_functions(type(each.node.thing)) for each in inputs),
         )
-        forward = self.forward_trace(arguments, [each for each in inputs if each.is_literal])
-        recorder.inputs.close()
-        recorder.guards = ValueGuards()  # The old one holds real tensors.
-        regions = [recorder.ops[each.start : each.stop] for each in recorder.checkpoints]
-        made = tuple(frozenset(value for op in ops for value in op.defines) for ops in regions)
-        kept = frozenset(recorder.kept_by_live)
-        return Program(forward, convention, self.autograd, symbols, kept, made)
-
-    def arguments(self, inputs: list[Input]) -> Arguments:
-        exports = self.exports
-
-        def argument(each: Input) -> Argument:
-            structure = wrappers.flatten(each.twin)[1]
-            return Argument(each.node.path, exports.of(each.node), each.values, structure)
-
-        return Arguments(
-            plain=tuple(argument(each) for each in inputs if each.is_plain),
-            subclasses=tuple(argument(each) for each in inputs if not each.is_plain),
-            differentiable=tuple(map(argument, self.differentiable)),
-            generators=tuple(
-                GeneratorArgument(exports.of(node) if node else None, generator.device)
-                for generator, node in self.recorder.inputs.generators
-            ),
-        )
-
-    def effects(self, inputs: list[Input]) -> Effects:
-        exports = self.exports
-        return Effects(
-            replays=tuple(self.replays),
-            sites=tuple((part.kind, exports.of(part)) for part, _ in self.changes),
-            mutated=frozenset(self.boundary.mutated),
-            updates=tuple(self.boundary.updates),
-            flags=tuple(
-                (exports.of(each.node), each.twin.requires_grad)
-                for each in inputs
-                if each.twin.is_leaf and each.twin.requires_grad != each.node.thing.requires_grad
-            ),
-        )
-
-    def forward_trace(self, arguments: Arguments, literals: list[Input]) -> Joint:
-        given = dict.fromkeys(argument.values[0] for argument in arguments.plain)
-        returned = (view.value for output in self.boundary.outputs for view in output.views)
-        return Joint(
-            inputs=tuple(given),
-            forward=tuple(self.recorder.ops),
-            outputs=tuple(dict.fromkeys(value for value in returned if value not in given)),
-            cotangents=(),
-            backward=(),
-            gradients=(),
-            owners=tuple(argument.values for argument in arguments.differentiable),
-            protected=frozenset(each.values[0] for each in literals),
-            literals=tuple(each.values[0] for each in literals),
-            scalar_bytes=self.recorder.scalar_bytes,
-        )
-
-
-def _check_quiet_changes(recorder: Recorder, backward: Iterable[Op]) -> None:
-    """After a second call, eager's backward would read that call's change, and a trace its own."""
-    read = {value for op in backward if "_norm" not in op.name for value in op.reads}
-    for each in (each for each in recorder.inputs.by_real.values() if each.is_plain):
-        now = recorder.slot(each.twin).value
-        is_quiet = _torch.version(each.twin) == each.version
-        if now in read and now not in each.values and is_quiet and not each.is_literal:
-            raise TraceError(
-                f"The program changes {each.node.path} through .data, and its backward reads it. "
-                "Use a clone of it."
-            )
-
-
-def _check_memoised(snapshot: Snapshot, recorder: Recorder) -> None:
-    """A trace recomputes what an `lru_cache` would keep, which is the same only for a constant."""
-    inputs = {
-        v for each in recorder.inputs.by_real.values() if not each.is_literal for v in each.values
-    }
-    for node in snapshot.nodes:
-        if type(node.thing) is objects.CACHE:
-            cached = objects.instances_in(node.thing, Hollow)
-            ops = needed_for(recorder.ops, [recorder.slot(tensor).value for tensor in cached])
-            if any(op.generator is not None or not inputs.isdisjoint(op.reads) for op in ops):
-                recorder.refuse(
-                    f"{node.path} caches a tensor that is random or made from other tensors. "
-                    "Call it once before the compiled function, or pass its result in"
-                )

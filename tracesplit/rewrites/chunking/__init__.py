@@ -1,6 +1,13 @@
-"""Joint trace -> versions in which the ops around large values run on one chunk of rows at a time.
+"""Makes versions of a trace in which the ops around large values run on a chunk of rows at a time.
 
-Those values then never exist whole. Only rounding changes, and the limits choose among versions.
+Those values then never exist whole. Only rounding changes, and the planner picks a version.
+
+`preparation` rewrites ops into ones that can be chunked. `regions` starts from a large value, the
+seed, and finds the ops around it that treat the same rows independently. It relies on `dimensions`
+for how each op carries rows, and on `rows` for where those lie in a storage. `grouping` sorts a
+region's ops into loops, and `folding` puts one op for each loop into the trace. Last, `bodies`
+writes each loop out for a chunk size. The regions whose seeds are about equally large form a tier,
+and each version has one tier more than the one before.
 """
 
 from collections.abc import Collection, Iterator
@@ -9,28 +16,30 @@ from typing import NamedTuple
 from tracesplit.ir import Joint, Op, Value
 from tracesplit.rewrites.chunking.bodies import loop_of
 from tracesplit.rewrites.chunking.dimensions import Dimensions
-from tracesplit.rewrites.chunking.folding import Draft, in_each_pass, in_one_sweep
+from tracesplit.rewrites.chunking.folding import PendingLoop, in_each_pass, in_one_sweep
 from tracesplit.rewrites.chunking.one_sweep import scaled
 from tracesplit.rewrites.chunking.preparation import prepared
 from tracesplit.rewrites.chunking.regions import Edges, Region, Scale, best_region
 from tracesplit.rewrites.cleanup import with_reserve, without_dead_ops
 
 _SMALLEST = 32 * 1024
-"""Bytes of the smallest value that is worth a loop."""
+"""The bytes of the smallest value that is worth a loop."""
 _TIERS = 3
 _SAME_TIER = 0.6
+"""A seed joins a tier if it has more than this share of the bytes of the tier's first seed."""
 _NEARLY_HALF, _NEARLY_ALL = 0.4, 0.9
 """A region grows from a seed through the values that have at least this share of its elements.
 `_NEARLY_HALF` lets a gated MLP's two halves join their product. Where that joins more ops than one
 loop can take, `_NEARLY_ALL` is tried."""
 _FINER = 4
+"""The ratio between one chunk size and the next."""
 _MOST_CHUNKS = 256
 
 
 def chunked(joint: Joint, fixed: Collection[Op]) -> list[Joint]:
-    """Versions with ever more regions chunked, largest first, each at a few chunk sizes.
+    """Returns versions with ever more regions chunked, largest first, each at a few chunk sizes.
 
-    Ops in `fixed` stay as they are.
+    The ops in `fixed` stay as they are.
     """
     start = without_dead_ops(prepared(joint, _SMALLEST, fixed))
     tiers = list(_Tiers(start, fixed, allow_one_sweep=True))
@@ -39,25 +48,24 @@ def chunked(joint: Joint, fixed: Collection[Op]) -> list[Joint]:
         # Gradients that are made early are held for longer, so the smallest plan may not want them.
         apart = list(_Tiers(start, fixed, allow_one_sweep=False))
         versions += [_with_loops(tier, tier.chunk_sizes[-1]) for tier in apart[:1] + apart[1:][-1:]]
-    # A backward that was not planned, such as one with `create_graph`, starts from the whole ops.
-    reserves = (
-        with_reserve(joint.replace(backward=f.backward), joint.backward, False) for f in versions
-    )
-    return [
-        each.replace(reserve=tuple(dict.fromkeys((*joint.reserve, *extra.reserve))))
-        for each, extra in zip(versions, reserves, strict=True)
-    ]
+
+    def with_whole_ops(version: Joint) -> Joint:
+        """Keeps what an unplanned backward, as with `create_graph`, needs to run unchunked."""
+        extra = with_reserve(joint.replace(backward=version.backward), joint.backward, False)
+        return version.replace(reserve=tuple(dict.fromkeys((*joint.reserve, *extra.reserve))))
+
+    return [with_whole_ops(version) for version in versions]
 
 
 class _Tier(NamedTuple):
     joint: Joint
     size: int
-    """Bytes of the largest value in the regions that this tier adds."""
+    """The bytes of the largest value in the regions that this tier adds."""
     chunk_sizes: list[int]
 
 
 class _Tiers:
-    """Folds the regions of one size after another, and says which chunk sizes suit each stage."""
+    """Turns regions into pending loops, largest first, and yields the trace after each tier."""
 
     def __init__(self, joint: Joint, fixed: Collection[Op], allow_one_sweep: bool) -> None:
         self.joint = joint
@@ -112,25 +120,27 @@ class _Tiers:
             for view in op.operands
             if view.value is value
         )
-        if any(view.layout.numel <= half for view in views):  # Such as one sequence at a time.
+        if any(view.layout.numel <= half for view in views):  # Ops may read one sequence each.
             scales.insert(0, Scale(half, seed.layout.shape[-1]))
         regions = (best_region(self.edges, self.edges.around(seed, s), s) for s in scales)
         return filter(None, regions)
 
 
 def _with_loops(tier: _Tier, nbytes: int) -> Joint:
+    """Returns the tier's trace with each pending loop written out for chunks of `nbytes`."""
+
     def finished(op: Op) -> Op:
-        if not isinstance(draft := op.target, Draft):
+        if not isinstance(pending := op.target, PendingLoop):
             return op
         # A loop from an earlier tier gets larger chunks: few values are live beside it, so it has
         # the room, and matmuls on few rows are slow.
-        whole = draft.group.largest.nbytes
+        whole = pending.group.largest.nbytes
         own = max(nbytes * _FINER, whole // _MOST_CHUNKS) if whole > tier.size else nbytes
-        return op.replace(target=loop_of(draft.group, draft.results, own))
+        return op.replace(target=loop_of(pending.group, pending.results, own))
 
     joint = tier.joint
     forward, backward = (  # A loop without results would count as an effect, and stay.
-        tuple(finished(op) for op in ops if op.defines or not isinstance(op.target, Draft))
+        tuple(finished(op) for op in ops if op.defines or not isinstance(op.target, PendingLoop))
         for ops in (joint.forward, joint.backward)
     )
     return without_dead_ops(joint.replace(forward=forward, backward=backward))

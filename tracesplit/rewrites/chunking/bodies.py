@@ -5,16 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracesplit.ir import Layout, Op, Value, View, primitives
+from tracesplit.ir import Layout, Op, Value, View, map_leaves, primitives
 from tracesplit.ir.dataflow import dead_after, producers
 from tracesplit.ir.inplace import candidates
 from tracesplit.ir.layouts import dense_like
 from tracesplit.ir.loops import Loop, Sweep
-from tracesplit.ir.operators import family
-from tracesplit.ir.trees import map_leaves
+from tracesplit.ir.operators import family, fill_op, new_value
 from tracesplit.rewrites.chunking.dimensions import takes_any_strides, with_chunk_sizes
 from tracesplit.rewrites.chunking.grouping import LoopGroup
-from tracesplit.rewrites.chunking.regions import Member
+from tracesplit.rewrites.chunking.regions import RegionOp
 from tracesplit.rewrites.chunking.rows import (
     Chunk,
     Rows,
@@ -46,14 +45,12 @@ def add_wide(total: Tensor, part: Tensor) -> None:
 
 
 def loop_of(group: LoopGroup, results: tuple[Value, ...], nbytes: int) -> Loop:
-    """A loop that takes `group.reads`, and makes `results` in chunks of about `nbytes`."""
+    """Returns a loop that takes `group.reads`, and makes `results` in chunks of about `nbytes`."""
     totals = {value: value if value in group.rows else _running_sum(value) for value in results}
     origin = group.members[0].op.origin
     setup, finish = [], []
     for value, total in totals.items():
-        shape, stride, dtype, device, *_ = total.layout
-        args = (shape, stride, None if value in group.rows else 0, dtype, device)
-        setup.append(Op(primitives.filled, args, results=total, origin=origin))
+        setup.append(fill_op(total, None if value in group.rows else 0, origin))
         if total is not value:
             finish.append(Op(cast, (total.whole, value.layout.dtype), {}, value, origin=origin))
 
@@ -65,12 +62,11 @@ def loop_of(group: LoopGroup, results: tuple[Value, ...], nbytes: int) -> Loop:
 def _running_sum(value: Value) -> Value:
     if value.layout.dtype not in (torch.float16, torch.bfloat16):
         return value
-    layout = value.layout._replace(dtype=torch.float32)
-    return Value(f"{value.name}__sum", layout, layout.span)
+    return new_value(f"{value.name}__sum", value.layout._replace(dtype=torch.float32))
 
 
 class _Body:
-    """The ops for one chunk."""
+    """Writes a loop's ops for one chunk. `totals` maps each result to where it is collected."""
 
     def __init__(self, group: LoopGroup, totals: dict[Value, Value], chunk: Chunk) -> None:
         self.group, self.totals, self.chunk = group, totals, chunk
@@ -93,7 +89,7 @@ class _Body:
     def emit(self, target: Any, *args: Any, results: Value | None = None) -> None:
         self.ops.append(Op(target, args, results=results, origin=self.origin))
 
-    def member(self, member: Member) -> None:
+    def member(self, member: RegionOp) -> None:
         op, writes = member.op, []
         for old, new in op.writes:
             writes.append((self.writable(member, old, member.rows[new]), self.part(new)))
@@ -107,16 +103,15 @@ class _Body:
         if op.target is primitives.filled:
             op = op.replace(args=(*op.results.layout[:2], *op.args[2:]))
         if sums and family(op) == "sum" and sums[0] in self.totals:
-            layout = self.totals[sums[0]].layout
-            self.parts[sums[0]] = wide = Value(op.results.name, layout, layout.span)
-            op = op.replace(kwargs={**op.kwargs, "dtype": layout.dtype}, results=wide)
+            wide = self.parts[sums[0]] = new_value(op.results.name, self.totals[sums[0]].layout)
+            op = op.replace(kwargs={**op.kwargs, "dtype": wide.layout.dtype}, results=wide)
         self.ops.append(op)
         for value in member.op.defines:
             if value in self.totals:
                 self.give_out(value)
 
     def part(self, value: Value) -> Value:
-        """The value for this chunk: some of its rows, or one term of its sum."""
+        """Returns a new value for this chunk's part of `value`: some rows, or one term of a sum."""
         layout = value.layout
         if rows := self.group.rows.get(value):
             size = clipped(rows, self.chunk).size
@@ -126,22 +121,23 @@ class _Body:
             else:
                 shape = (layout.numel // rows.size * size,)
                 layout = Layout.contiguous(shape, layout.dtype, layout.device)
-        self.parts[value] = Value(f"{value.name}__part", layout, layout.span)
+        self.parts[value] = new_value(f"{value.name}__part", layout)
         return self.parts[value]
 
-    def writable(self, member: Member, old: Value, rows: Rows) -> Value:
-        """The chunk that an in-place op changes: a copy, if the value comes from outside."""
+    def writable(self, member: RegionOp, old: Value, rows: Rows) -> Value:
+        """Returns the part that an in-place op changes, copied if the value comes from outside."""
         if not self.group.is_streamed(member, old):
             source = sliced(*stored(old, rows), self.chunk)
             self.parts[old] = self.copy(source, dense_like(source.layout, source.layout.shape))
         return self.parts[old]
 
     def copy(self, view: View, layout: Layout) -> Value:
-        value = Value(f"{view.value.name}__rows_{len(self.ops)}", layout, layout.span)
+        value = new_value(f"{view.value.name}__rows_{len(self.ops)}", layout)
         self.emit(primitives.relaid, view, layout.stride, results=value)
         return value
 
-    def operand(self, member: Member, position: int) -> View:
+    def operand(self, member: RegionOp, position: int) -> View:
+        """Returns this chunk's rows of an operand, or all of it if it has no rows."""
         view, dim, span = member.op.operands[position], member.dims[position], member.span
         if dim is None:
             return view
@@ -163,6 +159,7 @@ class _Body:
         return self.gathered[key]
 
     def give_out(self, value: Value) -> None:
+        """Copies this chunk's rows into the loop's result, or adds its term to the sum."""
         total, part = self.totals[value], self.parts[value]
         if rows := self.group.rows.get(value):
             place = sliced(*stored(value, rows), self.chunk)

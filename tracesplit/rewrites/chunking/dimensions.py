@@ -2,15 +2,16 @@
 
 Dimensions with the same label move together, and their rows are independent. A result that lacks a
 label is a sum over it, and an operand that lacks it is read whole. None marks a dimension whose
-rows mix. An op that is not in the table is never chunked.
+rows mix. An op that is not in the table is chunked only if it is a custom op that works by rows.
 """
 
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import NamedTuple
 
-from tracesplit.ir import Op, View, primitives
+from tracesplit.ir import Modes, Op, View, leaves, primitives
 from tracesplit.ir.operators import argument, family, is_pointwise
-from tracesplit.ir.trees import leaves
+from tracesplit.kernels.custom_ops import operands_with_rows
+from tracesplit.kernels.traits import traits_of
 from tracesplit.rewrites.chunking.rows import with_length
 
 Labels = Sequence[Hashable]
@@ -27,14 +28,15 @@ class Dimensions(NamedTuple):
 
 
 def result_views(op: Op) -> list[View]:
-    """What the op fills, in the order of `op.defines`."""
+    """Returns the views that the op fills, in the order of `op.defines`."""
     if op.writes:
         return [View(op.writes[0][1], op.args[0].layout, op.args[0].offset)]
     return [value.whole for value in op.defines]
 
 
 def dimensions_of(op: Op) -> Dimensions | None:
-    if op.has_effect or op.has_modes or "out" in op.kwargs:
+    """Returns the labels of the op's dimensions, or None if it cannot be chunked."""
+    if op.has_effect or op.modes != Modes(autocast=op.modes.autocast) or "out" in op.kwargs:
         return None
     if op.writes and (len(op.defines) > 1 or op.writes[0][0] is not op.operands[0].value):
         return None
@@ -43,15 +45,17 @@ def dimensions_of(op: Op) -> Dimensions | None:
         return None
     if len({view.layout.device for view in views if view.layout.shape}) != 1:
         return None
-    rule = _RULES.get(family(op))
-    if rule is None and is_pointwise(op):
-        rule = _pointwise
+    if traits_of(op.target).is_custom:
+        return _by_rows(op)
+    rule = _RULES.get(family(op), _pointwise if is_pointwise(op) else None)
     return rule(op) if rule else None
 
 
 def takes_any_strides(op: Op) -> bool:
-    """Some other kernels assume that what their forward saved is still without gaps."""
-    return family(op).endswith("mm") or _RULES.get(family(op), _pointwise) is _pointwise
+    """Whether the op accepts operands with gaps. Some backward kernels assume there are none."""
+    if (traits := traits_of(op.target)).is_custom:
+        return False
+    return traits.is_matmul or _RULES.get(family(op), _pointwise) is _pointwise
 
 
 def _shapes(op: Op) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
@@ -59,7 +63,7 @@ def _shapes(op: Op) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
 
 
 def _expands(shape: tuple[int, ...], full: tuple[int, ...]) -> bool:
-    """Not if it has a formula that only the guard makes equal to the other."""
+    """Whether `shape` broadcasts to `full`. Formulas that only a guard makes equal do not count."""
     pairs = zip(reversed(shape), reversed(full), strict=False)
     return len(shape) <= len(full) and all(n in (1, m) for n, m in pairs)
 
@@ -76,6 +80,20 @@ def _pointwise(op: Op) -> Dimensions | None:
         return None
     labels = range(len(full))
     return Dimensions([_broadcast(s, full, labels) for s in operands], [labels] * len(results))
+
+
+def _by_rows(op: Op) -> Dimensions | None:
+    """Labels a custom op that was seen to treat its first operand's rows independently."""
+    operands, results = _shapes(op)
+    rows, has_rows = operands[0][:-1], operands_with_rows(op)
+    flagged = [*zip(operands, has_rows, strict=False), *((shape, True) for shape in results)]
+    if not has_rows or any(own and shape[: len(rows)] != rows for shape, own in flagged):
+        return None
+    labels = [
+        [dim if own and dim < len(rows) else None for dim in range(len(shape))]
+        for shape, own in flagged
+    ]
+    return Dimensions(labels[: len(operands)], labels[len(operands) :])
 
 
 def _product(first: Labels, second: Labels, result: Labels) -> Callable[[Op], Dimensions | None]:
@@ -98,7 +116,7 @@ def _named_dims(op: Op, rank: int) -> Collection[int]:
 
 
 def _along(op: Op) -> Dimensions | None:
-    """Mixes or reduces the dimensions that `dim` names, and keeps the others apart."""
+    """Labels an op that mixes or reduces the dimensions that `dim` names, and no others."""
     operands, results = _shapes(op)
     rank = len(operands[0])
     if not rank or any(len(shape) != rank for shape in operands):
@@ -124,21 +142,21 @@ def _sum(op: Op) -> Dimensions | None:
 
 
 def _likelihood(op: Op) -> Dimensions | None:
-    """Per-row losses, and the backward of any reduction. Dimension 1 holds the classes."""
+    """Labels `nll_loss` without a reduction, and any backward of it. Dimension 1 has classes."""
     scores = [0, None, 2, 3][: len(argument(op, "self").layout.shape)]
     rows = [label for label in scores if label is not None]
     is_per_row = argument(op, "reduction") == 0
     operands: list[Labels] = [scores, rows, *[[None]] * (argument(op, "weight") is not None)]
     if len(scores) < 2:
         return None
-    if "backward" in op.name:
+    if traits_of(op.target).is_backward:
         return Dimensions([rows if is_per_row else [], *operands, []], [scores])
     return Dimensions(operands, [rows, []]) if is_per_row else None  # The second result is zero.
 
 
 def _elementwise_loss(op: Op) -> Dimensions | None:
-    """Without a reduction, and the backward of all but the mean, which counts the elements."""
-    is_apart = argument(op, "reduction") in ((0, 2) if "backward" in op.name else (0,))
+    """Labels a loss without a reduction, and any backward but the mean's, which counts elements."""
+    is_apart = argument(op, "reduction") in ((0, 2) if traits_of(op.target).is_backward else (0,))
     return _pointwise(op) if is_apart else None
 
 
@@ -156,8 +174,8 @@ def _layer_norm(op: Op) -> Dimensions | None:
 
 
 def _convolution(op: Op) -> Dimensions | None:
-    """By sample. The gradients of the weight and the bias are sums."""
-    is_backward, (operands, results) = "backward" in op.name, _shapes(op)
+    """Labels a convolution's samples. The gradients of the weight and the bias are sums."""
+    is_backward, (operands, results) = traits_of(op.target).is_backward, _shapes(op)
     has_samples = [number <= is_backward for number in range(len(operands))]
     has_samples += [n == 0 and (not is_backward or op.args[-1][0]) for n in range(len(results))]
     labels = [
@@ -167,12 +185,9 @@ def _convolution(op: Op) -> Dimensions | None:
     return Dimensions(labels[: len(operands)], labels[len(operands) :])
 
 
-def _spatial(op: Op) -> Dimensions | None:
-    """Pooling and upsampling, by sample. Without a batch, the first dimension is as independent."""
-    return Dimensions(*([["n", *[None] * (len(s) - 1)] for s in each] for each in _shapes(op)))
+def _by_sample(op: Op) -> Dimensions | None:
+    """Labels the first dimension, which is independent even if the input has no batch."""
 
-
-def _group_norm(op: Op) -> Dimensions | None:
     def labels(shape: tuple[int, ...]) -> Labels:
         return ["n", *[None] * (len(shape) - 1)] if len(shape) > 1 else [None]
 
@@ -180,7 +195,7 @@ def _group_norm(op: Op) -> Dimensions | None:
 
 
 def _batch_norm(op: Op) -> Dimensions | None:
-    """By channel. Instance norm comes here too, with its samples as further channels."""
+    """Labels batch norm's channels. Instance norm has its samples as further channels."""
 
     def labels(shape: tuple[int, ...]) -> Labels:
         return [None, "c", *[None] * (len(shape) - 2)] if len(shape) > 1 else ["c"]
@@ -192,12 +207,12 @@ def _batch_norm(op: Op) -> Dimensions | None:
 
 
 def with_chunk_sizes(op: Op) -> Op:
-    """For an op on a chunk, whose arguments repeat the number of samples."""
-    name = family(op)
-    if name.startswith("native_group_norm"):
-        place = 5 if "backward" in name else 3
+    """Corrects the arguments that repeat the number of samples, for an op on one chunk."""
+    traits = traits_of(op.target)
+    if traits.family in ("native_group_norm", "native_group_norm_backward"):
+        place = 5 if traits.is_backward else 3
         return op.replace(args=with_length(op.args, place, op.args[0].layout.shape[0]))
-    if "upsample" in name and "backward" in name:
+    if traits.is_upsampling and traits.is_backward:
         return op.replace(args=(*op.args[:2], list(op.results.layout.shape), *op.args[3:]))
     return op
 
@@ -221,18 +236,16 @@ _RULES: dict[str, Callable[[Op], Dimensions | None]] = {
     **dict.fromkeys(("max", "min"), _extremum),
     **dict.fromkeys(("_softmax", "_log_softmax", "_safe_softmax", "logsumexp", "cumsum"), _along),
     **dict.fromkeys(("_softmax_backward_data", "_log_softmax_backward_data"), _along),
-    **dict.fromkeys(
-        ("amax", "amin", "argmax", "argmin", "any", "all", "topk", "at_extremum"), _along
-    ),
+    **dict.fromkeys(("amax", "amin", "argmax", "argmin", "any", "all", "topk"), _along),
     **dict.fromkeys(("mean", "var", "std", "linalg_vector_norm", "glu", "glu_backward"), _along),
-    **dict.fromkeys(("gather", "scatter", "scatter_add", "cat"), _along),
+    **dict.fromkeys(("gather", "scatter", "scatter_add", "cat", "at_extremum"), _along),
     **dict.fromkeys(("nll_loss_forward", "nll_loss_backward"), _likelihood),
     **dict.fromkeys(("nll_loss2d_forward", "nll_loss2d_backward"), _likelihood),
     **dict.fromkeys(("native_layer_norm", "native_layer_norm_backward"), _layer_norm),
     **dict.fromkeys(("convolution", "convolution_backward"), _convolution),
-    **dict.fromkeys(("native_group_norm", "native_group_norm_backward"), _group_norm),
+    **dict.fromkeys(("native_group_norm", "native_group_norm_backward"), _by_sample),
     **dict.fromkeys(("native_batch_norm", "native_batch_norm_backward"), _batch_norm),
-    **{name + suffix: _spatial for name in _SPATIAL for suffix in ("", "_backward")},
+    **{name + suffix: _by_sample for name in _SPATIAL for suffix in ("", "_backward")},
     # Pointwise ops that torch does not tag as such.
     **dict.fromkeys(("_to_copy", "copy", "fill", "zero", "masked_fill"), _pointwise),
     **dict.fromkeys(("elu", "hardswish", "hardsigmoid", "log_sigmoid_forward"), _pointwise),

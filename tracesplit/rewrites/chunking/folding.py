@@ -13,11 +13,11 @@ from tracesplit.rewrites.chunking.sweeps import can_be_swept
 _MOST_WORK = 3
 """A region is left alone if its loops would run its ops more than this many times over."""
 _FARTHEST = 256
-"""Ops between a region's forward and its backward, past which they are not run in one sweep."""
+"""The most ops that may lie between a region's forward and its backward, if one loop runs both."""
 
 
 @dataclass(frozen=True, eq=False)
-class Draft:
+class PendingLoop:
     """The target of a loop's op, until its chunk size is chosen."""
 
     group: LoopGroup
@@ -30,7 +30,10 @@ class Draft:
 
 
 def in_each_pass(joint: Joint, region: Region, edges: Edges) -> Joint | None:
-    """Backward's loops recompute the hidden values, and outputs that the caller may change."""
+    """Folds the region into separate loops for forward and backward. Returns None if it cannot.
+
+    Backward's loops recompute the hidden values, and the outputs that the caller may change.
+    """
     forward = grouped(joint.forward, region, edges)
     backward = grouped(joint.backward, region, edges, set(joint.outputs) - joint.protected)
     groups = [item for item in (*forward, *backward) if isinstance(item, LoopGroup)]
@@ -47,7 +50,10 @@ def in_each_pass(joint: Joint, region: Region, edges: Edges) -> Joint | None:
 
 
 def in_one_sweep(joint: Joint, region: Region, edges: Edges) -> Joint | None:
-    """One loop in forward that also makes the gradients, if the step starts from a scalar."""
+    """Folds the region into one loop in forward that also makes the gradients, or returns None.
+
+    The step must start its backward from a scalar. `one_sweep.py` gives the other conditions.
+    """
     if [value.layout.shape for value in joint.cotangents] != [()]:
         return None
     boundary = len(joint.forward)
@@ -92,5 +98,4 @@ def _op(group: LoopGroup, read: Collection[Value]) -> Op:
     results = tuple(value for value in group.own if value in read)
     maker = next(member.op for member in group.members if group.largest in member.rows)
     args = tuple(value.whole for value in group.reads)
-    draft = Draft(group, results)
-    return Op(draft, args, results=results, origin=maker.origin)
+    return Op(PendingLoop(group, results), args, results=results, origin=maker.origin)

@@ -1,8 +1,9 @@
 """Sorts a region's ops into as few loops as their dependencies allow.
 
-A *root* is a member with a result that is not hidden. A loop is some roots, with the ops that make
-the hidden values which they read. So a hidden value that two loops need is computed in both. A loop
-ends where a root needs one of its results whole.
+A hidden value is one that exists only chunk by chunk, and a root is an op of the region with a
+result that is not hidden. A loop consists of some roots and the ops that make the hidden values
+which they read. A hidden value that two loops need is therefore computed in both. A loop ends where
+a root needs one of the loop's results whole.
 """
 
 from collections.abc import Collection, Sequence
@@ -11,7 +12,7 @@ from functools import cached_property
 from typing import Any
 
 from tracesplit.ir import Op, Value, primitives
-from tracesplit.rewrites.chunking.regions import Edges, Member, Region
+from tracesplit.rewrites.chunking.regions import Edges, Region, RegionOp
 from tracesplit.rewrites.chunking.rows import Rows
 
 
@@ -19,7 +20,7 @@ from tracesplit.rewrites.chunking.rows import Rows
 class LoopGroup:
     """A loop before its chunk size is chosen."""
 
-    members: tuple[Member, ...]
+    members: tuple[RegionOp, ...]
     own: tuple[Value, ...]
     """The values that no other loop makes, and that this one must give out if they are read."""
     largest: Value
@@ -29,7 +30,8 @@ class LoopGroup:
     def rows(self) -> dict[Value, Rows]:
         return {value: rows for member in self.members for value, rows in member.rows.items()}
 
-    def is_streamed(self, member: Member, value: Value) -> bool:
+    def is_streamed(self, member: RegionOp, value: Value) -> bool:
+        """Whether the op reads the value chunk by chunk, as this loop makes it."""
         return value in self.rows and member.can_stream(value, self.rows[value])
 
     @cached_property
@@ -41,9 +43,9 @@ class LoopGroup:
 def grouped(
     ops: Sequence[Op], region: Region, edges: Edges, again: Collection[Value] = ()
 ) -> list[Op | LoopGroup]:
-    """The ops, with those of the region gathered into loops.
+    """Returns the ops, with those of the region gathered into loops.
 
-    A loop recomputes the hidden values that it reads, and also those in `again`.
+    A loop recomputes the hidden values that it reads, and also the values in `again`.
     """
     places = [position for position, op in enumerate(ops) if op in region.members]
     if not places:
@@ -56,6 +58,8 @@ def grouped(
 
 
 class _Scan:
+    """Visits ops in order. It adds roots to an open loop until one needs that loop to end."""
+
     def __init__(self, region: Region, edges: Edges, rebuilt: frozenset[Value]) -> None:
         self.region, self.edges, self.rebuilt = region, edges, rebuilt
         self.done: list[Any] = []
@@ -65,8 +69,8 @@ class _Scan:
         self.roots: list[Op] = []
         self.passed: list[Op] = []
         """The ops seen since the open loop's first root, except producers of hidden values."""
-        self.small_ops: dict[Op, Member] = {}
-        """Ops outside the region that can run inside the loop, if a root needs them."""
+        self.small_ops: dict[Op, RegionOp] = {}
+        """The ops outside the region that can run inside the loop, if a root needs them."""
         self.streamed: dict[Value, Rows] = {}
         self.late: set[Value] = set()
         """The values that exist only once the loop has ended."""
@@ -96,17 +100,17 @@ class _Scan:
         (self.passed if self.roots else self.done).append(op)
         if streamed or not self.late.isdisjoint(op.reads):
             self.late.update(op.defines)
-            if op.has_effect:  # It must not be moved past another.
+            if op.has_effect:  # Effects must stay in order.
                 self.close()
 
-    def is_blocked(self, member: Member) -> bool:
+    def is_blocked(self, member: RegionOp) -> bool:
         return any(
             value in self.late
             or (value in self.streamed and not member.can_stream(value, self.streamed[value]))
             for value in member.op.reads
         )
 
-    def enter(self, member: Member) -> None:
+    def enter(self, member: RegionOp) -> None:
         self.passed.append(member.op)
         self.streamed.update(member.rows)
         self.late.update(value for value in member.op.defines if value not in member.rows)
@@ -124,8 +128,8 @@ class _Scan:
                 self.done += self.passed
         self.open()
 
-    def needed(self) -> list[Member]:
-        """The roots and what they are computed from, each after its operands."""
+    def needed(self) -> list[RegionOp]:
+        """Returns the roots and the ops that they are computed from, in the trace's order."""
         members = self.region.members | self.small_ops
         included = {root: members[root] for root in self.roots}
         pending = list(included.values())
@@ -143,7 +147,7 @@ class _Scan:
         return sorted(included.values(), key=lambda member: self.edges.position[member.op])
 
     def place(self, group: LoopGroup, inside: set[Op]) -> None:
-        """The loop stands where its last root stood. Ops that need it move after it."""
+        """Puts the loop where its last root stood, and moves the ops that need it after it."""
         end = self.passed.index(self.roots[-1])
         others = [op for op in self.passed[:end] if op not in inside]
         waiting = {

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from tracesplit import _torch
 from tracesplit.ir import Joint, Layout, Op, Value, View, primitives
-from tracesplit.ir.operators import argument
+from tracesplit.ir.operators import argument, fill_op, new_value
+from tracesplit.kernels.traits import traits_of
 from tracesplit.rewrites.chunking.dimensions import ELEMENTWISE_LOSSES
 
 aten = torch.ops.aten
@@ -45,7 +45,7 @@ def prepared(joint: Joint, smallest: int, fixed: Collection[Op]) -> Joint:
 
 
 class _Ops(list[Op]):
-    """The ops that stand in for one."""
+    """The ops that replace `op`, with methods that append to them."""
 
     def __init__(self, op: Op) -> None:
         self.op = op
@@ -56,14 +56,26 @@ class _Ops(list[Op]):
         return value.whole
 
     def value(self, layout: Layout, suffix: str = "") -> Value:
-        return Value(f"{self.op.defines[0].name}__step_{len(self)}{suffix}", layout, layout.span)
+        return new_value(f"{self.op.defines[0].name}__step_{len(self)}{suffix}", layout)
 
     def filled(self, layout: Layout, fill: Any) -> View:
         return self.add(layout, primitives.filled, *layout[:2], fill, *layout[2:4])
 
+    def copy_into(self, place: View, source: View, new: Value) -> None:
+        writes = ((place.value, new),)
+        self.append(Op(aten.copy_.default, (place, source), writes=writes, origin=self.op.origin))
+
+    def wide_sum(self, like: Value, target: Any, *args: Any, **kwargs: Any) -> View:
+        """Appends a sum that has the shape of `like`, and at least the precision of float32."""
+        wide = like.layout._replace(dtype=torch.promote_types(like.layout.dtype, torch.float32))
+        return self.add(wide, target, *args, **{**kwargs, "dtype": wide.dtype})
+
+    def cast_into(self, result: Value, source: View) -> None:
+        self.add(result, aten._to_copy.default, source, dtype=result.layout.dtype)
+
 
 def _is_mask_draw(op: Op, blank: Collection[Value]) -> bool:
-    """The CPU draws the same numbers whatever the mask's dtype, so a byte for each is enough."""
+    """Whether the op draws a mask that could be boolean. The CPU's draws ignore the dtype."""
     if op.target is not aten.bernoulli_.float or op.reads[0] not in blank:
         return False
     view = op.args[0]
@@ -74,60 +86,53 @@ def _is_mask_draw(op: Op, blank: Collection[Value]) -> bool:
 def _narrow_draw(op: Op) -> list[Op]:
     ops, (wide,) = _Ops(op), op.defines
     blank = ops.filled(wide.layout._replace(dtype=torch.bool), None)
-    drawn = Value(wide.name, blank.layout, blank.layout.span)  # A redraw finds its state by name.
+    drawn = new_value(wide.name, blank.layout)  # A redraw finds its state by name.
     ops.append(op.replace(args=(blank, *op.args[1:]), writes=((blank.value, drawn),)))
-    ops.add(wide.layout, aten._to_copy.default, drawn.whole, dtype=wide.layout.dtype)
+    ops.cast_into(ops.value(wide.layout), drawn.whole)
     return ops
 
 
 def _likelihood(ops: _Ops) -> list[Op]:
-    """A loss for each row, and a total weight that needs only the labels."""
+    """Splits `nll_loss` into a loss for each row, and a total weight from the labels alone."""
     op = ops.op
     scores, labels, weight, reduction, ignored = op.args
     if len(scores.layout.shape) < 2 or labels.layout.dtype != torch.int64:
         return [op]
     (loss, total), (shape, _, _, device, *_) = op.results, labels.layout
     real = Layout.contiguous(shape, loss.layout.dtype, device)
-    if reduction == _NONE:  # Its total weight is zero, and backward should not wait for that.
-        ops.add(total, primitives.filled, (), (), 0, real.dtype, device)
+    if reduction == _NONE:  # The total weight is zero, and backward should not wait for it.
+        ops.append(fill_op(total, 0, op.origin))
         return [*ops, op.replace(results=(loss, ops.value(total.layout)))]
     counted = ops.add(real._replace(dtype=torch.bool), aten.ne.Scalar, labels, ignored)
     if weight is not None:
         valid = ops.add(real._replace(dtype=torch.int64), aten.mul.Tensor, labels, counted)
         weights = ops.add(real, aten.take.default, weight, valid)
         counted = ops.add(real, aten.mul.Tensor, weights, counted)
-    wide = total.layout._replace(dtype=torch.promote_types(real.dtype, torch.float32))
-    count = ops.add(wide, aten.sum.default, counted, dtype=wide.dtype)
-    ops.add(total, aten._to_copy.default, count, dtype=real.dtype)
+    count = ops.wide_sum(total, aten.sum.default, counted)
+    ops.cast_into(total, count)
     each = ops.value(real), ops.value(total.layout, "_zero")
     ops.append(op.replace(args=(scores, labels, weight, _NONE, ignored), results=each, pinned=""))
-    summed = ops.add(wide, aten.sum.default, each[0].whole, dtype=wide.dtype)
+    summed = ops.wide_sum(total, aten.sum.default, each[0].whole)
     if reduction == _MEAN:
-        summed = ops.add(wide, aten.div.Tensor, summed, count)
-    ops.add(loss, aten._to_copy.default, summed, dtype=real.dtype)
+        summed = ops.add(summed.layout, aten.div.Tensor, summed, count)
+    ops.cast_into(loss, summed)
     return ops
 
 
 def _mean(ops: _Ops) -> list[Op]:
-    """A sum can run over the rows of a loop, and a mean cannot."""
+    """Replaces a mean with a sum and a division, since only a sum can be added up by chunks."""
     op = ops.op
-    result, count = op.results.layout, op.args[0].layout.numel // max(op.results.layout.numel, 1)
-    wide = result._replace(dtype=torch.promote_types(result.dtype, torch.float32))
+    count = op.args[0].layout.numel // max(op.results.layout.numel, 1)
     if op.target is aten.mean.dim and argument(op, "dim") == [-1]:
         return [op]
     target = aten.sum.dim_IntList if op.target is aten.mean.dim else aten.sum.default
-    summed = ops.add(wide, target, *op.args, **{**op.kwargs, "dtype": wide.dtype})
-    ops.add(
-        op.results,
-        aten._to_copy.default,
-        ops.add(wide, aten.div.Scalar, summed, count),
-        dtype=result.dtype,
-    )
+    summed = ops.wide_sum(op.results, target, *op.args, **op.kwargs)
+    ops.cast_into(op.results, ops.add(summed.layout, aten.div.Scalar, summed, count))
     return ops
 
 
 def _padded(ops: _Ops) -> list[Op]:
-    """The backward of a slice is zeros with the gradient copied into a view."""
+    """Replaces the backward of a slice with zeros, and a copy of the gradient into a view."""
     op = ops.op
     gradient, sizes, dim, start, *rest = op.args
     whole = op.results.layout
@@ -140,12 +145,12 @@ def _padded(ops: _Ops) -> list[Op]:
         del stride[dim]
     zeros = ops.filled(whole, 0).value
     place = View(zeros, whole._replace(shape=gradient.layout.shape, stride=tuple(stride)), offset)
-    writes = ((zeros, op.results),)
-    ops.append(Op(aten.copy_.default, (place, gradient), writes=writes, origin=op.origin))
+    ops.copy_into(place, gradient, op.results)
     return ops
 
 
 def _stacked(ops: _Ops) -> list[Op]:
+    """Replaces `stack` with zeros, and a copy of each part into its place."""
     op, whole = ops.op, ops.op.results.layout
     dim, parts = (argument(op, "dim") or 0) % len(whole.shape), op.args[0]
     stride, step = (*whole.stride[:dim], *whole.stride[dim + 1 :]), whole.stride[dim]
@@ -153,8 +158,7 @@ def _stacked(ops: _Ops) -> list[Op]:
     for number, part in enumerate(parts):
         new = op.results if number == len(parts) - 1 else ops.value(whole)
         layout = whole._replace(shape=part.layout.shape, stride=stride)
-        place = View(old, layout, number * step * whole.dtype.itemsize)
-        ops.append(Op(aten.copy_.default, (place, part), writes=((old, new),), origin=op.origin))
+        ops.copy_into(View(old, layout, number * step * whole.dtype.itemsize), part, new)
         old = new
     return ops
 
@@ -177,6 +181,8 @@ def _picks_from_each_row(op: Op, counting: Collection[Value]) -> bool:
 
 
 def _gathered(ops: _Ops) -> list[Op]:
+    """Replaces indexing of one column in each row with `gather`, or with `scatter_add`."""
+
     def column(view: View) -> View:
         shape, stride = (*view.layout.shape, 1), (*view.layout.stride, 1)
         return View(view.value, view.layout._replace(shape=shape, stride=stride), view.offset)
@@ -187,9 +193,8 @@ def _gathered(ops: _Ops) -> list[Op]:
     is_negative = ops.add(plain._replace(dtype=torch.bool), aten.lt.Scalar, chosen, 0)
     index = ops.add(plain, aten.add.Tensor, chosen, is_negative, alpha=source.layout.shape[1])
     if op.target is aten.index.Tensor:
-        picked = ops.add(
-            plain._replace(dtype=source.layout.dtype), aten.gather.default, source, 1, index
-        )
+        layout = plain._replace(dtype=source.layout.dtype)
+        picked = ops.add(layout, aten.gather.default, source, 1, index)
         ops.add(op.results, aten.clone.default, View(picked.value, op.results.layout))
     else:
         ops.add(op.results, aten.scatter_add.default, source, 1, index, column(op.args[2]))
@@ -197,34 +202,32 @@ def _gathered(ops: _Ops) -> list[Op]:
 
 
 def _with_reduction(op: Op, reduction: int) -> Op:
-    names = [each.name for each in _torch.schema(op.target).arguments]
+    names = traits_of(op.target).arguments
     place = names.index("reduction")
     given = [argument(op, name) for name in names[:place]]
     return op.replace(args=(*given, reduction, *op.args[place + 1 :]))
 
 
 def _elementwise_loss(ops: _Ops) -> list[Op]:
-    """A loss for each element and a sum. In backward, the sum's with a scaled gradient."""
+    """Splits a loss into one for each element and a sum. Backward scales the gradient first."""
     op, reduction = ops.op, argument(ops.op, "reduction")
     scores = argument(op, "self").layout
     if reduction == _NONE or argument(op, "target").layout.shape != scores.shape:
         return [op]
     count = scores.numel if reduction == _MEAN else 1
-    if "backward" in op.name:
+    if traits_of(op.target).is_backward:
         share = ops.add(op.args[0].layout, aten.div.Scalar, op.args[0], count)
         return [*ops, _with_reduction(op.replace(args=(share, *op.args[1:])), _SUM)]
     result = op.results.layout
     each = ops.value(Layout.contiguous(scores.shape, result.dtype, result.device))
     ops.append(_with_reduction(op, _NONE).replace(results=each))
-    wide = result._replace(dtype=torch.promote_types(result.dtype, torch.float32))
-    summed = ops.add(wide, aten.sum.default, each.whole, dtype=wide.dtype)
-    mean = ops.add(wide, aten.div.Scalar, summed, count)
-    ops.add(op.results, aten._to_copy.default, mean, dtype=result.dtype)
+    summed = ops.wide_sum(op.results, aten.sum.default, each.whole)
+    ops.cast_into(op.results, ops.add(summed.layout, aten.div.Scalar, summed, count))
     return ops
 
 
 def _extremum(ops: _Ops) -> list[Op]:
-    """That of each row, and then that of those."""
+    """Replaces a maximum or minimum of all elements with that of each row, and one of those."""
     op, (shape, _, dtype, device, *_) = ops.op, ops.op.args[0].layout
     if len(shape) < 2 or dtype.is_complex:
         return [op]

@@ -10,19 +10,20 @@ from tracesplit.rewrites.chunking.dimensions import Dimensions, dimensions_of, r
 from tracesplit.rewrites.chunking.rows import Rows, Span, carried, rows_of
 
 _LARGEST = 400
-"""Values in a region. If more are about as large as the seed, chunking some would gain little."""
+"""The most values in a region. With more that are as large as the seed, chunking gains little."""
 _FINE_ENOUGH = 64
+"""More rows than this do not make one region better than another."""
 
 
-class Member(NamedTuple):
-    """An op, with where its operands and results carry the rows."""
+class RegionOp(NamedTuple):
+    """An op of a region, with the places where its operands and results have the loop's rows."""
 
     op: Op
     span: Span
     dims: tuple[int | None, ...]
-    """For each operand; None if it is read whole."""
+    """The dimension with the rows in each operand, or None for an operand that is read whole."""
     rows: dict[Value, Rows]
-    """For each result that has rows. The others are sums over the rows."""
+    """The rows of each result that has them. The other results are sums over the rows."""
 
     def reads_chunk(self, position: int, rows: Rows) -> bool:
         """Whether one chunk of a value with these rows is all that the operand needs."""
@@ -36,7 +37,7 @@ class Member(NamedTuple):
 
 
 class Scale(NamedTuple):
-    """Which values are large: those with more elements, and any matrices with rows this wide."""
+    """Defines a large value: one with more than `elements`, or a matrix with rows of `width`."""
 
     elements: float
     width: int | None = None
@@ -48,14 +49,14 @@ class Scale(NamedTuple):
 
 @dataclass(frozen=True)
 class Region:
-    members: dict[Op, Member]
+    members: dict[Op, RegionOp]
     hidden: frozenset[Value]
     """The large values that need never exist whole."""
     scale: Scale
 
 
 class Edges:
-    """Who makes and reads each value of a joint trace, and how each op carries dimensions."""
+    """The producer and the readers of each value of a joint trace, and each op's dimensions."""
 
     def __init__(self, joint: Joint, dimensions: dict[Op, Dimensions | None]) -> None:
         self.producer = dataflow.producers(joint.ops)
@@ -69,8 +70,8 @@ class Edges:
             self._dimensions[op] = dimensions_of(op)
         return self._dimensions[op]
 
-    def member(self, op: Op, value: Value, rows: Rows) -> Member | None:
-        """The op as a part of the loop in which `value`, which it reads or makes, has `rows`."""
+    def member(self, op: Op, value: Value, rows: Rows) -> RegionOp | None:
+        """Returns the op as a part of a loop over the `rows` of `value`, if it can be one."""
         if (table := self.dimensions(op)) is None:
             return None
         results = result_views(op)
@@ -88,10 +89,10 @@ class Edges:
                 if not (own := rows if is_known else rows_of(result, dim, span)):
                     return None
                 made[result.value] = own
-        return Member(op, span, _places(table.operands, label), made)
+        return RegionOp(op, span, _places(table.operands, label), made)
 
     def around(self, seed: Value, scale: Scale) -> list[Value]:
-        """The large values that ops of the table connect to the seed."""
+        """Returns the large values that are connected to the seed by ops that can be chunked."""
         connected, seen = [seed], {seed}
         for value in connected:
             for op in (self.producer[value], *self.readers[value]):
@@ -110,7 +111,7 @@ def _places(tensors: Collection[Collection[Hashable]], label: Hashable) -> tuple
 
 
 def best_region(edges: Edges, values: list[Value], scale: Scale) -> Region | None:
-    """Of the ways to cut these values into rows, the one that hides the most bytes."""
+    """Tries each way to cut these values into rows. Returns the region that hides most bytes."""
     if len(values) > _LARGEST:
         return None
 
@@ -125,7 +126,7 @@ def best_region(edges: Edges, values: list[Value], scale: Scale) -> Region | Non
 
 
 def _starts(edges: Edges, values: list[Value]) -> Iterator[tuple[Value, Rows]]:
-    """Each dimension of each distinct shape in which the values are seen."""
+    """Yields rows along each dimension of each distinct shape in which the values are viewed."""
     shapes = set()
     for value in values:
         seen: list[View] = [v for op in edges.readers[value] for v in op.operands]
@@ -139,7 +140,8 @@ def _starts(edges: Edges, values: list[Value]) -> Iterator[tuple[Value, Rows]]:
 
 
 def _grown(edges: Edges, seed: Value, rows: Rows, scale: Scale) -> Region:
-    members: dict[Op, Member] = {}
+    """Follows the seed's rows through producers and readers, as far as the values are large."""
+    members: dict[Op, RegionOp] = {}
     queue, seen = deque([(seed, rows)]), {seed}
     while queue:
         value, rows = queue.popleft()

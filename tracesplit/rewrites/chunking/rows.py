@@ -6,8 +6,7 @@ Views merge and split dimensions, so the rows may be one factor of a dimension: 
 
 from typing import NamedTuple
 
-from tracesplit.ir import Value, View
-from tracesplit.ir.sizes import surely_at_most
+from tracesplit.ir import Value, View, surely_at_most
 
 
 class Rows(NamedTuple):
@@ -40,13 +39,13 @@ class Chunk(NamedTuple):
 
 
 def clipped(window: Rows | Span, chunk: Chunk) -> Chunk:
-    """The chunk's part of the window, counted from the window's start."""
+    """Returns the chunk's part of the window, counted from the window's start."""
     start = min(max(chunk.start - window.first, 0), window.size)
     return Chunk(start, min(max(chunk.stop - window.first, 0), window.size))
 
 
 def carried(view: View, rows: Rows) -> tuple[int, Span] | None:
-    """The one dimension along which the view passes through the rows, if there is one."""
+    """Returns the dimension along which the view passes through the rows, if it is only one."""
     layout = view.layout
     period, offset = rows.stride * rows.size, view.offset // layout.dtype.itemsize
     row, reach = divmod(offset % period, rows.stride)
@@ -71,7 +70,7 @@ def carried(view: View, rows: Rows) -> tuple[int, Span] | None:
 
 
 def rows_of(view: View, dim: int, span: Span) -> Rows | None:
-    """The rows of a storage, given where one view of it carries them."""
+    """Returns the rows of a storage, given where one view of it has them."""
     value, layout = view.value, view.layout
     stride, total = layout.stride[dim] * span.inner, value.layout.numel
     if not stride or not value.whole.covers_storage:
@@ -95,7 +94,7 @@ def with_length(shape: tuple[int, ...], dim: int, *lengths: int) -> tuple[int, .
 
 
 def in_chunk(view: View, dim: int, span: Span, rows: Rows, part: Value, chunk: Chunk) -> View:
-    """The view, on the storage `part` that holds only the chunk's rows."""
+    """Returns the view, moved to the storage `part` that holds only the chunk's rows."""
     layout, held, seen = view.layout, clipped(rows, chunk), clipped(span, chunk)
     period, smaller = rows.stride * rows.size, rows.stride * max(held.size, 1)
     stride = tuple(
@@ -109,7 +108,7 @@ def in_chunk(view: View, dim: int, span: Span, rows: Rows, part: Value, chunk: C
 
 
 def sliced(view: View, dim: int, span: Span, chunk: Chunk) -> View:
-    """The chunk's rows of a whole tensor. A merged dimension comes back split in two."""
+    """Returns the chunk's rows of a whole tensor. A merged dimension comes back split in two."""
     layout, seen = view.layout, clipped(span, chunk)
     step = layout.stride[dim]
     lengths, steps = [seen.size * span.inner], [step]
@@ -124,7 +123,7 @@ def sliced(view: View, dim: int, span: Span, chunk: Chunk) -> View:
 
 
 def stored(value: Value, rows: Rows) -> tuple[View, int, Span]:
-    """A whole storage as a view with the rows in the middle."""
+    """Returns a three-dimensional view of a whole storage, with the rows in the middle."""
     period = rows.stride * rows.size
     shape = (value.layout.numel // period, rows.size, rows.stride)
     layout = value.layout._replace(shape=shape, stride=(period, rows.stride, 1))

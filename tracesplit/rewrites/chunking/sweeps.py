@@ -7,26 +7,27 @@ and so does the length of the last one, unless each chunk is one row.
 import itertools
 import math
 
-from tracesplit.ir.sizes import Size
+from tracesplit.ir import Size
 from tracesplit.rewrites.chunking.grouping import LoopGroup
 from tracesplit.rewrites.chunking.rows import Chunk, Rows, Span, clipped
 
 _SHORTEST_TAIL = 2
-"""As for any size that is a formula: with one row, kernels may choose other strides."""
+"""The fewest rows in the last chunk. With a single row, kernels may choose other strides."""
 
 
 def _windows(group: LoopGroup) -> list[Rows | Span]:
+    """Returns the ranges of the loop's rows that its values and its ops cover."""
     return [*set(group.rows.values()), *{member.span for member in group.members}]
 
 
 def _longest_chunk(windows: list[Rows | Span]) -> int:
-    """With which, at the present sizes, a whole chunk lies inside all windows."""
+    """Returns the longest chunk size with which a whole chunk lies inside all the windows."""
     shared = min(w.first + w.size for w in windows) - max(w.first for w in windows)
     return (int(shared) - _SHORTEST_TAIL) // 2
 
 
 def can_be_swept(group: LoopGroup) -> bool:
-    """The windows must begin at fixed rows, and end at fixed distances from each other."""
+    """Whether the windows begin at fixed rows, and end at fixed distances from each other."""
     windows = _windows(group)
     ends = [window.first + window.size for window in windows]
     if Size in map(type, (*(w.first for w in windows), *(end - ends[0] for end in ends))):
@@ -39,7 +40,7 @@ def _coincide(windows: list[Rows | Span]) -> bool:
 
 
 def sweeps_of(group: LoopGroup, nbytes: int) -> list[tuple[int, Chunk]]:
-    """Each run's count and first chunk, where the group's largest value takes about `nbytes`."""
+    """Returns each run's count and first chunk. The largest value's chunks take about `nbytes`."""
     windows, parts = _windows(group), max(math.ceil(group.largest.nbytes / nbytes), 2)
     size = math.ceil(group.rows[group.largest].size / parts)
     start, ends = min(w.first for w in windows), [w.first + w.size for w in windows]

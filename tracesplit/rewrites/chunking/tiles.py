@@ -18,7 +18,8 @@ aten = torch.ops.aten
 _BACKWARD = aten.convolution_backward.default
 _TILES = 16
 _SMALL, _LARGE = 32 * 1024, 256 * 1024
-"""Bytes of an op's largest value. Between these, it is tiled only if no other is far larger."""
+"""An op is tiled if its largest value has at least `_LARGE` bytes. From `_SMALL` bytes on, it is
+tiled unless another op's is far larger."""
 
 
 class Geometry(NamedTuple):
@@ -28,7 +29,7 @@ class Geometry(NamedTuple):
     groups: int
 
     def of_tile(self) -> tuple[Any, ...]:
-        """The arguments of `convolution` after the bias. A tile comes padded along its rows."""
+        """Returns `convolution`'s arguments after the bias. A tile's rows are already padded."""
         padding = [0, *self.padding[1:]]
         return self.stride, padding, self.dilation, False, [0] * len(padding), self.groups
 
@@ -36,11 +37,11 @@ class Geometry(NamedTuple):
 class _Tile(NamedTuple):
     sample: int
     rows: slice
-    """Of the result."""
+    """The tile's rows in the result."""
     reach: slice
-    """Of the input."""
+    """The rows of the input that the tile reads."""
     inside: slice
-    """Where those lie in the padded tile."""
+    """The place of those input rows in the padded tile."""
 
 
 class _Tiling:
@@ -119,20 +120,19 @@ def weight_gradient_in_tiles(
     return total.to(weight.dtype)
 
 
+def _of_channels(tensor: Tensor, channels: slice) -> Tensor:
+    return tensor[:, channels].contiguous() if tensor.dim() > 1 else tensor[channels]
+
+
 def norm_gradient_in_tiles(*operands: Any) -> list[Tensor | None]:
-    """Batch norm's backward, for a few channels at a time. The CPU's makes its result twice."""
+    """Runs batch norm's backward on a few channels at a time. The CPU's makes its result twice."""
     *given, strides = operands
     source, mask = given[1], given[-1]
     result, sums = source.new_empty_strided(source.shape, strides), []
     step = -(-source.shape[1] // _TILES)
     for first in range(0, source.shape[1], step):
         channels = slice(first, first + step)
-        parts = [
-            (t[:, channels].contiguous() if t.dim() > 1 else t[channels])
-            if torch.is_tensor(t)
-            else t
-            for t in given
-        ]
+        parts = [_of_channels(t, channels) if torch.is_tensor(t) else t for t in given]
         result[:, channels], *own = aten.native_batch_norm_backward(*parts)
         sums.append(own)
         del parts
@@ -141,7 +141,7 @@ def norm_gradient_in_tiles(*operands: Any) -> list[Tensor | None]:
 
 
 def tiled(ops: Sequence[Op]) -> tuple[Op, ...]:
-    """With the large convolutions and the backwards of norms in tiles."""
+    """Returns the ops, with large convolutions and batch norm's backward run in tiles."""
     sizes = {
         op: max(int(value.nbytes) for value in (*op.reads, *op.defines))
         for op in ops

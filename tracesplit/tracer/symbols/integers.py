@@ -1,4 +1,4 @@
-"""The symbolic size as Python sees it. It behaves as an `int`, also in `isinstance`."""
+"""The symbolic size that Python code sees, which behaves as an `int`, even in `isinstance`."""
 
 import operator
 import sys
@@ -7,16 +7,19 @@ from typing import Any
 
 import torch
 
-from tracesplit.ir.sizes import Size
+from tracesplit.ir import Size
 from tracesplit.tracer.symbols import ranges
-from tracesplit.tracer.symbols.nodes import Node
+from tracesplit.tracer.symbols.nodes import SizeNode
 from tracesplit.tracer.symbols.table import Symbols
 
 SYMBOLIC: Any = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def _method(operation: Callable[..., Any], name: str = "", is_reflected: bool = False) -> Any:
-    """With an integer it calls the node's method `name`. With anything else it pins the size."""
+    """Returns a binary operator that calls the node's method `name`.
+
+    Without a name, or with an operand that is no integer, the operator pins the size.
+    """
 
     def method(self: "Integer", other: Any) -> Any:
         if not isinstance(other, int | float | complex):
@@ -36,6 +39,7 @@ def _method(operation: Callable[..., Any], name: str = "", is_reflected: bool = 
 
 
 def _on_value(operation: Any) -> Any:
+    """Returns a method that pins the size, and applies the operation to its value."""
     return lambda self, *args, **kwargs: operation(self.node.guard(), *args, **kwargs)
 
 
@@ -51,7 +55,7 @@ class Integer(torch.SymInt):
             return int(node.guard())
         (start, step), value = loop, int(node.content)
         end = start + step * len(range(start, value, step))
-        # Each comparison becomes a condition, and together they fix the number of turns.
+        # Each comparison becomes a condition, and together they fix the number of iterations.
         has_as_many = self <= end and (end == start or self > end - step)
         return value if has_as_many else int(node.guard())
 
@@ -97,21 +101,9 @@ class Integer(torch.SymInt):
         return getattr(int(self), name)
 
 
-for _name in (
-    "add",
-    "sub",
-    "mul",
-    "floordiv",
-    "mod",
-    "truediv",
-    "and",
-    "or",
-    "xor",
-    "lshift",
-    "rshift",
-):
-    _operation = getattr(operator, f"__{_name}__")
-    _own = _name if _name in ("add", "sub", "mul", "floordiv", "mod") else ""
+_HAVE_FORMULAS = ("add", "sub", "mul", "floordiv", "mod")
+for _name in (*_HAVE_FORMULAS, "truediv", "and", "or", "xor", "lshift", "rshift"):
+    _operation, _own = getattr(operator, f"__{_name}__"), _name if _name in _HAVE_FORMULAS else ""
     setattr(Integer, f"__{_name}__", _method(_operation, _own))
     setattr(Integer, f"__r{_name}__", _method(_operation, _own, is_reflected=True))
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
@@ -122,10 +114,12 @@ Integer.__rpow__ = _method(operator.pow, is_reflected=True)  # type: ignore[meth
 
 
 def for_torch(size: Any, symbols: Symbols) -> Any:
-    return Integer(Node(symbols, size)) if type(size) is Size else size
+    """Wraps a formula in a `SymInt`, and returns a plain number as it is."""
+    return Integer(SizeNode(symbols, size)) if type(size) is Size else size
 
 
 def from_torch(number: Any) -> Any:
+    """Returns the formula in a `SymInt`, or the guarded value of a `SymFloat` or `SymBool`."""
     if not isinstance(number, SYMBOLIC):
         return number
     node: Any = number.node
@@ -133,11 +127,11 @@ def from_torch(number: Any) -> Any:
 
 
 def as_integer(original: Callable[..., None]) -> Callable[..., None]:
-    """Patches `SymInt.__init__`, through which C++ hands sizes to Python."""
+    """Wraps `SymInt.__init__`, so that a size which C++ hands to Python becomes an `Integer`."""
 
     def __init__(self: Any, node: Any) -> None:
         original(self, node)
-        if type(node) is Node and type(self) is not Integer:
+        if type(node) is SizeNode and type(self) is not Integer:
             self.__class__ = Integer
 
     return __init__

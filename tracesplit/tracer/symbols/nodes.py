@@ -1,25 +1,30 @@
-"""What stands behind a `SymInt` or a `SymBool` in torch's C++, which calls these methods by name.
+"""The object behind a `SymInt` or a `SymBool`. Torch's C++ calls its methods by name.
 
-Torch's own nodes work with sympy, and leave open what they cannot prove. These always know the
-answer, so C++ takes the path that it takes for plain sizes.
+Torch's own nodes work with sympy, and leave open what they cannot prove. A `SizeNode` always knows
+the answer, so C++ takes the path that it takes for plain sizes.
 """
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from tracesplit.ir.sizes import Size
+from tracesplit.ir import Size
 from tracesplit.tracer.symbols.table import Condition, Symbols
+
+_Nodes = Sequence["SizeNode"]
 
 
 class Truth(NamedTuple):
+    """The answer to a question about sizes."""
+
     value: bool
     grounds: tuple[Condition, ...] = ()
-    """While these hold, so does the value."""
+    """The conditions under which the answer stays the same."""
 
 
 def compared(test: str, a: Any, b: Any) -> Truth:
-    """`test` is `>=` or `==`."""
+    """Compares two sizes. `test` is `>=` or `==`."""
     gap = a - b
     if type(gap) is not Size:
         return Truth(a >= b if test == ">=" else a == b)
@@ -42,27 +47,27 @@ def _all(truths: Sequence[Truth]) -> Truth:
     return _negated(_any([*map(_negated, truths)]))
 
 
-def _arithmetic(operation: Callable[[Any, Any], Any]) -> Callable[..., "Node"]:
+def _arithmetic(operation: Callable[[Any, Any], Any]) -> Callable[..., "SizeNode"]:
     return lambda self, other: self.wrap(operation(self.content, other.content))
 
 
-def _division(operation: Callable[[Any, Any], Any]) -> Callable[..., "Node"]:
-    def divide(self: "Node", divisor: "Node") -> "Node":
-        divisor.eq(divisor.wrap(0)).guard()  # Whether it raises is a condition.
+def _division(operation: Callable[[Any, Any], Any]) -> Callable[..., "SizeNode"]:
+    def divide(self: "SizeNode", divisor: "SizeNode") -> "SizeNode":
+        divisor.eq(divisor.wrap(0)).guard()  # The guard must keep the divisor from 0.
         return self.wrap(operation(self.content, divisor.content))
 
     return divide
 
 
-def _on_values(operation: Callable[..., Any]) -> Callable[..., "Node"]:
-    """Formulas have no floats, so what leads to one pins its sizes."""
+def _on_values(operation: Callable[..., Any]) -> Callable[..., "SizeNode"]:
+    """Returns a method that pins its operands, because a formula cannot hold a float."""
     return lambda *nodes: nodes[0].wrap(operation(*(node.guard() for node in nodes)))
 
 
-def _dense_in(order: Sequence[int] | None) -> Callable[..., "Node"]:
-    """A test of sizes and strides. `order` has the dimensions from the innermost."""
+def _dense_in(order: Sequence[int] | None) -> Callable[..., "SizeNode"]:
+    """Returns a test for a dense layout. `order` lists the dimensions, innermost first."""
 
-    def test(self: "Node", sizes: Sequence["Node"], strides: Sequence["Node"]) -> "Node":
+    def test(self: "SizeNode", sizes: _Nodes, strides: _Nodes) -> "SizeNode":
         shape, steps = [n.content for n in sizes], [n.content for n in strides]
         expected, truths = 1, []
         for dim in order or sorted(range(len(shape)), key=lambda dim: steps[dim]):
@@ -74,10 +79,10 @@ def _dense_in(order: Sequence[int] | None) -> Callable[..., "Node"]:
     return test
 
 
-def _ascending_in(order: Sequence[int]) -> Callable[..., "Node"]:
-    """Torch's test for strides like those of channels last, which may have gaps."""
+def _ascending_in(order: Sequence[int]) -> Callable[..., "SizeNode"]:
+    """Returns torch's test for strides in channels-last order, which may have gaps."""
 
-    def test(self: "Node", sizes: Sequence["Node"], strides: Sequence["Node"]) -> "Node":
+    def test(self: "SizeNode", sizes: _Nodes, strides: _Nodes) -> "SizeNode":
         shape, steps = [n.content for n in sizes], [n.content for n in strides]
         least, truths = steps[1], [_negated(compared("==", steps[1], 0))]
         for dim in order:
@@ -90,7 +95,7 @@ def _ascending_in(order: Sequence[int]) -> Callable[..., "Node"]:
     return test
 
 
-class Node:
+class SizeNode:
     __slots__ = ("_content", "symbols")
 
     def __init__(self, symbols: Symbols, content: Any) -> None:
@@ -98,15 +103,16 @@ class Node:
 
     @property
     def content(self) -> Any:
-        """A number, a `Size` or a `Truth`. One that has outlived its trace is a number."""
+        """A number, a `Size` or a `Truth`. A size that has outlived its trace becomes a number."""
         content = self._content
         is_stale = type(content) is Size and not self.symbols.is_recording
         return int(content) if is_stale else self.symbols.current(content)
 
-    def wrap(self, content: Any) -> "Node":
-        return Node(self.symbols, Truth(content) if type(content) is bool else content)
+    def wrap(self, content: Any) -> "SizeNode":
+        return SizeNode(self.symbols, Truth(content) if type(content) is bool else content)
 
     def guard(self, *place: Any) -> Any:
+        """Returns the plain value, and makes the trace's guard require it."""
         content = self.content
         if type(content) is Truth:
             self.symbols.require(content.grounds)
@@ -142,11 +148,16 @@ class Node:
         return content if type(content := self.content) is int else None
 
     def str(self) -> Any:
+        """Torch writes this into the message of an error, which it may or may not raise."""
+        if type(content := self.content) is not Size:
+            return repr(content)
+        self.symbols.mentioned.append(content)
+        return repr(int(content))
+
+    def _graph_repr(self) -> Any:
         return repr(self.content)
 
-    _graph_repr = str
-
-    def clone(self) -> "Node":
+    def clone(self) -> "SizeNode":
         return self
 
     add, sub, mul = map(_arithmetic, (operator.add, operator.sub, operator.mul))
@@ -155,7 +166,7 @@ class Node:
     truediv = float_truediv = int_truediv = _on_values(operator.truediv)
     pow = float_pow = pow_by_natural = _on_values(operator.pow)
     sym_float = _on_values(float)
-    ceil, floor = _on_values(lambda x: -int(-x // 1)), _on_values(lambda x: int(x // 1))
+    ceil, floor = _on_values(math.ceil), _on_values(math.floor)
 
     eq = _arithmetic(lambda a, b: compared("==", a, b))
     ne = _arithmetic(lambda a, b: _negated(compared("==", a, b)))
@@ -166,28 +177,28 @@ class Node:
     sym_or = _arithmetic(lambda a, b: _any([a, b]))
     sym_and = _arithmetic(lambda a, b: _all([a, b]))
 
-    def sym_sum(self, terms: Sequence["Node"]) -> "Node":
+    def sym_sum(self, terms: _Nodes) -> "SizeNode":
         return self.wrap(sum(term.content for term in terms))
 
-    def neg(self) -> "Node":
+    def neg(self) -> "SizeNode":
         return self.wrap(-self.content)
 
-    def sym_not(self) -> "Node":
+    def sym_not(self) -> "SizeNode":
         return self.wrap(_negated(self.content))
 
-    def sym_ite(self, then: "Node", otherwise: "Node") -> "Node":
+    def sym_ite(self, then: "SizeNode", otherwise: "SizeNode") -> "SizeNode":
         return then if self.guard() else otherwise
 
-    def sym_max(self, other: "Node") -> "Node":
-        """At a tie the formula wins over the number."""
+    def sym_max(self, other: "SizeNode") -> "SizeNode":
+        """Returns the larger node. At a tie it prefers a formula to a number."""
         first, second = (self, other) if self.is_symbolic() else (other, self)
         return first if first.ge(second).guard() else second
 
-    def sym_min(self, other: "Node") -> "Node":
+    def sym_min(self, other: "SizeNode") -> "SizeNode":
         first, second = (self, other) if self.is_symbolic() else (other, self)
         return first if first.le(second).guard() else second
 
-    def is_contiguous(self, sizes: Sequence["Node"], strides: Sequence["Node"]) -> "Node":
+    def is_contiguous(self, sizes: _Nodes, strides: _Nodes) -> "SizeNode":
         dense = _dense_in(range(len(sizes))[::-1])(self, sizes, strides).content
         return self.wrap(_any([dense, *(compared("==", n.content, 0) for n in sizes)]))
 

@@ -1,4 +1,4 @@
-"""Finds `for i in range(0, n, step)`, which depends on n only through its number of turns.
+"""Finds `for i in range(0, n, step)`, which depends on n only through its number of iterations.
 
 `range` is written in C, and asks for n with no hint of the step. So the step is read from the
 caller's bytecode. A call of any other form is not recognised, and pins n.
@@ -17,7 +17,7 @@ _PLAIN_LOOKUPS = (object.__getattribute__, ModuleType.__getattribute__)
 
 
 def start_and_step(frame: FrameType) -> tuple[int, int] | None:
-    """If the frame is calling `range` with these plain integers, only to loop over the result."""
+    """Returns the start and step of the `range` that the frame is making for a loop, or None."""
     loop = _loops(frame.f_code).get(frame.f_lasti)
     if loop is None or frame.f_globals.get("range", frame.f_builtins.get("range")) is not range:
         return None
@@ -27,7 +27,7 @@ def start_and_step(frame: FrameType) -> tuple[int, int] | None:
 
 @functools.lru_cache(256)
 def _loops(code: CodeType) -> dict[int, tuple[Any, list[dis.Instruction]]]:
-    """By the offset of each such call: its start, and the instructions that load its step."""
+    """Maps each such call's offset to its start and to the instructions that load its step."""
     ops, found = list(dis.get_instructions(code)), {}
     for at, op in enumerate(ops[:-1]):
         if (op.opname, op.arg, ops[at + 1].opname) != ("CALL", 3, "GET_ITER"):
@@ -38,16 +38,14 @@ def _loops(code: CodeType) -> dict[int, tuple[Any, list[dis.Instruction]]]:
         if stop < 2 or any(each.is_jump_target for each in ops[stop - 1 : at + 1]):
             continue
         callee, start = ops[stop - 2 : stop]
-        if (callee.opname, callee.argval) == (
-            "LOAD_GLOBAL",
-            "range",
-        ) and start.opname in _CONSTANTS:
+        is_range = callee.opname == "LOAD_GLOBAL" and callee.argval == "range"
+        if is_range and start.opname in _CONSTANTS:
             found[op.offset] = found[ops[call].offset] = start.argval, ops[step:call]
     return found
 
 
 def _beginning(ops: Sequence[dis.Instruction], end: int) -> int:
-    """Of the expression that ends before `end`, if it has no jumps. Zero if there is none."""
+    """Returns where the expression before `end` begins, or 0. This assumes it has no jumps."""
     depth = 0
     while end and depth < 1:
         end -= 1
@@ -56,7 +54,7 @@ def _beginning(ops: Sequence[dis.Instruction], end: int) -> int:
 
 
 def _value(frame: FrameType, ops: Sequence[dis.Instruction]) -> Any:
-    """Of a constant, a name, or attributes of a name that no code computes. Otherwise None."""
+    """Evaluates a constant, a name, or plain attributes of a name. Returns None for the rest."""
     first, *attributes = ops
     if first.opname in _CONSTANTS:
         value = first.argval

@@ -6,17 +6,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tracesplit.ir import Layout
+from tracesplit.ir import Layout, Size, surely_at_most
 from tracesplit.ir.layouts import strides_like
-from tracesplit.ir.sizes import (
-    UNBOUNDED,
-    Size,
-    evaluated,
-    in_a_row,
-    names_for,
-    surely_at_most,
-    symbol,
-)
+from tracesplit.ir.sizes import UNBOUNDED, evaluated, in_a_row, names_for, symbol
 
 SMALLEST = 2
 """Sizes of 0 and 1 change broadcasting and strides, so they get traces of their own."""
@@ -27,73 +19,82 @@ Numbers = Mapping[str, int]
 
 
 class Condition(NamedTuple):
+    """A requirement on the symbols, written as a comparison of a formula with 0."""
+
     gap: int
     test: str
-    """How it compares with 0: `>=`, `==` or `!=`."""
+    """The operator: `>=`, `==` or `!=`."""
 
 
 @dataclass
-class History:
-    """The calls of one compiled callable that were traced."""
+class SizeHistory:
+    """The sizes of the traced calls of one compiled callable, which decide what gets a symbol."""
 
     calls: list[Numbers] = field(default_factory=list)
-    witness: Any = None
-    """The latest `Program` without symbols."""
+    reference_trace: Any = None
+    """The reference trace, which is the latest `Program` without symbols."""
     times_pinned: int = 0
+    """The number of traces that have pinned all their symbols."""
     takes_integers: bool = True
+    """Whether Python integers may get symbols. A failed trace with such symbols clears this."""
     takes_sizes: bool = True
-    """Each is switched off once a trace with such symbols has failed."""
+    """Whether anything may get a symbol."""
 
     def add(self, program: Any) -> None:
         self.calls = [*self.calls[1 - _MOST_CALLS :], program.symbols.numbers]
-        self.witness = self.witness if program.symbols.values else program
+        self.reference_trace = self.reference_trace if program.symbols.values else program
 
 
 class Symbols:
-    def __init__(self, history: History, fixed: Collection[str] = ()) -> None:
-        """The sources in `fixed` stay plain numbers."""
+    def __init__(self, history: SizeHistory, fixed: Collection[str] = ()) -> None:
         self.history, self.fixed = history, fixed
+        """The names in `fixed` stay plain numbers."""
         self.place: Callable[[], str] = str
-        """Gives the user's line that is running."""
+        """Returns the user's line that is running."""
         self.numbers: dict[str, int] = {}
         self.sources: list[str] = []
+        """The name of the size or integer from which each symbol takes its value."""
         self.values: list[int] = []
+        """The value of each symbol in the traced call."""
         self.has_integers = self.is_recording = False
         self.conditions: dict[Condition, str] = {}
-        """Each with the line that asked."""
+        """Each condition, with the user's line that caused it."""
+        self.mentioned: list[int] = []
+        """The sizes that the running torch function has written into a message."""
         self.settled: dict[str, Any] | None = None
-        self._by_course: dict[tuple[int | None, ...], int] = {}
+        self._by_series: dict[tuple[int | None, ...], int] = {}
+        """The symbols, by the values that each has had in all traced calls."""
 
     def of(self, name: str, value: int, is_size: bool = True) -> int:
-        """A symbol if the number has changed. Numbers that have always been equal share one."""
+        """Returns a symbol if the number has changed. Numbers that were always equal share one."""
         self.numbers[name] = value
         history = self.history
-        course = (*(call.get(name) for call in history.calls), value)
+        series = (*(call.get(name) for call in history.calls), value)
         is_allowed = history.takes_sizes and (
             value >= SMALLEST if is_size else history.takes_integers
         )
-        if not is_allowed or len(set(course) - {None}) == 1:
+        if not is_allowed or len(set(series) - {None}) == 1:
             return value
         self.has_integers |= not is_size
         if name in self.fixed:
-            self._by_course[course] = value
-        if course not in self._by_course:
+            self._by_series[series] = value
+        if series not in self._by_series:
             least = SMALLEST if value >= SMALLEST else UNBOUNDED
-            self._by_course[course] = symbol(len(self.values), value, least)
+            self._by_series[series] = symbol(len(self.values), value, least)
             if value >= SMALLEST:
-                self.conditions[Condition(self._by_course[course] - SMALLEST, ">=")] = ""
+                self.conditions[Condition(self._by_series[series] - SMALLEST, ">=")] = ""
             self.sources.append(name)
             self.values.append(value)
-        return self._by_course[course]
+        return self._by_series[series]
 
     def layout(self, path: str, real: Layout) -> Layout:
-        """A stride with gaps, as in a slice of a larger batch, may be a symbol of its own."""
+        """Returns an input's layout with symbols. A stride with gaps may get one of its own."""
         shape = tuple(self.of(f"{path}.shape[{d}]", n) for d, n in enumerate(real.shape))
         stride = strides_like(real, shape, lambda d: self.of(f"{path}.stride({d})", real.stride[d]))
         return self.ordered(real._replace(shape=shape, stride=stride))
 
     def ordered(self, layout: Layout) -> Layout:
-        """Kernels lay their results out by the order of strides, so that order is a condition."""
+        """Makes the order of the strides a condition, since kernels lay out results by it."""
         for lower, higher in itertools.pairwise(sorted(layout.stride)):
             if self.at_most(higher, lower):
                 self.pin(higher - lower)
@@ -105,34 +106,37 @@ class Symbols:
                 self.conditions[condition] = "" if _is_certain(condition) else self.place()
 
     def at_most(self, a: int, b: int) -> bool:
-        """Whether `a <= b`, now and for every call that the guard lets through."""
+        """Returns whether `a <= b`, and makes the guard require the same answer."""
         gap = self.current(b) - self.current(a)
         if type(gap) is Size:
             self.require([Condition(gap if gap >= 0 else -gap - 1, ">=")])
         return gap >= 0
 
     def pin(self, size: int) -> int:
+        """Returns the size's value, and makes the guard require that value."""
         if type(size := self.current(size)) is Size:
             self.require([Condition(size - int(size), "==")])
         return int(size)
 
-    def pin_all(self, place: str) -> None:
-        for size in self._by_course.values():
-            if type(size) is Size:
-                self.conditions[Condition(size - int(size), "==")] = place
-
     @property
     def is_open(self) -> bool:
+        """Whether sizes are formulas at present. Inside `settled_at` they are plain numbers."""
         return bool(self.values) and self.settled is None
 
     def expressions(self) -> dict[str, str]:
-        """The conditions so far as Python, to be tested in order, each with its line."""
-        conditions = self.open_conditions
+        """Returns the conditions as Python, to be tested in order, each with its line.
+
+        A condition that follows from the least values of the symbols is left out.
+        """
+        least = {Condition(size - SMALLEST, ">=") for size in self._by_series.values()}
+        conditions = {
+            c: at for c, at in self.conditions.items() if c in least or not _is_certain(c)
+        }
         pairs = zip(in_a_row(c.gap for c in conditions), conditions.items(), strict=True)
         return {f"{gap} {condition.test} 0": line for gap, (condition, line) in pairs}
 
     def test(self) -> Callable[[Sequence[int]], bool]:
-        """Whether values meet the conditions so far."""
+        """Returns a function that says whether values of the symbols meet the conditions."""
         text = " and ".join(["True", *self.expressions()])
         code = compile(text, "<tracesplit conditions>", "eval")
         return lambda values: eval(code, names_for(values))
@@ -142,29 +146,27 @@ class Symbols:
 
     @contextlib.contextmanager
     def settled_at(self, values: Sequence[int]) -> Iterator[None]:
-        """Every symbol is a plain number meanwhile. The values must meet the conditions."""
+        """Makes every symbol a plain number for a while. The values must meet the conditions."""
         self.settled = names_for(values)
         try:
             yield
         finally:
             self.settled = None
 
-    @property
-    def open_conditions(self) -> dict[Condition, str]:
-        """Without those that follow from the first ones, on the least value of each symbol."""
-        least = {Condition(size - SMALLEST, ">=") for size in self._by_course.values()}
-        return {c: at for c, at in self.conditions.items() if c in least or not _is_certain(c)}
-
     def pins(self) -> dict[str, str]:
-        """The sources of the symbols that no neighbouring value can stand in for, with the line."""
+        """Returns the source of each pinned symbol, with the line that pinned it.
+
+        A symbol counts as pinned if adding 1 and adding 840 each break an equation. The numbers
+        up to 8 all divide 840, so that step keeps a condition such as `n % 8 == 0`.
+        """
         equations = [(c.gap, at) for c, at in self.conditions.items() if c.test == "=="]
 
-        def objection(number: int, step: int) -> str | None:
+        def broken_at(number: int, step: int) -> str | None:
             names = names_for([n + step * (i == number) for i, n in enumerate(self.values)])
             return next((at for gap, at in equations if evaluated(gap, names)), None)
 
-        doubts = {s: [objection(i, n) for n in (1, 840)] for i, s in enumerate(self.sources)}
-        return {source: str(lines[1]) for source, lines in doubts.items() if None not in lines}
+        broken = {s: [broken_at(i, n) for n in (1, 840)] for i, s in enumerate(self.sources)}
+        return {source: str(lines[1]) for source, lines in broken.items() if None not in lines}
 
 
 def _is_certain(condition: Condition) -> bool:

@@ -1,0 +1,128 @@
+"""What reruns need of a forward besides its saved tensors: random states, flags and old inputs.
+
+An input can change before backward without a new version: through `.data` or NumPy, or as a
+BatchNorm's statistics do in a later call. So each input that reruns read gets a `Checksum`. A small
+one that has changed is restored from its copy, and a large one raises an error.
+"""
+
+import itertools
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tracesplit import compat
+from tracesplit.errors import TraceSplitError
+from tracesplit.ir import Layout, Size, Trace, Value
+from tracesplit.ir.randomness import Draws
+from tracesplit.kernels.checksums import Checksum, differing, unversioned
+from tracesplit.reconstructor import Passes
+
+_SWITCHED = (
+    "tracesplit: Backward runs under other switches of torch.backends, or another number of "
+    "threads, than forward did. Gradients are right, but its kernels may exceed the budget."
+)
+
+
+class SavedInput(NamedTuple):
+    """An input of the call that backward reads."""
+
+    slot: int
+    """The index among the saved tensors."""
+    name: str
+    label: str
+    is_protected: bool
+    """Whether eager saves the input too, so that autograd checks its version."""
+    is_viewed: bool
+    """Whether forward takes a view of the input."""
+    is_operand: bool
+    """Whether forward hands the input itself to a kernel."""
+
+
+class Replay(Draws):
+    __slots__ = ("checksums", "eviction", "memory", "settings")
+
+    def __init__(self, generators: Sequence[torch.Generator], settings: tuple[Any, ...]) -> None:
+        super().__init__(generators)
+        self.settings = settings
+        self.checksums: dict[str, tuple[Checksum, SavedInput]] = {}
+        self.memory: dict[str, tuple[torch.UntypedStorage, Any, SavedInput]] = {}
+        """The storage and offset that each saved input had in forward, by its value's name."""
+        self.eviction: Any = None
+        """The call's `Eviction` under a shared budget, until backward begins."""
+
+    def take_checksums(self, saved: list[Tensor], inputs: Sequence[SavedInput]) -> None:
+        """An input that eager would not save is aliased, to hide its version from autograd."""
+        for each in inputs:
+            tensor = saved[each.slot]
+            if not each.is_protected:
+                saved[each.slot] = unversioned(tensor)
+            self.checksums[each.name] = Checksum(tensor, is_saved=each.is_protected), each
+
+    def note_memory(self, saved: list[Tensor], inputs: Sequence[SavedInput]) -> None:
+        for each in inputs:
+            if (tensor := saved[each.slot]).grad_fn is None:
+                self.memory[each.name] = tensor.untyped_storage(), tensor.storage_offset(), each
+
+    def undo_assignments(self, passes: Passes, saved: list[Tensor]) -> dict[Value, Tensor]:
+        """Returns the old memory of reassigned inputs, where only reruns must read it.
+
+        After `x.data = y`, eager's backward reads y where it saved x itself, and the old memory
+        where it saved a view of x. In the second case the tensor is replaced in `saved`.
+        """
+        old = {}
+        for index, value in enumerate(passes.saved):
+            noted, tensor = self.memory.get(value.name), saved[index]
+            if noted is None or tensor.untyped_storage() is noted[0]:
+                continue
+            storage, offset, known = noted
+            layout, is_ambiguous = Layout.of(tensor), known.is_viewed and known.is_operand
+            is_alike = layout.dtype is value.layout.dtype and _strides_fit(layout, value.layout)
+            if is_ambiguous or not is_alike or storage.nbytes() < layout.span:
+                raise TraceSplitError(
+                    f"{known.label}.data was assigned between forward and backward, and a trace "
+                    "cannot tell what eager would read. Assign it after backward, or pass "
+                    'mode="live".'
+                )
+            before = tensor.new_empty(0).set_(storage, offset, layout.shape, layout.stride)
+            if known.is_viewed:
+                saved[index] = before
+            else:
+                old[passes.backward.parameters["saved"][index]] = before
+        if not compat.keeps_graph():
+            self.memory = {}
+        return old
+
+    def overwritten(
+        self, passes: Passes, saved: list[Tensor]
+    ) -> Iterator[tuple[int, Checksum, SavedInput]]:
+        """Yields the saved inputs whose contents have changed, each with its index in `saved`."""
+        noted = (self.checksums.get(value.name) for value in passes.saved)
+        found = [(i, *each) for i, each in enumerate(noted) if each and each[0].is_of(saved[i])]
+        return itertools.compress(found, differing([(old, saved[i]) for i, old, _ in found]))
+
+    def backward_of(self, passes: Passes, saved: list[Tensor]) -> Trace:
+        """Returns the trace to run on `saved`, and adds to that list any old inputs it needs."""
+        old = self.undo_assignments(passes, saved) if self.memory else {}
+        for index, checksum, known in self.overwritten(passes, saved) if self.checksums else ():
+            before = checksum.restored(saved[index], known.label, known.is_protected)
+            if known.is_protected:  # Eager's own backward ops read the new contents.
+                old[passes.backward.parameters["saved"][index]] = before
+            else:
+                saved[index] = before
+        is_switched = passes.heeds_settings and compat.settings() != self.settings
+        if not old and not is_switched:
+            return passes.backward
+        if is_switched and passes.reruns:
+            warnings.warn(_SWITCHED, stacklevel=2)
+        saved += old.values()
+        settings = tuple(zip(compat.SETTINGS, self.settings, strict=True)) if is_switched else ()
+        return passes.careful_backward(tuple(old), settings)
+
+
+def _strides_fit(real: Layout, traced: Layout) -> bool:
+    """Compares shapes and strides. A traced size that is a formula matches any number."""
+    pairs = itertools.zip_longest((*real.shape, *real.stride), (*traced.shape, *traced.stride))
+    return all(isinstance(wanted, Size) or given == wanted for given, wanted in pairs)

@@ -1,0 +1,20 @@
+"""The part of the user's options that tracing needs."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
+
+from tracesplit.ir import Op, Value
+
+Shrink = Callable[[Sequence[Op], Collection[Value], Op], Sequence[Op]]
+"""Takes ops, the values wanted of them and their reader, and returns ops that need less memory."""
+
+
+class TraceOptions(NamedTuple):
+    outputs: Collection[str] | None = None
+    """The fields of the result to return, or None for all."""
+    may_go_live: bool = False
+    """Whether a refused call can run live. The tracer then also refuses what is only doubtful."""
+    shrink: Shrink | None = None
+    """Fits the ops that compute a value for Python into the budget."""
+    needs_trace: bool = False
+    """Whether the options ask for what only a trace can do. A trace may then be longer."""
