@@ -23,6 +23,8 @@ from tracesplit.compat.modules import pytree
 sequence_number = needed("torch._C._autograd._get_sequence_nr")
 keeps_graph = needed("torch._C._autograd._get_current_graph_task_keep_graph")
 backward_id = needed("torch._C._current_graph_task_id")
+wants_all_gradients = needed("torch.autograd._is_checkpoint_valid")
+"""Returns whether the running backward is a plain `backward()`, which names no inputs."""
 running_node = needed("torch._C._current_autograd_node")
 _queue_callback = needed("torch.autograd.Variable._execution_engine.queue_callback")
 allows_saved_tensor_hooks = needed("torch._C._autograd._saved_tensors_hooks_is_enabled")
@@ -86,13 +88,6 @@ class AfterAnyBackward:
 def will_run(node: Any) -> bool:
     """Returns whether the running backward includes this node, which may be gone."""
     return node is not None and _will_execute(node)
-
-
-def gets_gradient(node: Any) -> bool:
-    try:
-        return will_run(node)
-    except RuntimeError:  # Torch raises for a leaf that is an input of `autograd.grad`.
-        return True
 
 
 def running_node_number() -> int | None:

@@ -101,9 +101,9 @@ def intercepts_ops(kind: Any) -> bool:
     return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
-def is_in_use(storage: torch.UntypedStorage) -> bool:
-    """Returns whether a tensor has this storage. The Python object counts as one user."""
-    return _use_count(storage._cdata) > 1
+def users_of(storage: torch.UntypedStorage) -> int:
+    """Returns how many tensors have this storage. Torch also counts the Python object."""
+    return _use_count(storage._cdata) - 1
 
 
 def is_only_user(tensor: torch.Tensor) -> bool:

@@ -76,6 +76,13 @@ def _span(shape: tuple[int, ...], stride: tuple[int, ...]) -> int:
     return 0 if 0 in shape else 1 + sum((n - 1) * s for n, s in zip(shape, stride, strict=True))
 
 
+def span_of(tensor: torch.Tensor) -> int:
+    """Returns `Layout.of(tensor).span`, in less time."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    return _span(tensor.shape, tensor.stride()) * tensor.itemsize
+
+
 @functools.lru_cache(maxsize=4096)
 def _shared_layout(shape: torch.Size, *rest: Any) -> Layout:
     """Interns a layout, since a long trace has many tensors but few distinct layouts."""

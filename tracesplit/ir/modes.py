@@ -123,15 +123,14 @@ def with_autocast(
         return op(*args, **kwargs)
 
 
-@contextlib.contextmanager
-def with_numeric_flags(flags: tuple[Any, ...]) -> Iterator[None]:
-    """Applies a result of `compat.numeric_flags` for the length of the block."""
-    dtype, *values = flags
-    if flags == compat.numeric_flags(len(values) < len(compat.SETTINGS)):
-        yield
-        return
-    with default_dtype(dtype), settings(zip(compat.SETTINGS, values, strict=False)):
-        yield
+def with_numeric_flags(
+    flags: tuple[Any, ...], op: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Calls the op under a result of `compat.numeric_flags`."""
+    if flags == compat.numeric_flags(len(flags) <= len(compat.SETTINGS)):
+        return op(*args, **kwargs)
+    with default_dtype(flags[0]), settings(zip(compat.SETTINGS, flags[1:], strict=False)):
+        return op(*args, **kwargs)
 
 
 def set_numeric_flags(flags: tuple[Any, ...]) -> None:

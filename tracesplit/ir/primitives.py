@@ -55,9 +55,9 @@ _ANY_BYTES = ctypes.c_char * 2**48
 """One array type serves all sizes, since each such type is freed only by the garbage collector."""
 
 
-def contents(tensor: Tensor) -> memoryview:
-    """Returns the memory of a CPU tensor, from its first element to its last, without a copy."""
-    return memoryview(_ANY_BYTES.from_address(compat.address(tensor)))[: Layout.of(tensor).span]
+def memory_at(address: int, nbytes: int) -> memoryview:
+    """Returns a part of the host's memory, without a copy."""
+    return memoryview(_ANY_BYTES.from_address(address))[:nbytes]
 
 
 def filled(

@@ -16,7 +16,8 @@ from torch import Tensor
 
 from tracesplit import compat
 from tracesplit.errors import changed_input
-from tracesplit.ir import Layout, primitives
+from tracesplit.ir import primitives
+from tracesplit.ir.layouts import span_of
 
 SMALL = 16 * 1024
 """The size up to which a tensor is copied, in bytes. A larger tensor is only summed."""
@@ -63,20 +64,24 @@ class Checksum:
 
         Reading all such weights at every step is too slow, so a part of each stands for the whole.
         """
-        with compat.no_torch_function(), compat.no_dispatch():
-            self.address = compat.address(tensor)
-            self.is_copy = max(tensor.nbytes, Layout.of(tensor).span) <= most_copied
+        with compat.no_torch_function():
+            self.address, span = compat.address(tensor), span_of(tensor)
+            self.is_copy = span <= most_copied and tensor.nbytes <= most_copied
             self.is_partial = is_saved and not self.is_copy and compat.is_parameter(tensor)
-            self.digest = self._digest(tensor)
+            self.digest = self._digest(tensor, span)
 
-    def _digest(self, tensor: Tensor) -> Any:
-        if self.is_partial and tensor.is_cpu:
-            memory = primitives.contents(tensor)
-            return memory[len(memory) // 2 :][: _SAMPLE * tensor.itemsize].tobytes()
-        if self.is_partial:
+    def _digest(self, tensor: Tensor, span: int) -> Any:
+        """Returns a copy of all or a part, or else a CRC on the CPU and sums on an accelerator."""
+        if tensor.is_cpu:
+            memory = primitives.memory_at(compat.address(tensor), span)
+            if self.is_partial:
+                return memory[span // 2 :][: _SAMPLE * tensor.itemsize].tobytes()
+            return memory.tobytes() if self.is_copy else zlib.crc32(memory)
+        with compat.no_dispatch():
             words = _words(tensor)
-            return _copy(words[len(words) // 2 :][:_SAMPLE])
-        return _copy(tensor) if self.is_copy else _checksum(tensor)
+            parts = [words[len(words) // 2 :][:_SAMPLE] if self.is_partial else words]
+            parts = parts if self.is_copy or self.is_partial else _column_sums(words)
+            return [part.to("cpu", non_blocking=True) for part in parts]
 
     def is_of(self, tensor: Tensor) -> bool:
         """Returns whether the tensor has the recorded memory.
@@ -87,6 +92,9 @@ class Checksum:
             return compat.address(tensor) == self.address
 
     def differs(self, tensor: Tensor) -> bool:
+        with compat.no_torch_function():
+            if tensor.is_cpu:
+                return self.digest != self._digest(tensor, span_of(tensor))
         return differing([(self, tensor)])[0]
 
     def restored(self, like: Tensor, label: str, is_saved: bool) -> Tensor:
@@ -109,7 +117,7 @@ class Checksum:
 def differing(pairs: Sequence[tuple[Checksum, Tensor]]) -> list[bool]:
     """Returns whether each tensor differs from its checksum. It waits once for each accelerator."""
     with compat.no_torch_function(), compat.no_dispatch():
-        digests = [(old.digest, old._digest(tensor)) for old, tensor in pairs]
+        digests = [(old.digest, old._digest(tensor, span_of(tensor))) for old, tensor in pairs]
         for device in {tensor.device for _, tensor in pairs if not tensor.is_cpu}:
             torch.accelerator.current_stream(device).synchronize()
         return [not all(map(torch.equal, a, b)) if type(a) is list else a != b for a, b in digests]
@@ -125,23 +133,10 @@ def unversioned(tensor: Tensor) -> Tensor:
 
 def _words(tensor: Tensor) -> Tensor:
     dtype = _INTEGERS.get(tensor.element_size(), torch.int64)
-    return primitives.strided(tensor, (Layout.of(tensor).span // dtype.itemsize,), (1,), 0, dtype)
+    return primitives.strided(tensor, (span_of(tensor) // dtype.itemsize,), (1,), 0, dtype)
 
 
-def _copy(tensor: Tensor) -> Any:
-    if tensor.is_cpu:
-        return primitives.contents(tensor).tobytes()
-    return [_words(tensor).to("cpu", non_blocking=True)]
-
-
-def _checksum(tensor: Tensor) -> Any:
-    """Returns a CRC on the CPU, and the sums of columns on an accelerator.
-
-    The number of rows is odd, so that flipping every sign changes the sums.
-    """
-    if tensor.is_cpu:
-        return zlib.crc32(primitives.contents(tensor))
-    words = _words(tensor)
+def _column_sums(words: Tensor) -> list[Tensor]:
+    """The number of rows is odd, so that flipping every sign changes the sums."""
     end = max((len(words) // _COLUMNS - 1) | 1, 0) * _COLUMNS
-    sums = words[:end].view(-1, _COLUMNS).sum(0, dtype=words.dtype)
-    return [part.to("cpu", non_blocking=True) for part in (sums, words[end:])]
+    return [words[:end].view(-1, _COLUMNS).sum(0, dtype=words.dtype), words[end:]]

@@ -7,6 +7,8 @@ have no room for that.
 
 import contextlib
 import dataclasses
+import operator
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -30,7 +32,12 @@ from tracesplit.kernels.traits import traits_of
 
 _META = torch.device("meta")
 _PLAIN = {int, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
+_describe_ordinary = operator.attrgetter("shape", "dtype", "device")
 _INDEX_BYTES = 8
+_MOST_DIMENSIONS = 5
+"""A smaller integer among an op's arguments may name a dimension, and not a size."""
+_WORTH_TIMING = 2e-4
+"""An op on the CPU is timed if it is estimated to take this many seconds."""
 _MOST_CORRECTION = 4
 """The cap on a correction. A small op's fixed workspace can be any multiple of its estimate, but
 that says little about a large op."""
@@ -55,6 +62,21 @@ class OpMemory:
     is_predicted: bool = False
     is_measured: bool = False
     has_run: bool = False
+    is_worth_timing: bool = False
+    settings: Any = ()
+    """The backend flags that select the kernel."""
+    layouts: tuple[Layout, ...] = ()
+    """The layout of each tensor in the call."""
+    is_ordinary: bool = True
+    """Whether all those tensors are plain and dense."""
+    is_flat: bool = False
+    """Whether each of them is a positional argument, and not in a list."""
+    scalar_bytes: int = 0
+    """The bytes of the Python numbers that autograd may save as tensors on the host."""
+    result: Value | None = None
+    """The op's only result, once a run has shown that to be a new and plain tensor."""
+    within: "tuple[OpMemory, ...]" = ()
+    """The latest calls at larger sizes that were found to bound this one."""
 
 
 def memory_of(
@@ -64,7 +86,7 @@ def memory_of(
 
     `settings` are the backend flags that select the kernel.
     """
-    key = [target, settings]
+    key = [id(target), settings]  # The fact holds the target, so that its id stays unique.
     _describe(args, key, tensors)
     if kwargs:
         key += kwargs
@@ -74,7 +96,8 @@ def memory_of(
     memory = FACTS.get(frozen := tuple(key))
     if memory is None:
         FACTS.forget_if_full()
-        FACTS.put(frozen, memory := _unknown_memory(target, args, kwargs))
+        FACTS.put(frozen, memory := _unknown_memory(target, args, kwargs, tensors))
+        memory.settings = settings
     return memory
 
 
@@ -89,7 +112,10 @@ def _describe(items: Any, key: list[Any], tensors: list[Tensor]) -> None:
             _describe(item, key, tensors)
         elif isinstance(item, Tensor):
             tensors.append(item)
-            key.append(layout_of(item))
+            if compat.is_ordinary(item):
+                key += _describe_ordinary(item), item.stride()
+            else:
+                key += layout_of(item), kind
         else:
             key.append(kind)
 
@@ -98,7 +124,7 @@ def _stand_in(tensor: Tensor) -> Value:
     return new_value("", layout_of(tensor))
 
 
-def _unknown_memory(target: Any, args: Any, kwargs: Any) -> OpMemory:
+def _unknown_memory(target: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> OpMemory:
     def inert(item: Any) -> Any:
         """Strips an argument, since the store must keep none of the program's objects alive."""
         if type(item) in SEQUENCES:
@@ -112,14 +138,66 @@ def _unknown_memory(target: Any, args: Any, kwargs: Any) -> OpMemory:
     device = torch.device(asked) if asked else devices.devices_of([op])[0]
     if devices.is_accelerator(device) and device.index is None:
         device = torch.device(device.type, torch.accelerator.current_device_index())
-    return OpMemory(op, device)
+    traits = traits_of(target)
+    return OpMemory(
+        op,
+        device,
+        layouts=tuple(view.layout for view in op.operands),
+        is_ordinary=all(map(compat.is_ordinary, tensors)),
+        is_flat=len(tensors) == sum(isinstance(arg, Tensor) for arg in args),
+        scalar_bytes=arguments.scalar_bytes(traits, args) if traits.saves_scalars else 0,
+    )
+
+
+def is_within(small: OpMemory, large: OpMemory) -> bool:
+    """Returns whether one call is another at sizes that are no larger, and so takes no more memory.
+
+    The same is assumed of their backwards. That does not hold for convolutions and custom ops,
+    which pick their algorithms by size.
+    """
+    if small is large or large in small.within:
+        return True
+    ours, theirs = small.op, large.op
+    if ours.target is not theirs.target or small.settings != large.settings:
+        return False
+    traits = traits_of(ours.target)
+    calls = [(op.args, [*op.kwargs.items()]) for op in (ours, theirs)]
+    if not _is_no_larger(*calls, may_shrink=not (traits.is_convolution or traits.is_foreign)):
+        return False
+    small.within = (large, *small.within[:3])
+    return True
+
+
+def _is_no_larger(a: Any, b: Any, may_shrink: bool) -> bool:
+    if type(a) is not type(b):
+        return False
+    if type(a) in SEQUENCES:
+        pairs = zip(a, b, strict=False)
+        return len(a) == len(b) and all(_is_no_larger(*pair, may_shrink) for pair in pairs)
+    if type(a) is View:
+        a, b = a.layout, b.layout
+        if not may_shrink or (len(a.shape), a[2:], a.is_dense) != (len(b.shape), b[2:], b.is_dense):
+            return a == b
+        return all(map(operator.le, a.shape, b.shape))
+    is_size = type(a) is int and may_shrink and a >= _MOST_DIMENSIONS
+    return a <= b if is_size else type(a) is float or a == b
+
+
+def bound_by(memory: OpMemory, large: OpMemory) -> bool:
+    """Takes the figures of a call at larger sizes, if they apply, in place of a prediction."""
+    if large.varies or not (large.is_measured and is_within(memory, large)):
+        return False
+    if not memory.is_predicted:
+        memory.most, memory.time = large.most, large.time
+    return True
 
 
 def predict(memory: OpMemory, args: Any) -> None:
     """Estimates the memory of an op that has not been measured."""
     op, memory.is_predicted = memory.op, True
-    traits, results = traits_of(op.target), _meta_results(op)
-    if results is None:
+    if (traits := traits_of(op.target)).is_literal:  # Its tensor has been allocated already.
+        return
+    if (results := _meta_results(op)) is None:
         memory.varies, memory.most = True, _guess(op, args)
         return
     memory.least = sum(rounded(value.nbytes, memory.device) for value in results)
@@ -181,9 +259,7 @@ def _guess(op: Op, args: Any) -> int:
 def measured(
     memory: OpMemory, run: Callable[[], Any], args: Any, kwargs: Any
 ) -> tuple[Any, int | None]:
-    """Calls `run`. Returns its result, and its peak bytes if this run was measured."""
-    if memory.is_measured:
-        return run(), None
+    """Calls `run`. Returns its result, and its peak bytes if they could be measured."""
     if memory.device == CPU and compat.is_profiling():
         # The CPU's allocations are read with a profiler, and a thread can have only one.
         with ThreadPoolExecutor(1, "tracesplit-measure") as host:
@@ -192,6 +268,14 @@ def measured(
     with devices.most_allocated([memory.device] * (memory.device != _META)) as peaks:
         returned = run()
     return returned, peaks.get(memory.device)
+
+
+def timed(memory: OpMemory, run: Callable[[], Any]) -> Any:
+    """Calls `run`, and lets the op's second run replace the estimate of its time."""
+    start = time.perf_counter()
+    returned = run()
+    memory.time, memory.is_worth_timing = time.perf_counter() - start, False
+    return returned
 
 
 def _dry_run(op: Op, args: Any, kwargs: Any, grad_enabled: bool) -> int | None:
@@ -237,6 +321,7 @@ def learn(memory: OpMemory, returned: Any, made: int, taken: int | None) -> OpMe
         results = results or [view.value for view in memory.op.operands[:1]]
         memory.op = memory.op.replace(results=results, generator=0 if traits.may_draw else None)
         memory.time = estimate(memory.op).time
+        memory.is_worth_timing = memory.device == CPU and memory.time > _WORTH_TIMING
         memory.varies |= traits.has_dynamic_shape and not (memory.is_predicted and memory.least)
     if taken is not None and taken > memory.most > 0 and memory.is_predicted and not memory.varies:
         ratio = _correction(memory.op) * taken / memory.most

@@ -169,6 +169,14 @@ class OpTraits:
         return not self.is_foreign and self.name in sums.split()
 
     @cached_property
+    def is_simple(self) -> bool:
+        """Whether this is an ATen op that only computes new tensors from its operands' data."""
+        is_special = self.may_write or self.may_draw or self.is_fill or self.is_uninitialised
+        is_special = is_special or self.is_literal
+        is_doubtful = self.is_copy or self.may_be_nondeterministic or self.needs_grad_mode
+        return self.is_aten and not (is_special or is_doubtful or self.why_pinned_live)
+
+    @cached_property
     def saves_scalars(self) -> bool:
         """Whether autograd may keep a Python number among the operands as a tensor on the host."""
         return self.is_pointwise and not self.is_foreign and self.name not in ("add", "add_", "sub")
@@ -202,8 +210,6 @@ class OpTraits:
         """Returns `why_pinned`, or a reason that holds only without a trace's guards."""
         if self.overload is None:
             return "a higher-order op may have effects"
-        if self.is_literal:
-            return "it was made from Python data"
         if self.is_library_rnn:
             return "the library keeps a state of its own for an RNN"
         if self.resizes or self.takes_offset:
@@ -289,12 +295,14 @@ class OpTraits:
 
 def traits_of(target: Any) -> OpTraits:
     """Returns the traits of an op's target, which is an operator or a Python callable."""
-    # A callable is cached by its name, so that the cache keeps no loop or compiled kernel alive.
-    return _cached(target if isinstance(target, compat.OpOverload) else target.__name__)
+    if (traits := _by_overload.get(id(target))) is not None:
+        return traits
+    if isinstance(target, compat.OpOverload):
+        return _by_overload.setdefault(id(target), OpTraits(target.overloadpacket.__name__, target))
+    return _by_name(target.__name__)
 
 
-@functools.cache
-def _cached(target: compat.OpOverload | str) -> OpTraits:
-    if isinstance(target, str):
-        return OpTraits(target)
-    return OpTraits(target.overloadpacket.__name__, target)
+_by_overload: dict[int, OpTraits] = {}
+"""The traits by the id of the overload that they hold, whose own hash is slow."""
+_by_name = functools.cache(OpTraits)
+"""A callable is cached by its name, so that the cache keeps no loop or compiled kernel alive."""

@@ -3,9 +3,8 @@
 The engine turns the watcher off again after the node, once it has added up that node's gradients.
 """
 
-import math
+import dataclasses
 import weakref
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,10 +14,9 @@ from torch import Tensor
 from tracesplit import compat
 from tracesplit.ir import Op
 from tracesplit.kernels.storages import layout_of, parts_of, size_of
-from tracesplit.live import eviction_replay
+from tracesplit.live.records import RecordedBackward, StepRecord
 from tracesplit.live.summary import Summary
 from tracesplit.live.watcher import OpWatcher
-from tracesplit.tracer.recording.autograd_nodes import parents_of
 
 Grads = Sequence[Tensor | None]
 
@@ -45,12 +43,11 @@ class LiveBackward:
         self.running: set[int] = set()
         self.hooked: set[int] = set()
         self.leaves: list[Tensor] = []
-        self.exits: list[Any] = []
-        """The nodes outside the call to which gradients go."""
         self.sharers: set[int] = set()
         """The nodes that add to the gradient of a leaf which other nodes add to."""
-        self.key: tuple[Any, ...] = ()
-        """The key of this backward among the recorded evictions."""
+        self.record: StepRecord | None = None
+        """The record of earlier steps whose ops this forward has repeated."""
+        self.eager_held = 0
         self.expected: list[Expected] = []
         self.awaited: list[Expected] = []
         self.leaf_hooks: dict[int, Any] = {}
@@ -63,25 +60,20 @@ class LiveBackward:
         `roots` are the outputs that backward is expected to start from.
         """
         entry_nodes: list[Any] = [*filter(self.owns, dict.fromkeys(survivors))]
-        pending, seen, uses = list(entry_nodes), set(entry_nodes), Counter[Any]()
-        shape: list[Any] = []
-        exits: dict[Any, None] = {}
+        pending, seen, numbers = list(entry_nodes), {None, *entry_nodes}, self.numbers
+        users: dict[Any, Any] = {}
         while pending:
-            node = pending.pop()
-            shape += (type(node), compat.node_number(node) - self.numbers.start)
-            for parent in parents_of(node):
-                shape.append(parent is None)
-                if parent is not None and not self.owns(parent):
-                    exits[parent] = None
-                if compat.is_leaf_node(parent):
-                    uses[parent, compat.node_number(node)] += 1
-                elif parent not in seen and self.owns(parent):
+            for parent, _ in (node := pending.pop()).next_functions:
+                if parent not in seen:
                     seen.add(parent)
-                    pending.append(parent)
-        users = Counter(leaf for leaf, _ in uses)
+                    if compat.is_leaf_node(parent):
+                        users[parent] = node
+                    elif compat.node_number(parent) in numbers:
+                        pending.append(parent)
+                elif users.get(parent, node) is not node:
+                    self.sharers.update(map(compat.node_number, (users[parent], node)))
         self.leaves = [leaf.variable for leaf in users]
-        self.sharers = {number for leaf, number in uses if users[leaf] > 1}
-        self.key, self.exits = tuple(shape), list(exits)
+        self.store.log.structure += len(seen), len(users)
         for node in entry_nodes:
             node.register_prehook(self.arrive)
         for root in roots:
@@ -94,8 +86,7 @@ class LiveBackward:
     def arrive(self, grads: Grads) -> None:
         node = compat.running_node()
         with self.store.lock, compat.no_torch_function():
-            layouts = tuple(None if grad is None else layout_of(grad) for grad in grads)
-            event = compat.node_number(node) - self.numbers.start, layouts
+            event = compat.node_number(node) - self.numbers.start, *map(_outline, grads)
             if self.reach(event) and compat.node_number(node) not in self.hooked:
                 self.hook_from(node)
                 self.enter(grads)
@@ -103,15 +94,16 @@ class LiveBackward:
     def before_hooks(self, grad: Tensor | None) -> None:
         """Turns the watcher on for a tensor's own hooks, which run before its node's."""
         with self.store.lock, compat.no_torch_function():
-            if self.reach(None if grad is None else layout_of(grad)):
+            if self.reach(_outline(grad)):
                 self.enter([grad])
 
     def reach(self, event: Any) -> bool:
         """Notes that a cotangent has arrived, and returns whether this backward is watched."""
         if compat.backward_id() not in self.running:
             self.begin(event)
-        self.manager.pass_point(event)
-        return self.manager.replay is None
+        self.manager.reach_point(event)
+        self.manager.leave_point()
+        return self.manager.followed is None
 
     def hook_from(self, entry_node: Any) -> None:
         pending, own = [entry_node], weakref.ref(self)
@@ -154,7 +146,7 @@ class LiveBackward:
             self.store.pools[each.device].live -= each.size
 
     def begin(self, event: Any) -> None:
-        """Starts a backward, which replays recorded evictions if it can and is watched if not."""
+        """Starts a backward, which follows a recorded one if it can and is watched if not."""
         manager, store, number = self.manager, self.store, compat.backward_id()
         limits, history = manager.limits, manager.limits.history
         limits.update()
@@ -163,18 +155,14 @@ class LiveBackward:
         self.running.add(number)
         compat.after_backward(lambda: self.end(number))
         manager.move_to(store.log.boundary)
-        manager.recording = manager.replay = None
-        if is_usual and any(wanted := tuple(map(compat.gets_gradient, self.exits))):
+        manager.recording = manager.followed = None
+        is_alone = len(manager.counted()) == 1 and not self.watcher.is_irregular
+        if is_usual and is_alone and compat.wants_all_gradients():
             are_new = tuple([leaf.grad is None for leaf in self.leaves])
-            state = eviction_replay.state_of(store), compat.numeric_flags(False), limits.share
-            self.key = self.key, wanted, are_new, state, event, manager.fullest().live
-            recording = history.recordings.get(self.key)
-            most = limits.hard_limit if limits.is_bytes else math.inf
-            if recording is not None and recording.log.peak <= most:
-                manager.replay = eviction_replay.EvictionReplay(recording, store)
-                self.summary.log = recording.log
+            key = event, are_new, compat.numeric_flags(False), limits.share
+            if self.follow(key):
                 return
-            manager.recording = eviction_replay.RecordedEvictions(store.log)
+            manager.recording = RecordedBackward(store.log, key, manager.fullest(), self.eager_held)
         store.is_idle, self.summary.log = False, store.log
         self.stop_awaiting(list(self.awaited))
         self.awaited = list(self.expected)
@@ -188,8 +176,25 @@ class LiveBackward:
                 "create_graph=True. Move autograd.grad inside the compiled function.",
             )
 
+    def follow(self, key: Any) -> bool:
+        """Starts to follow a recorded backward, and returns False if none bounds this one."""
+        manager, limits = self.manager, self.manager.limits
+        limit = limits.hard_limit if limits.is_bytes or limits.budget is None else None
+        found = self.record and self.record.backward_for(
+            self.store.log, key, self.eager_held, limit
+        )
+        if not found:
+            return False
+        manager.followed, pool = found, manager.fullest()
+        self.summary.log = dataclasses.replace(found.log)
+        scale = self.eager_held / max(found.eager_held, 1)
+        pool.eager_peak = max(pool.eager_peak, int(scale * found.log.eager_peak))
+        if limits.budget is not None and limits.budget.is_min:
+            pool.peak = max(pool.peak, int(scale * found.log.peak))
+        return True
+
     def end(self, number: int) -> None:
-        store, manager, known = self.store, self.manager, self.manager.limits.history.recordings
+        store, manager, log = self.store, self.manager, self.store.log
         self.running.discard(number)
         with store.lock:
             self.watcher.unpacked.clear()
@@ -197,17 +202,24 @@ class LiveBackward:
             manager.tidy(thoroughly=True)
             if not store.proxies:
                 store.clear()
-                self.watcher.recorder.reruns.clear()
-            store.is_idle = store.log.is_complete = True
-            if self.summary.log is not store.log:
+                self.watcher.recorder.rebuilder.reruns.clear()
+            is_first, store.is_idle, log.is_complete = not log.is_complete, True, True
+            if self.summary.log is not log:
+                self.summary.log.peak = max(self.summary.log.peak, manager.fullest().peak)
                 return
             manager.publish()
             has_fitted = manager.limits.end_backward(manager.fullest(), *manager.peak_at)
             recording, manager.recording = manager.recording, None
-            if has_fitted and recording is not None and recording.is_worth_keeping:
-                known[self.key] = recording
-                for key in list(known)[: -eviction_replay.MOST_RECORDINGS]:
-                    known.pop(key, None)
+            if is_first:
+                manager.limits.history.records.add(log, recording if has_fitted else None)
+
+
+def _outline(grad: Tensor | None) -> Any:
+    """Returns what decides a backward's ops, among the properties of a cotangent."""
+    if grad is None:
+        return None
+    layout = layout_of(grad)
+    return type(grad), layout.dtype, layout.is_dense, layout.stride[-1:]
 
 
 def _remove(hooks: dict[int, Any]) -> None:

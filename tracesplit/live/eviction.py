@@ -47,7 +47,7 @@ class EvictionQueue:
     def __init__(self, store: Store, device: torch.device) -> None:
         self.store = store
         self.heap: list[tuple[float, int, StorageVersion]] = []
-        self.unscored = store.unscored[device]
+        self.unscored = store.pools[device].unscored
         self.busy: deque[StorageVersion] = deque()
         self.serial = itertools.count()
         self.position: int | None = None
@@ -103,7 +103,7 @@ class EvictionQueue:
                     pending.append(read.maker)
         time = sum([entry.memory.time for entry in reruns])
         time += _NEIGHBOURS * sum([neighbourhood.time for neighbourhood in neighbours])
-        if not version.proxies and not after and len(reruns) < _LONG_WAY:
+        if not (version.proxies or version.is_kept or after) and len(reruns) < _LONG_WAY:
             time, reruns, neighbours = time * _UNNEEDED, [], set()
         if self.position is not None:
             time /= 1 + max(self.position - max(version.readers, default=version.maker), 0)

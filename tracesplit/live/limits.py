@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from tracesplit.errors import BudgetError, Warner
 from tracesplit.ir import Origin
 from tracesplit.limits import Limit, format_bytes
-from tracesplit.live.eviction_replay import RecordedEvictions
+from tracesplit.live.records import Records
 from tracesplit.live.store import DeviceBytes
 from tracesplit.planner.choice import remedy
 
@@ -27,7 +27,11 @@ class LiveHistory:
     was_audited: bool = False
     has_unseen_writes: bool = False
     """Whether some step's memory was changed without a watched op."""
-    recordings: dict[object, RecordedEvictions] = field(default_factory=dict)
+    largest_literal: int = 0
+    """The size of the largest tensor that a forward has made from Python data."""
+    raw_functions: set[type] = field(default_factory=set)
+    """The custom Functions that have been seen to use raw kernels."""
+    records: Records = field(default_factory=Records)
     matched: set[object] = field(default_factory=set)
     """The patterns of `save` and `recompute` that have named an op."""
 

@@ -1,15 +1,15 @@
-"""The record of one live step. The log holds no tensor, so it can outlive the step.
+"""The log of one live step. It holds no tensor, so it can outlive the step.
 
 Each op that ran is an `Entry`, which reads and makes `StorageVersion`s. A version refers to entries
 by number, since references in both directions would leave a log to the garbage collector.
 """
 
+import weakref
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
 
-from tracesplit.ir import Origin, Value
+from tracesplit.ir import Layout, Origin, Value
 from tracesplit.kernels.op_memory import OpMemory
 
 INPUT = -1
@@ -20,29 +20,43 @@ INPUT = -1
 class StorageVersion:
     """The contents of one storage between two writes, and what the step knows about them."""
 
-    value: Value
+    layout: Layout
+    """The layout of the tensor that first had the storage."""
+    nbytes: int
     device: torch.device
     size: int
+    """The bytes that the storage takes from the allocator."""
     maker: int
     """The number of the entry that wrote these contents."""
-    offset: int = 0
-    """The start of the value in its storage, in elements."""
-    readers: list[int] = field(default_factory=list)
+    readers: list[int]
     """The entries that could be rerun from this version."""
+    counter: int = 0
+    """The value of autograd's version counter after the writes that were seen."""
+    shift: int = 0
+    """For the copy of an input, the number of elements that come before the input's first."""
     proxies: int = 0
-    """The number of times that autograd has saved this version and not yet released it."""
+    """The number of times that this version has been saved for backward and not yet released."""
+    claims: int = 0
+    """How many of `proxies` a traced part has made, where eager saves nothing. These need the
+    contents as they are now, and so do not pass to the storage's next version."""
     can_rebuild: bool = False
     is_blank: bool = False
     """Whether the storage is uninitialised, as far as the watched ops show."""
     must_rerun: bool = False
     """Whether `recompute` names the op, so that its result is not held for backward."""
+    is_kept: bool | None = None
+    """Whether the step's plan keeps this version until backward. None if there is no plan."""
+    is_reused: bool = False
+    """Whether the version should stay once it has been rebuilt, since later reruns read it too."""
     was_held: bool = False
-    counter: int = 0
-    """The value of autograd's version counter after the writes that were seen."""
     depth: int = 1
     """The length of the chain of unsaved values that leads to this one."""
     successor: "StorageVersion | None" = None
     """The next version of the same storage."""
+
+    @property
+    def value(self) -> Value:
+        return Value(f"t{self.maker}", self.layout, self.nbytes)
 
 
 @dataclass(eq=False, slots=True)
@@ -72,30 +86,31 @@ class Entry:
     neighbourhood: Neighbourhood | None = None
 
 
-@dataclass(eq=False, slots=True)
-class Lifetime:
-    """The positions in `Log.samples` between which a version was allocated."""
+class Lifetime(weakref.ref[torch.UntypedStorage]):
+    """A weak reference to a storage, for the time during which it has one version."""
 
+    __slots__ = ("born", "died", "is_eagers", "is_rerun", "key", "version")
     version: StorageVersion
+    key: int
+    """The id of the storage."""
     born: int
-    died: int | None = None
-    is_rerun: bool = False
-
-
-class LogSample(NamedTuple):
-    """One run of an entry, with the bytes allocated during it, here and in eager."""
-
-    entry: int
-    live: int
-    eager: int
+    died: int | None
+    """`born` and `died` are positions in `Log.samples`."""
     is_rerun: bool
+    is_eagers: bool
+    """Whether eager would have this allocation too, even if autograd had not saved it."""
 
 
 @dataclass(eq=False)
 class Log:
     entries: list[Entry] = field(default_factory=list)
-    samples: list[LogSample] = field(default_factory=list)
+    samples: list[tuple[int, int, int, int, bool]] = field(default_factory=list)
+    """For each run of an op: its entry's number, the bytes allocated during it, the held part of
+    those, the bytes that eager would have allocated, and whether it is a rerun."""
     lifetimes: list[Lifetime] = field(default_factory=list)
+    structure: list[int] = field(default_factory=list)
+    """Numbers that say which of forward's ops read and saved which results. Two steps with equal
+    numbers and equal ops differ only in their sizes and their data."""
     boundary: int = 0
     """The number of forward's entries."""
     first_of_backward: int = 0

@@ -3,6 +3,8 @@
 import heapq
 import itertools
 import math
+from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,11 +13,12 @@ from tracesplit.ir import Op, Origin
 from tracesplit.kernels.checksums import WORKSPACE
 from tracesplit.kernels.devices import CPU, is_accelerator, warm_up_matmuls
 from tracesplit.kernels.op_memory import OpMemory
+from tracesplit.kernels.traits import traits_of
 from tracesplit.limits import format_bytes
 from tracesplit.live.eviction import EvictionQueue, Victim
-from tracesplit.live.eviction_replay import EvictionReplay, RecordedEvictions, ReplayPoint
 from tracesplit.live.limits import StepLimits, refusal
-from tracesplit.live.log import LogSample, StorageVersion
+from tracesplit.live.log import Entry, StorageVersion
+from tracesplit.live.records import RecordedBackward
 from tracesplit.live.store import DeviceBytes, Store
 
 _SCALARS = 64
@@ -52,9 +55,14 @@ class MemoryManager:
         """The entry that backward has come down to, or None during forward."""
         self.held_at_boundary = self.reruns = 0
         self.forward_time = self.rerun_time = 0.0
-        self.recording: RecordedEvictions | None = None
-        """The record of this backward's evictions, if it is making one."""
-        self.replay: EvictionReplay | None = None
+        self.recording: RecordedBackward | None = None
+        """The record that this backward is making, if any."""
+        self.followed: RecordedBackward | None = None
+        """The record that this backward follows, in place of being watched."""
+        self.points_passed = self.assumed = 0
+        """`assumed` are the bytes that are counted for a followed backward's own tensors."""
+        self.regions: deque[Callable[[], None]] = deque()
+        """Functions that each drop what one of the program's checkpoints can recompute."""
         self.peak_at: tuple[str, Origin] = "", Origin()
 
     def counted(self) -> dict[torch.device, DeviceBytes]:
@@ -67,21 +75,52 @@ class MemoryManager:
     def unseen(self, device: torch.device) -> int:
         return self.overhead + _SCALARS if device == CPU else WORKSPACE
 
-    def pass_point(self, event: Any) -> None:
-        """Records a replay point, or drops what an earlier backward dropped at this one."""
+    def reach_point(self, event: Any) -> None:
+        """Records a point, or counts the bytes that the followed backward had there."""
         if self.recording is not None:
-            self.recording.points.append(ReplayPoint(event, [], self.fullest().live))
-        elif self.replay is not None and not self.replay.advance(event):
-            recording, history = self.replay.recording, self.limits.history
-            pool, last = self.fullest(), recording.points[self.replay.position - 1]
-            self.replay, pool.live = None, max(pool.live, last.live)
-            history.recordings = {k: r for k, r in history.recordings.items() if r is not recording}
-            if self.limits.budget is not None:
-                history.warn(
-                    "replay",
-                    "Backward ran from other outputs than after the same forward before, and may "
-                    "exceed the budget this once.",
-                )
+            self.recording.note_point(event)
+        if (followed := self.followed) is None:
+            return
+        if self.points_passed < len(followed.points):
+            if (point := followed.points[self.points_passed]).event == event:
+                self.store.pools[followed.log.device].live += point.present - self.assumed
+                self.points_passed, self.assumed = self.points_passed + 1, point.present
+                return
+        self.followed, followed.can_be_followed = None, False
+        if self.limits.budget is not None:
+            self.limits.history.warn(
+                "replay",
+                "Backward ran from other outputs than after the same forward before, and may "
+                "exceed the budget this once.",
+            )
+
+    def leave_point(self) -> None:
+        """Makes the room that the followed backward needed until its next point."""
+        if (followed := self.followed) is not None:
+            device, point = followed.log.device, followed.points[self.points_passed - 1]
+            pool, coming = (
+                self.store.pools[device],
+                point.most - point.present + self.unseen(device),
+            )
+            if not self.clear(device, self.limits.target(pool, 0) - coming):
+                followed.can_be_followed = False  # Only watching is precise enough for this limit.
+            pool.peak = max(pool.peak, min(pool.live + coming, followed.log.peak))
+
+    def reach_unpack(self, position: int, version: StorageVersion) -> None:
+        """Notes that backward asks for a version that was saved at this entry."""
+        self.move_to(position)
+        self.reach_point((position, version.maker))
+
+    def after_unpack(self, version: StorageVersion) -> None:
+        self.store.in_hand = (version,)
+        self.tidy(thoroughly=True)
+        self.leave_point()
+        self.store.in_hand = ()
+
+    def note_literal(self, version: StorageVersion) -> None:
+        """Makes forward keep room for such a tensor, which is allocated before any op shows it."""
+        history = self.limits.history
+        history.largest_literal = max(history.largest_literal, version.size)
 
     def set_aside(self, nbytes: int, origin: Origin) -> None:
         self.overhead += nbytes
@@ -94,27 +133,32 @@ class MemoryManager:
 
         Raises `BudgetError` if even the least that the op can take would pass the hard limit.
         """
-        device = memory.device
-        if self.replay is not None:
+        device, store, limits = memory.device, self.store, self.limits
+        if store.spare or store.freed or store.released:
+            self.tidy()
+        if device != CPU:
+            self.counts_host &= not is_accelerator(device)
+        elif not self.counts_host:
             return True
-        if self.recording is not None:
-            self.recording.has_guessed |= not memory.is_measured
-            self.recording.is_repeatable &= not memory.varies
+        pool, coming = store.pools[device], memory.least * is_eagers
         extra += self.unseen(device)
-        self.counts_host &= not is_accelerator(device)
-        self.tidy()
-        if device == CPU and not self.counts_host:
+        wanted = max(memory.most, limits.history.largest_literal if self.position is None else 0)
+        level = limits.target(pool, coming) - extra
+        if pool.live + wanted <= level:
             return True
-        pool, limits = self.store.pools[device], self.limits
-        coming = memory.least * is_eagers
-        if self.clear(device, limits.target(pool, coming) - memory.most - extra):
+        self.clear(device, level - wanted)
+        if pool.live + memory.most <= level:
             return True
-        needed, most = pool.live + memory.least + extra, limits.allowed(pool, coming)
-        if needed > most:
+        needed = pool.live + memory.least + extra - self.tolerance(memory)
+        if needed > limits.allowed(pool, coming):
             limits.hard_limit += limits.reclaim()
             if needed > limits.allowed(pool, coming):
                 raise self.refusal(needed, limits.allowed(pool, coming), memory.op.name, origin)
         return False
+
+    def tolerance(self, memory: OpMemory) -> int:
+        """Returns the part of `unseen` that this op has no use for, and that must not refuse it."""
+        return _SCALARS * (memory.device == CPU and not traits_of(memory.op.target).is_pointwise)
 
     def count(
         self, number: int, beyond: int, fits: bool, surplus: int = 0, is_rerun: bool = False
@@ -123,28 +167,39 @@ class MemoryManager:
 
         Eager would not have taken `surplus` of the bytes. `fits` is what `free_for` returned.
         """
-        entry = self.store.log.entries[number]
-        memory, origin, device = entry.memory, entry.origin, entry.memory.device
-        if self.replay is not None or (device == CPU and not self.counts_host):
+        log, limits = self.store.log, self.limits
+        entry = log.entries[number]
+        memory, device = entry.memory, entry.memory.device
+        if not self.counts_host and device == CPU:
             return
-        pool, limits = self.store.pools[device], self.limits
-        unseen = self.unseen(device)
-        live = pool.live + beyond + unseen
-        eager = pool.eager + (0 if is_rerun else beyond - surplus)
-        pool.eager_peak = max(pool.eager_peak, eager)
-        limits.surplus, limits.unseen = max(limits.surplus, surplus), unseen
-        most = limits.allowed(pool)
+        pool, unseen = self.store.pools[device], self.unseen(device)
+        live, eager = pool.live + beyond + unseen, pool.eager
+        if not is_rerun:
+            eager += beyond * (memory.is_measured or memory.varies) - surplus
+        if eager > pool.eager_peak:
+            pool.eager_peak = eager
+        limits.unseen = unseen
+        if surplus > limits.surplus:
+            limits.surplus = surplus
+        if live > limits.hard_limit:
+            live = self.check_limit(entry, live, fits)
+        log.samples.append((number, live, pool.held, eager, is_rerun))
+        if live > pool.peak:
+            pool.peak, self.peak_at = live, (memory.op.name, entry.origin)
+
+    def check_limit(self, entry: Entry, live: int, fits: bool) -> int:
+        """Raises or warns if an op has passed the limit, and returns the bytes to log for it."""
+        memory, limits, pool = entry.memory, self.limits, self.store.pools[entry.memory.device]
+        most, live = limits.allowed(pool), live - self.tolerance(memory)
         if not memory.is_measured and not memory.varies:  # An estimate is no cause for an error.
             live = int(max(min(live, most - limits.persistent), pool.live))
-        self.store.log.samples.append(LogSample(number, live, eager, is_rerun))
-        if live > pool.peak:
-            pool.peak, self.peak_at = live, (memory.op.name, origin)
         if live > most and not fits:
-            raise self.refusal(live, most, memory.op.name, origin)
+            raise self.refusal(live, most, memory.op.name, entry.origin)
         if live > most:
             self.warn_of_excess(memory, live - most)
         elif live > most - limits.persistent:
             self.warn_of_blas(limits.persistent)
+        return live
 
     def refusal(self, *details: Any) -> Exception:
         self.limits.history.refusals += 1
@@ -194,7 +249,7 @@ class MemoryManager:
     def clear(self, device: torch.device, level: float) -> bool:
         """Drops versions until at most `level` bytes are live, and returns whether it got there."""
         pool = self.store.pools[device]
-        if pool.live <= level:
+        if pool.live <= level or self.drop_unplanned(pool, level):
             return True
         is_firm = self.is_firm()
         for effort in range(3 if is_firm else 1):
@@ -210,18 +265,31 @@ class MemoryManager:
                     break
                 queue.drop(victim)
                 self.store.sweep()
-                if self.recording is not None:
-                    self.recording.note_drop(victim.version)
+            while pool.live > level and self.regions:
+                self.regions.popleft()()
+                self.tidy(thoroughly=True)
             if pool.live <= level:
                 return True
         return False
+
+    def drop_unplanned(self, pool: DeviceBytes, level: float) -> bool:
+        """Drops versions that the plan does not keep, and returns whether that was enough."""
+        store, busy = self.store, []
+        while pool.live > level and pool.unplanned:
+            if (version := pool.unplanned.popleft()) in store.held and version.can_rebuild:
+                if store.is_busy(version):
+                    busy.append(version)
+                else:
+                    store.let_go(version)
+                    store.sweep()
+        pool.unplanned.extendleft(reversed(busy))
+        return pool.live <= level
 
     def drop_after_failure(self, device: torch.device) -> bool:
         """Drops values when a fragmented cache had no block for an op. Returns whether any went."""
         pool, self.recording = self.store.pools[device], None
         before = pool.live
-        if self.replay is None:
-            self.clear(device, before - pool.held / 2)
+        self.clear(device, before - pool.held / 2)
         return pool.live < before
 
     def is_firm(self) -> bool:
@@ -284,8 +352,7 @@ class MemoryManager:
             return
         for version in sorted(versions, key=lambda version: -version.size):
             if pool.live > level and version in store.held and not version.can_rebuild:
-                if store.retire(version, at_any_price=True):
-                    self.recording = None
+                store.retire(version, at_any_price=True)
                 store.sweep()
 
     def move_to(self, position: int) -> None:
@@ -307,9 +374,15 @@ class MemoryManager:
         """Drops versions between the passes, in use or not, until at most `level` is held."""
         pool, queue = self.store.pools[device], self.queue(device)
         self.tidy(thoroughly=True)
+        self.drop_unplanned(pool, pool.live - (pool.held - level))
+        pool.unscored += pool.unplanned
+        pool.unplanned.clear()
         queue.refresh(thoroughly=True)
         while pool.held > level and (victim := queue.pop()):
             queue.drop(victim)
+        while pool.held > level and self.regions:
+            self.regions.popleft()()
+            self.tidy(thoroughly=True)
         for version in list(queue.busy):
             if pool.held > level and version.can_rebuild:
                 self.store.let_go(version)

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -11,20 +11,22 @@ from torch import nn
 class ModulePaths:
     def __init__(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
         self.paths: dict[nn.Module, tuple[str, str]] = {}
-        if isinstance(own := getattr(function, "__self__", function), nn.Module):
-            self.add("", own)
-        for name, thing in _variables(function, args, kwargs):
-            if isinstance(thing, nn.Module):
-                self.add(name, thing)
+        named = ("", getattr(function, "__self__", function)), *_variables(function, args, kwargs)
+        self.roots = [(name, thing) for name, thing in named if isinstance(thing, nn.Module)]
+        """The modules that have yet to be walked. Most steps ask for no path."""
 
-    def add(self, variable: str, root: nn.Module) -> None:
-        if root not in self.paths:
-            for path, module in root.named_modules():
+    def all(self) -> Iterable[tuple[str, str]]:
+        for variable, root in self.roots:
+            for path, module in () if root in self.paths else root.named_modules():
                 self.paths.setdefault(module, (".".join(filter(None, (variable, path))), path))
+        self.roots.clear()
+        return self.paths.values()
 
     def path_of(self, module: nn.Module) -> tuple[str, str]:
         """Returns the path with, and without, the variable that holds the outermost module."""
-        self.add("", module)
+        if module not in self.paths:
+            self.roots.append(("", module))
+            self.all()
         return self.paths[module]
 
 

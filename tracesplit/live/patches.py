@@ -37,11 +37,14 @@ def _exposing(original: Callable[..., Any]) -> Callable[..., Any]:
         watcher = _watcher()
         if watcher is not None and not watcher.only_reads:
             with watcher.store.lock, compat.no_torch_function():
+                watcher.recorder.raw_accesses += 1
+                if watcher.inside is not None and not watcher.inside.cause:
+                    watcher.inside = regions.Inside(regions.FUNCTION, False)
                 for storage in storages_of([self]) if isinstance(self, Tensor) else [self]:
                     watcher.recorder.may_change(storage, _RAW)
                     # A custom Function is done with the pointer when it returns.
                     if watcher.inside is None and not compat.in_custom_forward():
-                        watcher.recorder.exposed.add(storage)
+                        watcher.recorder.expose(storage)
         return original(self, *args, **kwargs)
 
     return method

@@ -50,8 +50,12 @@ class Runner:
         names = ModulePaths(function, args, kwargs)
         origins = Origins(names.path_of)
         manager = MemoryManager(Store(), limits_for(options.budget, record, history))
-        arguments = {id(s) for s in storages_of(fields.arguments_in(args, kwargs))}
-        watcher = OpWatcher(LiveRecorder(manager, options, arguments), origins)
+        recorder, expected = LiveRecorder(manager, options), []
+        for earlier in history.records.all[:1]:
+            if manager.limits.budget is not None:
+                earlier.plan_if_due(manager.limits.budget.is_min)
+            recorder.plan, expected = earlier.plan, earlier.log.entries[: earlier.log.boundary]
+        watcher = OpWatcher(recorder, origins, expected)
         origins.top, first = sys._getframe(), compat.sequence_number()
         try:
             with (
@@ -81,7 +85,7 @@ class Runner:
             if patterns:
                 entries = watcher.store.log.entries
                 ops = [Op(entry.memory.op.target, (), origin=entry.origin) for entry in entries]
-                ops += [Op(id, (), origin=Origin(a, "", b)) for a, b in names.paths.values()]
+                ops += [Op(id, (), origin=Origin(a, "", b)) for a, b in names.all()]
                 costs.check_patterns(ops, option, patterns)
                 self.history.matched.update(patterns)
 
@@ -113,7 +117,8 @@ def _end_forward(
     backward = LiveBackward(watcher, summary, range(first, compat.sequence_number()))
     backward.attach(nodes, roots)
     del survivors, nodes
-    watcher.recorder.end_audit()
+    watcher.recorder.end_forward()
+    watcher.expected = ()
     _protect_from_caller(watcher)
     log.outputs = list(filter(None, map(store.version_of, storages_of(outputs))))
     _keep_saved_budget(watcher)
@@ -136,7 +141,9 @@ def _end_forward(
     log.saved = [version for version in _saved(watcher) if version.device == log.device]
     log.wanted = [c for e in log.entries for c in e.made if c.proxies and c.device == log.device]
     log.wanted += [v for v in log.saved if not v.proxies and v not in store.held]
-    log.boundary, log.first_of_backward = len(log.entries), len(log.samples)
+    log.boundary = store.boundary = len(log.entries)
+    log.first_of_backward, backward.eager_held = len(log.samples), manager.fullest().eager
+    backward.record = limits.history.records.repeated_by(log)
     watcher.origins.in_backward = store.is_idle = True
 
 
@@ -147,19 +154,18 @@ def _bytes_on(device: torch.device, tensors: list[Tensor]) -> int:
 def _protect_from_caller(watcher: OpWatcher) -> None:
     """Keeps reruns from reading what the caller holds, since `.data` can change it unseen."""
     store = watcher.store
-    store.in_hand.clear()
+    store.in_hand = ()
     watcher.manager.tidy(thoroughly=True)
-    for version in list(store.blocks):
+    for version in list(store.existing):
         if version.must_rerun and version.can_rebuild:
             store.let_go(version)
         storage = store.storage_of(version)
-        if storage is not None and compat.is_in_use(storage):
+        if storage is not None and store.is_used(version, storage):
             if version.readers:
                 watcher.recorder.may_change(storage, _RETURNED)
             else:
                 version.can_rebuild = version.can_rebuild and not version.proxies
         del storage
-    store.in_hand.clear()
     watcher.manager.tidy(thoroughly=True)
 
 
@@ -171,7 +177,7 @@ def _saved(watcher: OpWatcher) -> list[StorageVersion]:
     def is_kept(version: StorageVersion) -> bool:
         return version not in outputs and entries[version.maker].pinned not in ("", _RETURNED)
 
-    return [version for version in store.blocks if version in store.held or is_kept(version)]
+    return [version for version in store.existing if version in store.held or is_kept(version)]
 
 
 def _keep_saved_budget(watcher: OpWatcher) -> None:

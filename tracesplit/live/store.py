@@ -5,17 +5,20 @@ uses it. To *hold* a storage is to keep a strong reference for backward. The sto
 invariant: everything that a rerunnable entry reads is held, or can be rebuilt.
 """
 
+import functools
+import sys
 import threading
-import weakref
 from collections import defaultdict, deque
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from tracesplit import compat
 from tracesplit.errors import TraceSplitError
-from tracesplit.ir import Layout, Value
+from tracesplit.ir import Layout
 from tracesplit.kernels.checksums import VersionStamp
 from tracesplit.kernels.devices import rounded
 from tracesplit.live.log import INPUT, Lifetime, Log, StorageVersion
@@ -32,45 +35,49 @@ class DeviceBytes:
 
     live: int = 0
     held: int = 0
+    of_forward: int = 0
+    """The part of `live` that forward's ops have made, in their first run or in a rerun."""
     eager: int = 0
     """The bytes that eager would have allocated at this point."""
     peak: int = 0
     eager_peak: int = 0
+    unplanned: deque[StorageVersion] = field(default_factory=deque)
+    """The held versions that the step's plan does not keep, oldest first."""
+    unscored: list[StorageVersion] = field(default_factory=list)
+    """The other newly held versions, which the eviction queue has yet to score."""
 
 
-class Block(weakref.ref[UntypedStorage]):
-    """A weak reference to one allocation, which passes from each version to the next."""
+class Alias(VersionStamp):
+    """A saved tensor without its history. It loses its data while its storage is not held."""
 
-    __slots__ = ("is_eagers", "key", "lifetime", "version")
-    version: StorageVersion
-    key: int
-    lifetime: Lifetime
-    is_eagers: bool
-    """Whether eager would have this allocation too, even if autograd had not saved it."""
+    __slots__ = ("place",)
+    place: tuple[Layout, int] | None
+    """The layout and the offset that the tensor had, or None while it has its data."""
 
 
 class Store:
     def __init__(self) -> None:
         self.log = Log()
         self.lock = threading.RLock()
-        self.pools: dict[torch.device, DeviceBytes] = defaultdict(DeviceBytes)
-        self.by_storage: dict[int, Block] = {}
-        self.blocks: dict[StorageVersion, Block] = {}
+        self.pools: dict[Any, DeviceBytes] = defaultdict(DeviceBytes)
+        self.by_storage: dict[int, Lifetime] = {}
+        self.existing: dict[StorageVersion, Lifetime] = {}
         self.held: dict[StorageVersion, UntypedStorage] = {}
-        self.inputs: dict[StorageVersion, Tensor] = {}
-        self.stamps: dict[StorageVersion, VersionStamp] = {}
-        """The version stamps of tensors that reruns read and that the caller can change."""
+        self.aliases: dict[StorageVersion, list[Alias]] = {}
+        """The saved tensors that lie on each held storage."""
+        self.inputs: dict[StorageVersion, VersionStamp] = {}
         self.spare: deque[StorageVersion] = deque()
         """The versions that are held only for reruns, as autograd has no proxy for them."""
-        self.unscored: dict[torch.device, list[StorageVersion]] = defaultdict(list)
-        """The newly held versions that each device's eviction queue has yet to score."""
-        self.in_hand: dict[Value, StorageVersion] = {}
-        """The operands of the op being recorded. A copy among them is in use without a tensor."""
+        self.in_hand: Collection[StorageVersion] = ()
+        """The operands of the op that is about to run, which may have no tensor on them yet."""
         self.proxies = 0
+        self.boundary = sys.maxsize
+        """The number of forward's entries, once forward has ended."""
         self.is_idle = False
-        """Whether neither pass is running, so that `release` has to sweep by itself."""
-        self.freed: deque[Block] = deque()
-        self.released: deque[StorageVersion] = deque()
+        """Whether no op is being watched, so that `release` has to sweep by itself."""
+        self.freed: deque[Lifetime] = deque()
+        self.released: deque[tuple[StorageVersion, bool]] = deque()
+        self._on_free = self.freed.append
 
     def sweep(self) -> None:
         """Accounts for freed storages and released proxies.
@@ -78,27 +85,23 @@ class Store:
         A finalizer can run at any point, so it only adds to a queue, which is emptied here.
         """
         while self.released:
-            version = latest(self.released.popleft())
-            self._count_proxies(version, version.proxies - 1)
+            version, is_claim = self.released.popleft()
+            if version.successor is not None and not is_claim:
+                version = latest(version)
+            self._add_proxies(version, -1, -is_claim)
             if version.proxies or version not in self.held:
                 continue
-            if version.can_rebuild:
-                self.let_go(version)
-            elif not self.retire(version):
+            if version.can_rebuild and not version.is_kept:
+                self.let_go(version, is_final=True)
+            elif version.can_rebuild or not self.retire(version):
                 self.spare.append(version)
         while self.freed:
-            block = self.freed.popleft()
-            self._set_eagers(block, False)
-            self.pools[block.version.device].live -= block.version.size
-            block.lifetime.died = len(self.log.samples)
-            del self.blocks[block.version]
-            self.stamps.pop(block.version, None)
-            if self.by_storage.get(block.key) is block:
-                del self.by_storage[block.key]
+            if (lifetime := self.freed.popleft()).died is None:
+                self._end(lifetime)
 
-    def release(self, version: StorageVersion) -> None:
+    def release(self, version: StorageVersion, is_claim: bool = False) -> None:
         """Notes that autograd has freed a proxy."""
-        self.released.append(version)
+        self.released.append((version, is_claim))
         if self.is_idle and self.lock.acquire(blocking=False):
             self.is_idle = False
             self.sweep()
@@ -108,100 +111,133 @@ class Store:
             self.lock.release()
 
     def version_of(self, storage: UntypedStorage) -> StorageVersion | None:
-        block = self.by_storage.get(id(storage))
-        return block.version if block is not None and block() is storage else None
+        lifetime = self.by_storage.get(id(storage))
+        return lifetime.version if lifetime is not None and lifetime() is storage else None
 
     def storage_of(self, version: StorageVersion) -> UntypedStorage | None:
-        block = self.blocks.get(version)
-        return None if block is None else block()
-
-    def new_version(self, layout: Layout, nbytes: int, maker: int) -> StorageVersion:
-        value = Value(f"t{len(self.log.lifetimes)}", layout, nbytes)
-        return StorageVersion(value, layout.device, rounded(nbytes, layout.device), maker)
+        lifetime = self.existing.get(version)
+        return None if lifetime is None else lifetime()
 
     def adopt(
         self, storage: UntypedStorage, version: StorageVersion, is_rerun: bool = False
-    ) -> None:
+    ) -> Lifetime:
         """Starts to count a storage that has just been allocated."""
-        block = Block(storage, self.freed.append)
-        block.version, block.key, block.is_eagers = version, id(storage), not is_rerun
-        block.lifetime = Lifetime(version, len(self.log.samples), None, is_rerun)
-        self.log.lifetimes.append(block.lifetime)
-        self.by_storage[block.key] = self.blocks[version] = block
-        pool = self.pools[version.device]
-        pool.live += version.size
-        pool.eager += 0 if is_rerun or version.proxies else version.size
+        lifetime = Lifetime(storage, self._on_free)
+        lifetime.version, lifetime.born, lifetime.died = version, len(self.log.samples), None
+        lifetime.key, lifetime.is_rerun, lifetime.is_eagers = id(storage), is_rerun, not is_rerun
+        self.log.lifetimes.append(lifetime)
+        self.by_storage[lifetime.key] = self.existing[version] = lifetime
+        pool, size = self.pools[version.device], version.size
+        pool.live += size
+        if version.maker < self.boundary:
+            pool.of_forward += size
+        if not is_rerun and version.proxies == version.claims:
+            pool.eager += size
+        return lifetime
+
+    def _end(self, lifetime: Lifetime) -> None:
+        version, lifetime.died = lifetime.version, len(self.log.samples)
+        pool, size = self.pools[version.device], version.size
+        pool.live -= size
+        if version.maker < self.boundary:
+            pool.of_forward -= size
+        if lifetime.is_eagers and version.proxies == version.claims:
+            pool.eager -= size
+        del self.existing[version]
+        if self.by_storage.get(lifetime.key) is lifetime:
+            del self.by_storage[lifetime.key]
 
     def reassign(self, old: StorageVersion, new: StorageVersion) -> None:
         """Notes that the storage of `old` holds the contents of `new`."""
+        before = self.existing[old]
+        storage = before()
+        assert storage is not None
         self.let_go(old)
-        self.stamps.pop(old, None)
-        block = self.blocks[old]
-        is_eagers, now = block.is_eagers, len(self.log.samples)
-        self._set_eagers(block, False)
-        self.pools[old.device].live += new.size - old.size
-        block.version, block.lifetime.died = new, now
-        block.lifetime = Lifetime(new, now, None, block.lifetime.is_rerun)
-        self.log.lifetimes.append(block.lifetime)
-        self.blocks[new] = self.blocks.pop(old)
-        self._set_eagers(block, is_eagers)
+        self._end(before)
+        self.adopt(storage, new, is_rerun=not before.is_eagers).is_rerun = before.is_rerun
 
     def supersede(
         self, old: StorageVersion, maker: int, nbytes: int | None = None
     ) -> StorageVersion:
         """Returns a storage's next version. As in eager, saved tensors see the change."""
-        nbytes = old.value.nbytes if nbytes is None else nbytes
-        new = self.new_version(old.value.layout, nbytes, maker)
-        new.offset, new.counter, proxies, old.successor = old.offset, old.counter, old.proxies, new
-        self._count_proxies(old, 0)
+        new = new_version(old.layout, old.nbytes if nbytes is None else nbytes, maker)
+        new.shift, new.counter, old.successor = old.shift, old.counter, new
+        moved, aliases = old.proxies - old.claims, self.aliases.pop(old, [])
+        self._add_proxies(old, -moved)
         self.reassign(old, new)
-        self._count_proxies(new, proxies)
-        if proxies:
+        self._add_proxies(new, moved)
+        if moved:
             self.hold(new)
+            self.aliases[new] = aliases
         return new
 
     def add_input(self, tensor: Tensor, layout: Layout) -> StorageVersion:
-        value = Value("input", layout, layout.span)
-        version = StorageVersion(value, layout.device, 0, INPUT, depth=0)
-        self.stamps[version] = stamp = VersionStamp(compat.sharing_version(tensor))
-        self.inputs[version] = stamp.tensor
+        version = StorageVersion(layout, layout.span, layout.device, 0, INPUT, [], depth=0)
+        self.inputs[version] = VersionStamp(compat.sharing_version(tensor))
         return version
 
-    def add_proxy(self, version: StorageVersion) -> None:
-        self._count_proxies(version, version.proxies + 1)
-        if not (version.must_rerun and version.can_rebuild):
+    def add_proxy(self, version: StorageVersion, is_claim: bool = False) -> None:
+        self._add_proxies(version, 1, is_claim)
+        if version not in self.held and not (version.must_rerun and version.can_rebuild):
             self.hold(version)
 
+    def attach(self, version: StorageVersion, alias: Alias) -> None:
+        """Notes a saved tensor that has its data. It keeps that only while its version is held."""
+        alias.place = None
+        if version in self.held:
+            self.aliases.setdefault(version, []).append(alias)
+        else:
+            _strip(alias)
+
     def hold(self, version: StorageVersion) -> None:
-        if version in self.held or (storage := self.storage_of(version)) is None:
+        lifetime = self.existing.get(version)
+        if lifetime is None or version in self.held or (storage := lifetime()) is None:
             return
         self.held[version], version.was_held = storage, True
         self.pools[version.device].held += version.size
         if version.can_rebuild:
-            self.unscored[version.device].append(version)
+            self.offer(version)
         if not version.proxies:
             self.spare.append(version)
 
-    def let_go(self, version: StorageVersion) -> None:
-        if self.inputs.pop(version, None) is not None:
-            del self.stamps[version]
-        if self.held.pop(version, None) is not None:
-            self.pools[version.device].held -= version.size
+    def offer(self, version: StorageVersion) -> None:
+        """Makes a held version that can be rebuilt a candidate for eviction."""
+        pool = self.pools[version.device]
+        (pool.unplanned if version.is_kept is False else pool.unscored).append(version)
+
+    def let_go(self, version: StorageVersion, is_final: bool = False) -> None:
+        """`is_final` says that no proxy is left, so that its aliases go away by themselves."""
+        if self.held.pop(version, None) is None:
+            self.inputs.pop(version, None)
+            return
+        self.pools[version.device].held -= version.size
+        aliases = self.aliases.pop(version, ())
+        for alias in () if is_final else aliases:
+            _strip(alias)
+
+    def is_used(self, version: StorageVersion, storage: UntypedStorage) -> bool:
+        """Returns whether the program has a tensor on the version's storage."""
+        return compat.users_of(storage) > len(self.aliases.get(version, ()))
 
     def is_busy(self, version: StorageVersion) -> bool:
         """Returns whether a held version is in use, so that dropping it would free nothing."""
-        return version.value in self.in_hand or compat.is_in_use(self.held[version])
+        return self.is_used(version, self.held[version]) or version in self.in_hand
 
     def note_unused(self, version: StorageVersion) -> None:
-        """Notes that eager would have freed this held version by this point."""
-        self._set_eagers(self.blocks[version], False)
+        """Notes that eager would have freed this existing version by this point."""
+        lifetime = self.existing[version]
+        if lifetime.is_eagers and version.proxies == version.claims:
+            self.pools[version.device].eager -= version.size
+        lifetime.is_eagers = False
 
     def retire(self, version: StorageVersion, at_any_price: bool = False) -> bool:
         """Drops a version that cannot be rebuilt, and holds what was made from it instead.
 
-        Returns False, and changes nothing, if a dropped value depends on the version, or if the
-        dependants are larger than it and `at_any_price` is not set.
+        Returns False, and changes nothing, if a dropped value or a traced part depends on the
+        version, or if the dependants are larger than it and `at_any_price` is not set.
         """
+        if version.claims:
+            return False
         entries, passed, dependants, size = self.log.entries, set(), [], 0
         pending = list(version.readers)
         while pending:
@@ -231,32 +267,26 @@ class Store:
             self.let_go(version)
         return True
 
-    def tensor_of(self, version: StorageVersion) -> Tensor | None:
-        """Returns a tensor in the version's layout, or None if its storage is gone."""
-        if version in self.inputs:
-            return self.inputs[version]
-        if (storage := self.storage_of(version)) is None:
-            return None
-        return on_storage(storage, version.value.layout, version.offset)
-
     def clear(self) -> None:
         """Drops everything that is held, once autograd has no proxy left."""
         for version in (*self.held, *self.inputs):
             version.can_rebuild = False
             version.readers.clear()
-            self.let_go(version)
+            self.let_go(version, is_final=True)
 
-    def _count_proxies(self, version: StorageVersion, count: int) -> None:
-        block = self.blocks.get(version)
-        if block is None or not block.is_eagers:
-            self.pools[version.device].eager += version.size * (bool(count) - bool(version.proxies))
-        self.proxies += count - version.proxies
-        version.proxies = count
+    def _add_proxies(self, version: StorageVersion, count: int, claims: int = 0) -> None:
+        was_saved = version.proxies > version.claims
+        version.proxies += count
+        version.claims += claims
+        self.proxies += count
+        if was_saved != (version.proxies > version.claims):
+            lifetime = self.existing.get(version)
+            if lifetime is None or not lifetime.is_eagers:
+                self.pools[version.device].eager += -version.size if was_saved else version.size
 
-    def _set_eagers(self, block: Block, is_eagers: bool) -> None:
-        if not (version := block.version).proxies:
-            self.pools[version.device].eager += version.size * (is_eagers - block.is_eagers)
-        block.is_eagers = is_eagers
+
+def new_version(layout: Layout, nbytes: int, maker: int) -> StorageVersion:
+    return StorageVersion(layout, nbytes, layout.device, rounded(nbytes, layout.device), maker, [])
 
 
 def latest(version: StorageVersion) -> StorageVersion:
@@ -265,11 +295,24 @@ def latest(version: StorageVersion) -> StorageVersion:
     return version
 
 
+def _strip(alias: Alias) -> None:
+    tensor = alias.tensor
+    with compat.no_dispatch(), compat.no_torch_function():
+        alias.place = Layout.of(tensor), int(tensor.storage_offset())
+        tensor.data = _empty(tensor.dtype, tensor.device)
+
+
+@functools.cache
+def _empty(dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False), compat.no_transforms():
+        return torch.empty(0, dtype=dtype, device=device)
+
+
 def on_storage(storage: UntypedStorage, layout: Layout, offset: int) -> Tensor:
-    if layout.span and storage.nbytes() < offset * layout.dtype.itemsize + layout.span:
+    shape, stride, dtype, device, _, _ = layout
+    if not storage.nbytes() and layout.span:
         raise TraceSplitError(FREED)
-    empty = torch.empty(0, dtype=layout.dtype, device=layout.device)
-    return empty.set_(storage, offset, layout.shape, layout.stride)
+    return torch.empty(0, dtype=dtype, device=device).set_(storage, offset, shape, stride)
 
 
 def bytes_of(storage: UntypedStorage, start: int, count: int) -> Tensor:

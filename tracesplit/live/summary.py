@@ -1,18 +1,16 @@
-"""Turns the log of a live step into a timeline, and into a problem for the partitioner."""
+"""Turns the log of a live step into the figures and the timeline that a report shows."""
 
-import bisect
-import itertools
 import math
-from collections import defaultdict
 from typing import Any
 
 import torch
 
 from tracesplit import partitioner, progress
 from tracesplit.kernels.devices import CPU
-from tracesplit.live.log import Entry, Lifetime, Log, StorageVersion
+from tracesplit.live.log import Entry, Log
+from tracesplit.live.problem import lasts, problem_of
 from tracesplit.live.recorder import NAMED_BY_SAVE
-from tracesplit.partitioner import Problem, Task
+from tracesplit.partitioner import Problem
 from tracesplit.report.saved_values import SavedValue
 from tracesplit.report.timeline import Allocation, Sample, Site, SmallestPlan, Timeline
 
@@ -22,7 +20,7 @@ class Summary:
 
     def __init__(self, log: Log, cause: str) -> None:
         self.log, self.cause = log, cause
-        self._problem: tuple[int, Problem] | None = None
+        self._problem: tuple[Log, int, Problem] | None = None
 
     @property
     def device(self) -> torch.device:
@@ -42,17 +40,17 @@ class Summary:
 
     @property
     def problem(self) -> Problem:
-        if self._problem is None or self._problem[0] != len(self.log.entries):
-            self._problem = len(self.log.entries), _problem(self.log)
-        return self._problem[1]
+        if self._problem is None or self._problem[:2] != (self.log, len(self.log.entries)):
+            self._problem = self.log, len(self.log.entries), problem_of(self.log)
+        return self._problem[2]
 
     def timeline(self) -> Timeline:
         log, samples, eager = self.log, [], []
-        for position, logged in enumerate(log.samples):
-            if (entry := log.entries[logged.entry]).memory.device == log.device:
-                samples.append(Sample(position, _site(entry), entry.memory.time, logged.live))
-                if not logged.is_rerun:
-                    eager.append(samples[-1]._replace(nbytes=logged.eager))
+        for position, (number, live, _, in_eager, is_rerun) in enumerate(log.samples):
+            if (entry := log.entries[number]).memory.device == log.device:
+                samples.append(Sample(position, _site(entry), entry.memory.time, live))
+                if not is_rerun:
+                    eager.append(samples[-1]._replace(nbytes=in_eager))
         top = max(samples, key=lambda sample: sample.nbytes, default=Sample(0, Site(), 0.0, 0))
         seconds, eager_seconds = (sum(s.seconds for s in each) for each in (samples, eager))
         return Timeline(
@@ -113,7 +111,7 @@ def _site(entry: Entry) -> Site:
 def _saved_values(log: Log) -> tuple[SavedValue, ...]:
     wanted, values = set(log.wanted), []
     for version in log.saved:
-        entry, layout = log.entries[version.maker], version.value.layout
+        entry, layout = log.entries[version.maker], version.layout
         use = "read by backward" if version in wanted else "needed for reruns"
         why = entry.pinned or "the limits left room for it"
         if entry.pinned not in ("", NAMED_BY_SAVE):
@@ -134,7 +132,7 @@ def _allocations(log: Log) -> list[Allocation]:
             end=math.inf if lifetime.died is None else lifetime.died,
             is_gradient=lifetime.born >= log.first_of_backward
             and not lifetime.is_rerun
-            and _lasts(lifetime, log),
+            and lasts(lifetime, log),
             is_rerun=lifetime.is_rerun,
             is_output=lifetime.version in outputs,
             is_saved=lifetime.version.was_held,
@@ -145,60 +143,3 @@ def _allocations(log: Log) -> list[Allocation]:
         and lifetime.version.device == log.device
         and lifetime.version.maker < len(log.entries)
     ]
-
-
-def _lasts(lifetime: Lifetime, log: Log) -> bool:
-    return lifetime.died is None or lifetime.died >= len(log.samples)
-
-
-def _problem(log: Log) -> Problem:
-    """Returns the log as a problem for the partitioner.
-
-    If the program kept a storage past its last use, the op at which it let go counts as a reader.
-    """
-    versions = [version for entry in log.entries for version in entry.made]
-    number = {version: i for i, version in enumerate(versions)}
-    firsts = [i for i, sample in enumerate(log.samples) if not sample.is_rerun]
-    workspace = {
-        log.samples[i].entry: log.entries[log.samples[i].entry].memory.most for i in firsts
-    }
-    late: dict[int, list[StorageVersion]] = defaultdict(list)
-    held = {number[version] for version in log.outputs}
-    for lifetime in log.lifetimes:
-        version = lifetime.version
-        if lifetime.is_rerun or version.was_held or version.successor or version not in number:
-            continue
-        born, died = lifetime.born, lifetime.died
-        if died is None or _lasts(lifetime, log) or born < log.first_of_backward < died:
-            held.add(number[version])
-        elif (at := bisect.bisect_left(firsts, died) - 1) >= 0:
-            last = log.samples[firsts[at]].entry
-            if last > version.maker:
-                late[last].append(version)
-
-    def size(version: StorageVersion) -> int:
-        return version.size if version.device == log.device else 0
-
-    def task(index: int, entry: Entry) -> Task:
-        reads = [c for c in dict.fromkeys((*entry.reads, *late[index])) if c in number]
-        reuses = [(c, c.successor) for c in reads if c.successor in entry.made]
-        fresh = sum(size(c) for c in entry.made if all(c is not new for _, new in reuses))
-        return Task(
-            reads=tuple(number[version] for version in reads),
-            writes=tuple(number[version] for version in entry.made),
-            time=entry.memory.time,
-            workspace=max(workspace.get(index, 0) - fresh, 0) * (entry.memory.device == log.device),
-            rerunnable=not entry.pinned,
-            reuses=tuple((number[old], number[new]) for old, new in reuses if new),
-        )
-
-    tasks = list(itertools.starmap(task, enumerate(log.entries)))
-    if len(tasks) == log.boundary:  # Backward has not run. It will read these in reverse.
-        tasks += [Task((number[v],), (), 0.0) for v in reversed(log.wanted) if v in number]
-    return Problem(
-        sizes=tuple(map(size, versions)),
-        tasks=tuple(tasks),
-        boundary=log.boundary,
-        held=frozenset(held),
-        overhead=log.unseen,
-    )

@@ -74,14 +74,14 @@ class InPlaceSums:
     def _must_outdo_eager(self, target: Tensor) -> bool:
         """Returns whether the budget requires a sum in place that eager would not make.
 
-        An unwatched backward could not repeat such a sum, so it rules out a replay.
+        An unwatched backward could not repeat such a sum, so none may follow this one.
         """
         manager, pool = self.manager, self.store.pools[target.device]
         needed = pool.live + size_of(target) + manager.unseen(target.device)
         if needed <= manager.limits.target(pool, 0):
             return False
         if manager.recording is not None:
-            manager.recording.is_repeatable = False
+            manager.recording.can_be_followed = False
         return True
 
 

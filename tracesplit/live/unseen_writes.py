@@ -6,7 +6,6 @@ first step, and all later ones once such a write has been found.
 """
 
 import threading
-import weakref
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -14,10 +13,10 @@ from torch import Tensor, UntypedStorage
 from tracesplit import compat
 from tracesplit.kernels.checksums import SMALL, Checksum, VersionStamp
 from tracesplit.live.limits import LiveHistory
-from tracesplit.live.log import StorageVersion
+from tracesplit.live.log import Entry, StorageVersion
 from tracesplit.live.store import Store
 
-_MOST_COPIED = 64 * 2**20
+MOST_COPIED = 64 * 2**20
 """The largest input that is copied to the host because it is likely to change."""
 
 
@@ -25,22 +24,21 @@ class UnseenWrites:
     def __init__(self, store: Store, history: LiveHistory) -> None:
         self.store, self.history = store, history
         self.is_audited = history.has_unseen_writes or not history.was_audited
-        self.protected: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
-        """The inputs that autograd has saved."""
+        self.protected: set[int] = set()
+        """The ids of the inputs' storages that autograd has saved."""
         self.of_inputs: dict[StorageVersion, Checksum] = {}
         self.of_results: dict[StorageVersion, Checksum] = {}
         self.checked: set[tuple[StorageVersion, int]] = set()
         """The inputs that were found unchanged, each with the id of the backward that checked it.
         """
 
-    def note_input(self, version: StorageVersion, tensor: Tensor) -> None:
-        storage = tensor.untyped_storage()
-        if not tensor.numel() or not storage.nbytes():
+    def note_input(self, version: StorageVersion, tensor: Tensor, storage: UntypedStorage) -> None:
+        if not version.nbytes or not storage.nbytes():
             return
         has_threads = self.is_audited and threading.active_count() > 1
         may_change = self.history.has_unseen_writes or has_threads or not storage.resizable()
-        most = _MOST_COPIED if may_change and not is_weight(tensor) else SMALL
-        self.of_inputs[version] = Checksum(tensor, most, is_saved=storage in self.protected)
+        most = MOST_COPIED if may_change and not is_weight(tensor) else SMALL
+        self.of_inputs[version] = Checksum(tensor, most, is_saved=id(storage) in self.protected)
 
     def input_differs(self, version: StorageVersion, tensor: Tensor) -> bool:
         """Returns whether an input that forward reads again is seen to have changed."""
@@ -59,32 +57,33 @@ class UnseenWrites:
         tensor = None if checksum is None else self._memory(version)
         return checksum is not None and tensor is not None and self._differs(checksum, tensor)
 
-    def check_input(self, version: StorageVersion, reader: str) -> None:
+    def check_input(self, version: StorageVersion, reader: Entry | None = None) -> None:
         """Checks an input before a rerun reads it. A changed one is restored, or this raises."""
-        store, checksum = self.store, self.of_inputs.get(version)
+        checksum, stamp = self.of_inputs.get(version), self.store.inputs.get(version)
         key = version, compat.backward_id()
-        if checksum is None or key in self.checked or version not in store.inputs:
+        if checksum is None or stamp is None or key in self.checked:
             return
-        tensor = store.inputs[version]
-        is_saved = tensor.untyped_storage() in self.protected
+        tensor = stamp.tensor
         if checksum.is_of(tensor) and checksum.differs(tensor):
             self._note_write(checksum, tensor)
-            label = f"The input {version.value.layout} of {reader}"
-            tensor = store.inputs[version] = checksum.restored(tensor, label, is_saved)
+            place = f"{reader.memory.op.name} at {reader.origin.source}" if reader else "an op"
+            is_saved = id(tensor.untyped_storage()) in self.protected
+            tensor = checksum.restored(tensor, f"The input {version.layout} of {place}", is_saved)
         if not checksum.is_partial:
-            store.stamps[version] = VersionStamp(compat.sharing_version(tensor))
+            self.store.inputs[version] = VersionStamp(tensor)
         if key[1] >= 0:
             self.checked.add(key)
 
     def end_forward(self) -> None:
         """Frees the checksums and copies that served only against writes during forward."""
         self.of_results.clear()
-        for version, tensor in list(self.store.inputs.items()):
-            checksum, storage = self.of_inputs.get(version), tensor.untyped_storage()
-            is_large_copy = checksum and checksum.is_copy and tensor.nbytes > SMALL
-            if is_large_copy and storage.resizable() and version.readers:
-                self.check_input(version, "an op")
-                self.of_inputs[version] = Checksum(self.store.inputs[version])
+        inputs = self.store.inputs
+        for version, checksum in list(self.of_inputs.items()):
+            is_large_copy = version.nbytes > SMALL and checksum.is_copy and version in inputs
+            if is_large_copy and inputs[version].tensor.untyped_storage().resizable():
+                if version.readers:
+                    self.check_input(version)
+                    self.of_inputs[version] = Checksum(inputs[version].tensor)
 
     def _differs(self, checksum: Checksum, tensor: Tensor) -> bool:
         if differs := checksum.differs(tensor):
@@ -96,7 +95,7 @@ class UnseenWrites:
         self.history.has_unseen_writes |= not (checksum.is_copy and is_always_copied)
 
     def _memory(self, version: StorageVersion) -> Tensor | None:
-        if version.is_blank or not version.value.layout.span or version.device.type == "meta":
+        if version.is_blank or not version.nbytes or version.device.type == "meta":
             return None
         storage = self.store.storage_of(version)
         if storage is None or not storage.nbytes():

@@ -1,8 +1,12 @@
-"""The dispatch mode of a live call, which frees memory for each op, runs it and has it logged."""
+"""The dispatch mode of a live call, which frees memory for each op, runs it and has it logged.
+
+This code runs for every op of a live step, so the usual op takes few calls here.
+"""
 
 import contextlib
 import functools
 import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,28 +22,34 @@ from tracesplit.kernels.storages import storages_of
 from tracesplit.kernels.traits import OpTraits, traits_of
 from tracesplit.live import regions
 from tracesplit.live.log import Entry, StorageVersion
-from tracesplit.live.pending_op import PendingOp
-from tracesplit.live.recorder import LiveRecorder, Rerun
+from tracesplit.live.pending_op import PendingOp, with_slots
+from tracesplit.live.recorder import LiveRecorder
+from tracesplit.live.reruns import SLOT, Rerun
+from tracesplit.live.store import new_version
 from tracesplit.live.sums import InPlaceSums
 from tracesplit.tracer.python.origins import Origins
 
+UNSTABLE = "it reads or makes a tensor that is not plain, or that may change unseen"
+CHANGES_INPUT = "it changes an input"
 _BACKWARD = "it is part of backward"
-_UNSTABLE = "it reads or makes a tensor that is not plain, or that may change unseen"
 _SIDE_STREAM = "it ran on another stream"
-_CHANGES_INPUT = "it changes an input"
 
 
 class OpWatcher(compat.DispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, recorder: LiveRecorder, origins: Origins) -> None:
+    def __init__(self, recorder: LiveRecorder, origins: Origins, expected: Sequence[Entry]) -> None:
+        """`expected` are the entries of an earlier forward, which this one is likely to repeat."""
         super().__init__()
-        self.recorder, self.origins = recorder, origins
+        self.recorder, self.origins, self.expected = recorder, origins, expected
         self.store, self.manager = recorder.store, recorder.manager
+        self.first_node = compat.sequence_number()
         self.inside: regions.Inside | None = None
         self.proxies: weakref.ref[Any] | None = None
         self.backward: weakref.ref[Any] | None = None
         """Both references are weak, since the proxies and the backward refer to the watcher."""
+        self.is_irregular = False
+        """Whether backward may need memory that a record of another backward would not show."""
         self.lifted_hooks = contextlib.ExitStack()
         self.results: list[weakref.ref[Tensor]] = []
         """Every tensor that forward has made. The survivors lead to its autograd nodes."""
@@ -83,7 +93,11 @@ class OpWatcher(compat.DispatchMode):
                 returned = regions.control_flow(self, func, traits, args, kwargs)
             else:
                 returned = self.run(func, traits, args, kwargs)
-        if not self.origins.in_backward:
+        if self.origins.in_backward:
+            return returned
+        if type(returned) is Tensor:
+            self.results.append(weakref.ref(returned))
+        else:
             self.results += map(weakref.ref, leaves(returned, Tensor))
         return returned
 
@@ -91,96 +105,153 @@ class OpWatcher(compat.DispatchMode):
         """Runs one op. The kernel runs unlocked, as it may wait for another thread's ops."""
         recorder, manager, store = self.recorder, self.manager, self.store
         tensors: list[Tensor] = []
-        flags = compat.numeric_flags(traits.is_pointwise)
+        flags, pending, rerun = compat.numeric_flags(traits.is_pointwise), None, None
         with store.lock:
             store.sweep()
             memory = op_memory.memory_of(func, args, kwargs, tensors, flags)
-            has_budget = manager.limits.budget is not None
-            if has_budget and not memory.is_predicted and not traits.is_literal:
-                op_memory.predict(memory, args)
-            if traits.uses_blas and is_accelerator(memory.device):
-                manager.allow_for_blas(memory.device)
-            origin = recorder.origin = self.origin()
             pinned = self.why_pinned(traits, memory, tensors)
             written = self.before_writing(traits, args, kwargs, tensors) if traits.may_write else []
-            call = func, args, kwargs
-            pending = None if pinned else PendingOp(recorder, traits, memory, call, written)
+            if traits.is_simple and not pinned:
+                operands = recorder.operands_of(tensors, memory.layouts)
+                if memory.is_flat:
+                    slots = [SLOT if isinstance(arg, Tensor) else arg for arg in args]
+                    rerun = Rerun(func, slots, kwargs, operands, memory.settings)
+                else:
+                    rerun = Rerun(func, *with_slots(args, kwargs), operands, memory.settings)
+            elif not pinned:
+                call = func, args, kwargs
+                pending = PendingOp(recorder, traits, memory, call, tensors, written)
+                rerun = pending.rerun
+            origin, is_known = self.prepare(traits, memory, args)
             is_surplus = traits.is_in_place_in_eager and self.origins.in_backward
             fits = manager.free_for(memory, origin, is_eagers=not is_surplus)
+        is_known = memory.is_measured or (is_known and fits)
         run = pending.run if pending else functools.partial(func, *args, **kwargs)
-        while True:
-            try:
-                returned, taken = op_memory.measured(memory, run, args, kwargs)
-                break
-            except torch.OutOfMemoryError:
-                with store.lock:
-                    is_harmless = traits.is_aten and not (traits.may_write or traits.may_draw)
-                    if not (is_harmless and manager.drop_after_failure(memory.device)):
-                        raise
+        returned, taken = self.run_kernel(run, traits, memory, is_known, (args, kwargs))
         with store.lock:
-            store.sweep()
             estimate = memory.most
             if taken is not None and op_memory.may_be_tuning(memory, taken):
                 manager.excuse(memory, taken)
                 memory.most, taken = taken, None  # The next run gets the room, and is measured.
-            reads = pending.reads if pending else self.versions_of(tensors)
-            entry = Entry(memory, origin, (*reads.values(), *self.unpacked), (), pinned)
-            # A new tensor on NumPy's memory counts as an input, since it can change at any time.
-            is_new = traits.is_literal and tensors[0].untyped_storage().resizable()
-            nbytes = self.take_in(entry, pending, returned, [] if is_new else tensors, written)
-            if not memory.is_measured:
+            read = [each[0] for each in rerun.operands] if rerun else self.versions_of(tensors)
+            entry = Entry(memory, origin, (*read, *self.unpacked), (), pinned)
+            nbytes = self.take_in(entry, traits, rerun, returned, tensors)
+            if written:
+                self.after_writing(entry, rerun, written)
+            if not is_known:
                 entry.memory = op_memory.learn(memory, returned, nbytes, taken)
-            for version in entry.made if traits.is_uninitialised and not entry.pinned else ():
-                version.is_blank = True
-            if pending is None or entry.pinned:
-                number = recorder.append(entry)
-                if self.inside is None:
-                    store.in_hand.clear()
+            if not traits.is_simple:
+                self.finish(entry, traits, pending, returned, tensors)
+            if rerun is None or entry.pinned:
+                number, store.in_hand = recorder.append(entry), ()
             else:
-                number = recorder.record(entry, Rerun(pending.op, flags))
-            if traits.is_collective and traits.may_write_any:
-                recorder.exposed.update(storages_of(tensors))  # The op may still be writing.
+                number = recorder.record(entry, rerun)
             beyond = max((estimate if taken is None else taken) - nbytes, 0)
             manager.count(number, beyond, fits, surplus=nbytes * is_surplus)
-            if traits.reads_value and manager.recording is not None:
-                manager.recording.is_repeatable = False
-            if traits.saves_scalars and not self.origins.in_backward:
-                manager.overhead += arguments.scalar_bytes(traits, args)
+            if manager.recording is not None:
+                manager.recording.note_op(traits, memory, max(estimate - nbytes, beyond))
         return returned
+
+    def prepare(self, traits: OpTraits, memory: OpMemory, args: Any) -> tuple[Origin, bool]:
+        """Estimates the op's memory, and returns its origin and whether the estimate is a bound.
+
+        While forward repeats the expected ops, both come from the earlier step.
+        """
+        origins, number, is_bounded = self.origins, len(self.store.log.entries), False
+        if self.expected and number < len(self.expected):
+            if (earlier := self.expected[number]).memory.op.target is not memory.op.target:
+                self.expected = self.recorder.plan = ()
+        if number < len(self.expected) and not self.recorder.has_patterns:
+            origin = earlier.origin
+            is_bounded = not memory.is_measured and op_memory.bound_by(memory, earlier.memory)
+        else:
+            origin = origins.current()
+        if not origins.in_backward:  # Autograd has just made the op's node, if it gets one.
+            origins.by_node.setdefault(node := compat.sequence_number() - 1, origin)
+            self.store.log.structure.append(node - self.first_node)
+            self.manager.overhead += memory.scalar_bytes
+        if not (memory.is_predicted or is_bounded or self.manager.limits.budget is None):
+            op_memory.predict(memory, args)
+        if traits.uses_blas and self.streams and is_accelerator(memory.device):
+            self.manager.allow_for_blas(memory.device)
+        self.recorder.origin = origin
+        return origin, is_bounded
+
+    def run_kernel(
+        self, run: Callable[[], Any], traits: OpTraits, memory: OpMemory, is_known: bool, call: Any
+    ) -> tuple[Any, int | None]:
+        """Returns the op's result, and its peak bytes if this run was measured."""
+        while True:
+            try:
+                if not is_known:
+                    return op_memory.measured(memory, run, *call)
+                return op_memory.timed(memory, run) if memory.is_worth_timing else run(), None
+            except torch.OutOfMemoryError:
+                with self.store.lock:
+                    is_harmless = traits.is_aten and not (traits.may_write or traits.may_draw)
+                    if not (is_harmless and self.manager.drop_after_failure(memory.device)):
+                        raise
 
     def note_counter(self, tensor: Tensor) -> None:
         """Notes an op that raises the tensor's version counter without writing any data."""
-        for version in self.versions_of([tensor]).values():
+        for version in self.versions_of([tensor]):
             version.counter = max(version.counter, _counter_after_op(tensor))
-
-    def origin(self) -> Origin:
-        origin = self.origins.current()
-        if not self.origins.in_backward:  # Autograd has just made the op's node, if it gets one.
-            self.origins.by_node.setdefault(compat.sequence_number() - 1, origin)
-        return origin
 
     def take_in(
         self,
         entry: Entry,
-        pending: PendingOp | None,
+        traits: OpTraits,
+        rerun: Rerun | None,
         returned: Any,
         operands: list[Tensor],
-        written: list[Tensor],
     ) -> int:
         """Gives the entry the versions that its op has made, and returns the bytes allocated."""
-        made: list[StorageVersion] = []
+        store, memory, usual = self.store, entry.memory, entry.memory.result
+        if store.freed:
+            store.sweep()
+        if usual is not None and compat.is_ordinary(returned):
+            storage = returned.untyped_storage()
+            if storage.nbytes() == usual.nbytes:
+                version = new_version(usual.layout, usual.nbytes, len(store.log.entries))
+                version.counter, entry.made = compat.version(returned), (version,)
+                store.adopt(storage, version)
+                if rerun is not None:
+                    rerun.results = entry.made
+                return version.size
         tensors = leaves(returned, Tensor)
-        if pending is not None and all(map(compat.is_ordinary, tensors)):
-            results = self.recorder.adopt(returned, operands, made)
+        # A new tensor on NumPy's memory counts as an input, since it can change at any time.
+        if traits.is_literal and operands[0].untyped_storage().resizable():
+            operands = []
+        if all(map(compat.is_ordinary, tensors)) and memory.is_ordinary:
+            results = self.recorder.adopt(tensors, operands)
+            entry.made = tuple(filter(None, results))
+            if rerun is not None:
+                rerun.results = results
+            if traits.is_simple and type(returned) is Tensor and entry.made:
+                memory.result = Value("", entry.made[0].layout, entry.made[0].nbytes)
         else:
-            results, entry.pinned = None, entry.pinned or _UNSTABLE
-            made = self.recorder.adopt_any(tensors, operands)
-        nbytes = sum([version.size for version in made])
-        writes = self.after_writing(entry, written, made) if written else []
-        entry.made = tuple(made)
-        if pending is not None and not entry.pinned:
-            entry.pinned = pending.finish(results, writes)
-        return nbytes
+            entry.made = tuple(self.recorder.adopt_any(tensors, operands))
+            entry.pinned = entry.pinned or UNSTABLE
+        return sum([version.size for version in entry.made])
+
+    def finish(
+        self,
+        entry: Entry,
+        traits: OpTraits,
+        pending: PendingOp | None,
+        returned: Any,
+        tensors: list[Tensor],
+    ) -> None:
+        """Does what is left to do for an op that is not simple."""
+        if traits.is_literal and entry.made:
+            self.manager.note_literal(entry.made[0])
+        if pending is not None and not entry.pinned and entry.made:
+            entry.pinned = pending.finish(entry, returned)
+        for version in entry.made if traits.is_uninitialised and not entry.pinned else ():
+            version.is_blank = True
+        if traits.is_collective and traits.may_write_any:
+            for storage in storages_of(tensors):  # The op may still be writing.
+                self.recorder.expose(storage)
 
     def why_pinned(self, traits: OpTraits, memory: OpMemory, tensors: list[Tensor]) -> str:
         if self.origins.in_backward:
@@ -189,15 +260,18 @@ class OpWatcher(compat.DispatchMode):
             stream = torch.accelerator.current_stream(memory.device)
             if stream != self.streams.setdefault(memory.device, stream):
                 # A rerun, or a free that comes sooner than eager's, would race with that stream.
-                for version in self.versions_of(tensors).values():
-                    if version.can_rebuild:
+                for version in self.versions_of(tensors):
+                    if version.can_rebuild and version.successor is None:
                         self.recorder.pin(version, _SIDE_STREAM)
                 return _SIDE_STREAM
         if self.inside is not None:
-            return self.inside.cause
-        if compat.in_custom_forward():
+            if self.inside.cause:
+                return self.inside.cause
+        elif compat.in_custom_forward():
             return regions.FUNCTION
-        return traits.why_pinned_live or ("" if self.recorder.is_stable(tensors) else _UNSTABLE)
+        if not memory.is_ordinary or not self.recorder.is_stable(tensors):
+            return UNSTABLE
+        return traits.why_pinned_live
 
     def before_writing(
         self, traits: OpTraits, args: Any, kwargs: Any, tensors: list[Tensor]
@@ -209,30 +283,31 @@ class OpWatcher(compat.DispatchMode):
                 self.recorder.before_change(storage)
         return written
 
-    def after_writing(
-        self, entry: Entry, written: list[Tensor], made: list[StorageVersion]
-    ) -> list[tuple[Value, Value]]:
+    def after_writing(self, entry: Entry, rerun: Rerun | None, written: list[Tensor]) -> None:
         """Gives each storage that the op wrote to its next version."""
-        store, recorder, writes = self.store, self.recorder, []
+        store, inputs, writes = self.store, [], []
         for storage in dict.fromkeys(storages_of(written)):
-            if (old := store.version_of(storage)) is not None:
-                made.append(store.supersede(old, len(store.log.entries), storage.nbytes()))
-                writes.append((old.value, made[-1].value))
-                made[-1].counter = max(old.counter, *map(_counter_after_op, written))
+            if (old := store.version_of(storage)) is None:
+                inputs.append(storage)
                 continue
-            versions = list(recorder.inputs.pop(storage, {}).values())
-            if len(versions) == 1 and versions[0] in store.held:  # Reruns will write to a copy.
-                value = versions[0].value
-                writes.append((value, Value("", value.layout, value.nbytes)))
-            else:
-                entry.pinned = entry.pinned or _CHANGES_INPUT
+            new = store.supersede(old, len(store.log.entries), storage.nbytes())
+            new.counter = max(old.counter, *map(_counter_after_op, written))
+            entry.made += (new,)
+            writes.append((old, new))
+            if old not in entry.reads:  # It was read as an input, since NumPy can change it.
+                entry.pinned = entry.pinned or UNSTABLE
+        self.recorder.changed_inputs += len(inputs)
+        if len(inputs) > (len(rerun.writes) if rerun else 0):  # Reruns have no copy to write to.
+            entry.pinned = entry.pinned or CHANGES_INPUT
+            for storage in inputs:
+                self.recorder.pop_inputs(storage)
                 if not self.origins.in_backward:
-                    recorder.exposed.add(storage)  # FSDP2 frees weights in this way.
-        return writes
+                    self.recorder.expose(storage)  # FSDP2 frees weights in this way.
+        if rerun is not None:
+            rerun.writes = (*rerun.writes, *writes)
 
-    def versions_of(self, tensors: list[Tensor]) -> dict[Value, StorageVersion]:
-        versions = map(self.store.version_of, storages_of(tensors))
-        return {version.value: version for version in versions if version is not None}
+    def versions_of(self, tensors: list[Tensor]) -> list[StorageVersion]:
+        return list(filter(None, map(self.store.version_of, storages_of(tensors))))
 
 
 def _counter_after_op(written: Tensor) -> int:

@@ -11,6 +11,7 @@ from tracesplit import compat
 from tracesplit.errors import TraceError
 from tracesplit.ir import Op, primitives
 from tracesplit.ir.interpreter import plain_kernels
+from tracesplit.ir.layouts import span_of
 from tracesplit.kernels.traits import traits_of
 from tracesplit.tracer.hollow import Hollow
 from tracesplit.tracer.python import objects
@@ -37,7 +38,8 @@ def check_written_arrays(recorder: Recorder, snapshot: Snapshot) -> None:
     for each in recorder.inputs.by_real.values() if arrays else ():
         real = each.node.thing
         if each.is_plain and real.is_cpu and recorder.slot(each.stand_in).value not in each.values:
-            memory = sys.modules["numpy"].frombuffer(primitives.contents(real), "uint8")
+            contents = primitives.memory_at(compat.address(real), span_of(real))
+            memory = sys.modules["numpy"].frombuffer(contents, "uint8")
             for path, array in arrays:
                 if sys.modules["numpy"].may_share_memory(array, memory):
                     raise TraceError(
