@@ -63,6 +63,8 @@ class Options:
     inplace: bool = False
     shared: Budget | None = None
     """A `Budget` that was given as `budget`. A search then gets the call's room as its `budget`."""
+    is_part: bool = False
+    """Whether these are the options of a module that is traced inside a live call."""
 
     def __post_init__(self) -> None:
         if self.executor == "inductor" and self.exact:

@@ -34,7 +34,9 @@ def trace(
     progress.set_stage(progress.TRACING)
     may_go_live = history is not None and options.mode == "auto"
     shrink = functools.partial(planner.shrunk, options) if options.budget else None
-    trace_options = tracer.TraceOptions(options.outputs, may_go_live, shrink, not options.exact)
+    trace_options = tracer.TraceOptions(
+        options.outputs, may_go_live, shrink, not options.exact, options.is_part and options.exact
+    )
     with as_recording_failure():
         if problem := compat.why_no_traces():
             raise TraceError(problem)

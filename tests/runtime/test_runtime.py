@@ -267,7 +267,7 @@ def test_threads_share_one_callable():
 
 
 def test_the_cache_evicts_and_warns_once(monkeypatch, traces):
-    monkeypatch.setattr("tracesplit.dispatch.dispatcher.MAX_TRACES", 4)
+    monkeypatch.setattr("tracesplit.dispatch.trace_cache.MAX_TRACES", 4)
     fast = tracesplit.compile(lambda x, step: x * step, mode="traced")
     with pytest.warns(UserWarning, match="step changed") as caught:
         for step in [*range(20), 19, 0]:

@@ -55,6 +55,9 @@ class Account:
     def options_for_search(self) -> Options:
         return self.options
 
+    def before_measuring(self) -> None:
+        """Ops are about to be run for their measurements, within `planning_limit`."""
+
     def choose(self, at_sizes: PlansAtSizes, insists: bool = False) -> SizedPlan | None:
         """Returns the plan to run, if any is allowed.
 

@@ -49,8 +49,20 @@ PATCHES = {
     "checkpoint": PatchRow(
         "torch.utils.checkpoint",
         (f"{_STEPS}_impl" if hasattr(torch.utils.checkpoint, f"{_STEPS}_impl") else _STEPS,),
-        When.TRACING,
-        "A trace inlines a checkpointed region, and leaves recomputation to the planner.",
+        When.TRACING | When.LIVE_CALLS,
+        "The planner decides whether a checkpointed region is recomputed.",
+    ),
+    "module_calls": PatchRow(
+        "torch.nn.Module",
+        ("_call_impl",),
+        When.LIVE_CALLS,
+        "A live call runs the modules that can be traced as traced parts.",
+    ),
+    "inner_backward": PatchRow(
+        "torch.autograd",
+        ("_engine_run_backward",),
+        When.LIVE_CALLS,
+        "A call that runs a backward inside its forward must not have traced parts.",
     ),
     "vmap_inputs": PatchRow(
         "torch._functorch.vmap",

@@ -121,10 +121,11 @@ def set_patches(patches: tuple[Patch, ...]) -> None:
 
 
 @contextlib.contextmanager
-def patched(patches: tuple[Patch, ...]) -> Iterator[None]:
+def patched(patches: tuple[Patch, ...], alone: bool = False) -> Iterator[None]:
+    """With `alone`, the thread's other patches are lifted meanwhile."""
     before = patches_in_force()
     try:
-        set_patches(before + patches)
+        set_patches(patches if alone else before + patches)
         yield
     finally:
         set_patches(before)

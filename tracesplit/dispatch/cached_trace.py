@@ -50,6 +50,7 @@ class CachedTrace:
         self.program, self.guard = search.program, search.program.convention.guard
         self.uses, self.outlook = 0, LiveOutlook(search, call)
         self.devices = devices_of(self.program.forward.forward)
+        self.has_modules = any(op.origin.module for op in self.program.forward.forward)
         self.may_retry = not any(op.modes.awaited for op in self.program.forward.forward)
         """A second forward would make this rank's collectives differ from the other ranks'."""
         self.expected = tuple(branch.expected for branch in self.program.convention.branches)
@@ -78,8 +79,13 @@ class CachedTrace:
             return self.run_bound(bound, account)
 
     def run_bound(self, bound: Bound, account: Account) -> Any:
+        part: Any = account if account.options.is_part else None
+        if part is not None and (miss := part.why_not(self.program, bound)):
+            return miss
         try:
-            if account.record is not None:
+            if part is not None:
+                results = part.forward(chain := self.chain_for(bound, account), bound)
+            elif account.record is not None:
                 chain, results = self.shared_forward(bound, account)
             else:
                 known = None if self.listener.has_news else self.selected.get(bound.sizes)
@@ -99,7 +105,7 @@ class CachedTrace:
             text = f"A kernel raised {error!r:.200}, and the program went on."
             return Miss(live_reason=LiveReason(text, is_choice=True, is_certain=False))
         self.uses, account.ran = self.uses + 1, chain.step
-        return bridge.attached(chain, bound, results)
+        return (part or bridge).attached(chain, bound, results)
 
     def shared_forward(self, bound: Bound, account: Account) -> tuple[Chain, Any]:
         """Under "auto", a forward that runs out of memory is undone, and takes a smaller plan."""
@@ -154,6 +160,7 @@ class CachedTrace:
             plan is not None and plan.margin > 0 and plan.margin >= account.spare
         )
         if account.planning_limit and (misses_target or may_be_underestimated):
+            account.before_measuring()
             plan_set.measure(bound, account.planning_limit)
             plan = account.choose(plan_set.at(bound.sizes), insists=True)
         if plan_set.needs_search(bound.sizes, plan, account.planning_limit):

@@ -1,44 +1,29 @@
-"""The loop that offers a call to each executor in turn, and the cache of traces."""
+"""The loop that offers a call to each executor in turn, and the live call that ends it."""
 
-import logging
 import os
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from tracesplit import budget, compat, kernels, live, pipeline
+from tracesplit import budget, compat, live
 from tracesplit.budget import Account
-from tracesplit.dispatch.cached_trace import CachedTrace
-from tracesplit.dispatch.fallback import Fallback, LiveCall, LiveReason, Miss
-from tracesplit.errors import RecordingFailed, TraceError, Warner
+from tracesplit.dispatch.fallback import LiveReason, Miss
+from tracesplit.dispatch.parts import Parts, PartsOfCall
+from tracesplit.dispatch.trace_cache import TraceCache
+from tracesplit.errors import BudgetError, TraceError, Warner
 from tracesplit.options import Options
-from tracesplit.planner import planning
 from tracesplit.runtime.step import Step
-from tracesplit.tracer import LOCK, Call, GlobalState, SizeHistory, active, global_state
-
-MAX_TRACES = 64
-_RETRACES_BEFORE_WARNING = 16
-_MOST_ATTEMPTS = 8
-_UNSTEADY = (
-    "The program branches on a value that differs each time it is computed from the same inputs. "
-    "Remove the branch, or do not read uninitialised memory."
-)
-
-logger = logging.getLogger("tracesplit")
+from tracesplit.tracer import Call, active, global_state
 
 
-class Dispatcher:
+class Dispatcher(TraceCache):
     """Runs the calls of one compiled callable."""
 
     def __init__(self, options: Options) -> None:
-        self.options, self.warn = options, Warner()
+        super().__init__(options, Warner())
         self.budget = budget.for_options(options, self.warn)
-        self.fallback = Fallback(options, self.warn)
-        self.traces: tuple[CachedTrace, ...] = ()
-        """The cache, with the latest used trace first. Threads read it without the lock."""
-        self.history = SizeHistory()
-        self.calls = self.times_traced = 0
+        self.runner = live.Runner(options, self.warn)
+        self.parts = Parts(options, self.runner.history)
         self.last: Step | live.Summary | None = None
         """What ran the latest call."""
 
@@ -56,100 +41,46 @@ class Dispatcher:
             self.warn.unbounded("torch.func transforms other than vmap, or forward AD")
             return call.run()
         self.calls += 1
+        self.fallback.note_budget_errors(self.runner.history.refusals)
         misses: list[Miss] = []
         with self.budget.admit(call, module) as account:
             for executor in self.candidates(call, state, account, misses):
-                result = executor.run(call, account)
+                if isinstance(executor, LiveReason):
+                    result = self.run_live(call, account, executor)
+                elif type(result := executor.run(call, account)) is not Miss:
+                    self.promote(executor)
                 if type(result) is not Miss:
-                    self.note_use(executor, account)
+                    self.last = account.ran
                     return account.until_backward(result)
                 misses.append(result)
         return call.run()  # No executor is offered while a kernel is being measured.
 
-    def candidates(
-        self, call: Call, state: GlobalState, account: Account, misses: list[Miss]
-    ) -> Iterator[CachedTrace | LiveCall]:
-        """Yields the cached traces, then a new trace, and last a live call, which cannot miss.
-
-        The caller appends each miss to `misses`, and that decides what comes next.
-        """
-        reason, attempts = self.fallback.reason_to_skip_traces(call), 0
-        while reason is None:
-            traces = self.traces
-            for trace in traces:
-                if trace.guard.state == state and not (misses and trace.is_ruled_out(misses)):
-                    yield trace
-                    if reason := self.after_miss(trace, misses[-1], call):
-                        break
-            else:
-                if kernels.is_measuring():
-                    return  # A custom op has made this call, for a thread that holds the lock.
-                if (attempts := attempts + 1) > _MOST_ATTEMPTS:
-                    reason = self.fallback.after_refusal(call, TraceError(_UNSTEADY))
-                    break
-                with LOCK:
-                    if traces is self.traces:  # Otherwise another thread has just added a trace.
-                        reason = self.add_trace(call, account, misses)
-                        misses.clear()
-                state = global_state()  # A process's first attention may have changed it.
-        yield LiveCall(self.fallback, reason)
-
-    def after_miss(self, trace: CachedTrace, miss: Miss, call: Call) -> LiveReason | None:
-        if miss.needs_fixed_sizes:
-            logger.info("sizes are no longer symbolic: %s", miss.needs_fixed_sizes)
-            self.history.takes_sizes = False
-            self.traces = tuple(each for each in self.traces if each is not trace)
-        if miss.refusal is not None:
-            return self.fallback.after_refusal(call, miss.refusal)
-        return miss.live_reason
-
-    def add_trace(self, call: Call, account: Account, misses: list[Miss]) -> LiveReason | None:
-        """Traces and plans the call, or returns the reason why it should run live."""
-        if reason := self.fallback.known_refusal(call):
-            return reason
-        cause, is_full = self.cause_of_miss(call, misses), self.times_traced >= MAX_TRACES
-        outlooks = [(trace.uses, trace.outlook) for trace in self.traces]
-        if reason := self.fallback.reason_not_to_trace(
-            call, account, outlooks, is_full, cause, misses
-        ):
-            return reason
-        logger.info("tracing %s: %s", getattr(call.function, "__qualname__", "a callable"), cause)
-        options = account.options_for_search()
+    def run_live(self, call: Call, account: Account, reason: LiveReason) -> Any:
+        """Runs the user's Python, and so cannot miss."""
+        parts = PartsOfCall(self.parts, reason)
+        self.fallback.note_live_call(call, reason)
         try:
-            with planning():
-                search = pipeline.plan(pipeline.trace(call, options, self.history), options)
-        except RecordingFailed as failure:
-            return self.fallback.after_refusal(call, failure.error)
-        except TraceError as error:
-            return self.fallback.after_refusal(call, error)
-        self.traces = (CachedTrace(search, call, self.warn), *self.traces[: MAX_TRACES - 1])
-        self.history.add(search.program)
-        self.count_trace(cause)
-        return None
+            with parts.patched():
+                result, account.ran = self.runner.call(call, account.record)
+        except BudgetError as error:
+            if self.options.mode == "live":
+                raise
+            raise error.adding(f"The call runs live. {reason.text}") from None
+        if not (reason.is_certain or reason.is_choice):
+            self.fallback.refuse(call, reason)
+        account.ran.cause = reason.text + parts.description(call)
+        if self.options.mode != "live":
+            self.warn("live", _live_warning(self.options, account.ran.cause))
+        return result
 
-    def note_use(self, executor: CachedTrace | LiveCall, account: Account) -> None:
-        self.last = account.ran
-        if type(executor) is CachedTrace and executor is not self.traces[0]:
-            self.traces = (executor, *(each for each in self.traces if each is not executor))
 
-    def count_trace(self, cause: str) -> None:
-        self.times_traced += 1
-        is_frequent = self.times_traced > MAX_TRACES or 2 * self.times_traced > self.calls
-        if self.times_traced > _RETRACES_BEFORE_WARNING and is_frequent:
-            self.warn(
-                "retracing",
-                f"Traced {self.times_traced} times in {self.calls} calls, most recently because "
-                f"{cause}. Pass changing numbers as tensors, and keep .item() and changing state "
-                "outside the compiled function. The log names any line that pins a size.",
-            )
-
-    def cause_of_miss(self, call: Call, misses: list[Miss]) -> str:
-        for miss in [each for each in misses if each.branches][-1:]:
-            for trace in self.traces:
-                if not trace.guard.explain(call) and trace.is_ruled_out([miss]):
-                    where = trace.program.convention.branches[len(miss.branches) - 1].origin.source
-                    return f"the tensor value read at {where} is now {miss.branches[-1][:60]}"
-        return self.traces[0].guard.explain(call) if self.traces else "it is the first call"
+def _live_warning(options: Options, cause: str) -> str:
+    gains = ["skip all your Python", "refuse a budget before the step"]
+    gains += [] if options.exact else ["chunk any large value"]
+    return (
+        f"This call runs live, with eager's results. {cause} A trace would "
+        f"{', '.join(gains[:-1])} and {gains[-1]}. Filter this warning to silence it."
+    )
 
 
 def is_plain_call() -> bool:

@@ -1,18 +1,18 @@
-"""Decides which calls run live, and runs them."""
+"""Remembers which calls run live and why, and predicts whether a live call would fit."""
 
 import math
+import traceback
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from tracesplit import compat, costs, live, partitioner
+from tracesplit import compat, costs, partitioner
 from tracesplit.budget import Account
 from tracesplit.errors import (
     ColdCache,
     Irreversible,
     NotYet,
     TraceError,
-    Warner,
     raise_original,
     release_frames,
 )
@@ -20,9 +20,9 @@ from tracesplit.options import Options
 from tracesplit.planner import SearchResult
 from tracesplit.tracer import Call
 from tracesplit.tracer.python import fields
-from tracesplit.tracer.python.origins import Origins
+from tracesplit.tracer.python.origins import Origins, modules_in
 
-_MOST_UNUSED = 4
+MOST_UNUSED = 4
 """After this many traces that went unused, or that a cold cache stopped, tracing is given up."""
 _MARGIN = 1.2
 """A live call needs this much more than a plan, as it cannot reuse buffers or look ahead."""
@@ -34,6 +34,10 @@ class LiveReason(NamedTuple):
     """Whether a trace was possible, so that a later call of the same kind may get one."""
     is_certain: bool = True
     """Otherwise tracing raised an error, which the live call will raise too if eager does."""
+    modules: Sequence[Any] | None = None
+    """The modules that share the cause. None if the cause will pass, so that no parts are tried."""
+    is_lasting: bool = False
+    """Whether a choice will stand for later calls too."""
 
 
 class Miss(NamedTuple):
@@ -92,8 +96,8 @@ class LiveOutlook:
 class Fallback:
     """Remembers why calls have run live, by their kind."""
 
-    def __init__(self, options: Options, warn: Warner) -> None:
-        self.options, self.warn, self.runner = options, warn, live.Runner(options, warn)
+    def __init__(self, options: Options) -> None:
+        self.options = options
         self.refused: dict[tuple[Any, ...], LiveReason] = {}
         """The kinds of call that cannot be traced."""
         self.unsteady: dict[tuple[Any, ...], LiveReason] = {}
@@ -104,89 +108,51 @@ class Fallback:
         """The least size at which a call that ran live by choice did not fit."""
         self.budget_errors = self.cold_caches = 0
 
+    def note_budget_errors(self, count: int) -> None:
+        """`count` is how many the live calls have raised, in forward or in backward."""
+        if count > self.budget_errors:
+            self.budget_errors, self.too_large = count, min(self.too_large, self.latest_choice)
+            self.unsteady.clear()
+
+    def note_live_call(self, call: Call, reason: LiveReason) -> None:
+        self.latest_choice = _elements_in(call) if reason.is_choice else math.inf
+
     def reason_to_skip_traces(self, call: Call) -> LiveReason | None:
         if self.options.mode == "live":
             return _ASKED_FOR
         if compat.missing_for_traces:
             return self.after_refusal(call, TraceError(compat.why_no_traces()))
         if not compat.has_subclass_functions():
-            return self.after_refusal(call, TraceError("It was made with torch functions off."))
-        if (count := self.runner.history.refusals) > self.budget_errors:  # Backward raises too.
-            self.budget_errors, self.too_large = count, min(self.too_large, self.latest_choice)
-            self.unsteady.clear()
+            return self.after_refusal(call, NotYet("It was made with torch functions off."))
         return self.unsteady.get(kind_of(call)) if self.unsteady else None
 
     def known_refusal(self, call: Call) -> LiveReason | None:
         return self.refused.get(kind_of(call))
 
-    def reason_not_to_trace(
-        self,
-        call: Call,
-        account: Account,
-        traces: Sequence[tuple[int, LiveOutlook]],
-        is_full: bool,
-        cause: str,
-        misses: Sequence[Miss],
-    ) -> LiveReason | None:
-        """Stops tracing where traces keep going unused. Each of `traces` comes with its uses."""
-        unused = sum(uses <= 1 for uses, _ in traces)
-        if self.options.mode != "auto" or (not is_full and unused < _MOST_UNUSED):
-            return None
-        size = _elements_in(call)
-        largest = max((outlook for _, outlook in reversed(traces)), key=lambda each: each.size)
-        if size >= self.too_large or not largest.fits(account.options_for_search(), size):
-            return None
-        text = f"Its traces keep going unused, most recently because {cause}."
-        if any(miss.branches for miss in misses):
-            self.unsteady[kind_of(call)] = LiveReason(text, is_choice=True)
-        return LiveReason(text, is_choice=True)
+    def would_fit(self, call: Call, account: Account, outlooks: Sequence[LiveOutlook]) -> bool:
+        """Returns whether the call would keep its limits if it ran live."""
+        size, largest = _elements_in(call), max(outlooks, key=lambda each: each.size)
+        return size < self.too_large and largest.fits(account.options_for_search(), size)
+
+    def refuse(self, call: Call, reason: LiveReason) -> None:
+        """Makes later calls of this kind run live. The reason must not keep modules alive."""
+        self.refused[kind_of(call)] = LiveReason(reason.text, modules=())
 
     def after_refusal(self, call: Call, error: Exception) -> LiveReason:
         """Returns the reason for a call whose tracing raised `error`, or raises if none may run."""
         if self.options.mode == "traced" or isinstance(error, Irreversible):
             raise_original(error)
+        modules = modules_in(traceback.walk_tb(error.__traceback__))
         if not isinstance(error, TraceError):
             text = f"Tracing it raised {error!r:.200}.{Origins.of_error(error)}"
             release_frames(error)
-            return LiveReason(text, is_certain=False)
+            return LiveReason(text, is_certain=False, modules=modules)
         release_frames(error)
         self.cold_caches += isinstance(error, ColdCache)
-        if isinstance(error, NotYet) and self.cold_caches <= _MOST_UNUSED:
+        if isinstance(error, NotYet) and self.cold_caches <= MOST_UNUSED:
             return LiveReason(str(error), is_choice=True)
-        self.refused[kind_of(call)] = reason = LiveReason(str(error))
+        self.refuse(call, reason := LiveReason(str(error), modules=modules))
         return reason
 
 
 _ASKED_FOR = LiveReason('It was compiled with mode="live".')
-
-
-class LiveCall(NamedTuple):
-    """The last executor. It runs the user's Python, and so it cannot miss."""
-
-    fallback: Fallback
-    reason: LiveReason
-
-    def run(self, call: Call, account: Account) -> Any:
-        fallback, reason = self
-        if reason.is_certain:
-            self.warn()
-        fallback.latest_choice = _elements_in(call) if reason.is_choice else math.inf
-        result, account.ran = fallback.runner.call(call, reason.text, account.record)
-        if not reason.is_certain:
-            if not reason.is_choice:
-                fallback.refused[kind_of(call)] = LiveReason(reason.text)
-            self.warn()
-        return result
-
-    def warn(self) -> None:
-        options = self.fallback.options
-        gains = ["skip your Python", "reuse buffers", "refuse a budget before the step"]
-        gains += [] if options.exact else ["chunk large values"]
-        gains += ["fuse kernels"] if options.executor == "inductor" else []
-        gains += [] if options.has_limit else ["save memory with no budget given"]
-        if options.mode != "live":
-            self.fallback.warn(
-                "live",
-                f"This call runs live, with eager's results. {self.reason.text} A trace would "
-                f'{", ".join(gains[:-1])} and {gains[-1]}. Pass mode="live" to silence this.',
-            )

@@ -1,9 +1,9 @@
 """Tables of which op defines each value, which ops read it, and where it is last needed."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
-from tracesplit.ir.nodes import Op, Value
+from tracesplit.ir.nodes import Joint, Op, Value
 
 
 def producers(ops: Iterable[Op]) -> dict[Value, Op]:
@@ -41,3 +41,18 @@ def needed_for(ops: Sequence[Op], wanted: Iterable[Value]) -> list[Op]:
             kept.append(op)
             needed.update(op.reads)
     return kept[::-1]
+
+
+def hand_over_positions(
+    joint: Joint, last_use: Callable[[Value], int]
+) -> Iterator[tuple[int, int]]:
+    """Yields each gradient's number, and the position after which autograd may have it.
+
+    A gradient goes out once no later op reads it or its input, since a hook may change both.
+    Several gradients of one input go out in their order.
+    """
+    position = -1
+    for slot, (views, owned) in enumerate(zip(joint.gradients, joint.owners, strict=True)):
+        position = max([position, *map(last_use, (*(view.value for view in views), *owned))])
+        yield slot, position
+        position = -1 if owned else position

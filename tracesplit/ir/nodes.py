@@ -238,7 +238,8 @@ class Joint:
     gradients: tuple[tuple[View, ...], ...]
     """The tensors that make up each differentiable input's gradient. There may be none."""
     owners: tuple[tuple[Value, ...], ...]
-    """The values of each differentiable input itself, which a gradient hook may update."""
+    """The values of each differentiable input itself, which a gradient hook may update. A gradient
+    that is followed by another of the same input has none."""
     protected: frozenset[Value] = frozenset()
     """The inputs and outputs that eager's backward reads, which the caller may not change."""
     reserve: tuple[Value, ...] = ()

@@ -8,6 +8,10 @@ rebuilt safely is never dropped.
 """
 
 # ruff: noqa: F401
+from tracesplit.live.limits import LiveHistory
+from tracesplit.live.module_paths import ModulePaths
+from tracesplit.live.part_host import PartHost, allows_part, watcher_lifted
+from tracesplit.live.parts import PartRun
 from tracesplit.live.patches import is_watched
 from tracesplit.live.runner import Runner
 from tracesplit.live.summary import Summary

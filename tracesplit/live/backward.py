@@ -14,6 +14,7 @@ from torch import Tensor
 from tracesplit import compat
 from tracesplit.ir import Op
 from tracesplit.kernels.storages import layout_of, parts_of, size_of
+from tracesplit.live import part_plans
 from tracesplit.live.records import RecordedBackward, StepRecord
 from tracesplit.live.summary import Summary
 from tracesplit.live.watcher import OpWatcher
@@ -48,6 +49,8 @@ class LiveBackward:
         self.record: StepRecord | None = None
         """The record of earlier steps whose ops this forward has repeated."""
         self.eager_held = 0
+        self.survivors: list[weakref.ref[Tensor]] = []
+        """The tensors with history that have outlived forward."""
         self.expected: list[Expected] = []
         self.awaited: list[Expected] = []
         self.leaf_hooks: dict[int, Any] = {}
@@ -89,7 +92,10 @@ class LiveBackward:
             event = compat.node_number(node) - self.numbers.start, *map(_outline, grads)
             if self.reach(event) and compat.node_number(node) not in self.hooked:
                 self.hook_from(node)
-                self.enter(grads)
+                if compat.node_number(node) in self.watcher.part_nodes:
+                    self.take_gradients(grads)
+                else:
+                    self.enter(grads)
 
     def before_hooks(self, grad: Tensor | None) -> None:
         """Turns the watcher on for a tensor's own hooks, which run before its node's."""
@@ -116,29 +122,50 @@ class LiveBackward:
         self.hooked.add(compat.node_number(entry_node))
         while pending:
             node = pending.pop()
-            node.register_prehook(self.enter)
+            if is_part := compat.node_number(node) in self.watcher.part_nodes:
+                node.register_hook(self.leave_part)
+            else:
+                node.register_prehook(self.enter)
             for parent, _ in node.next_functions:
-                if compat.is_leaf_node(parent) and id(parent.variable) not in self.leaf_hooks:
-                    self.leaf_hooks[id(parent.variable)] = parent.register_prehook(enter_leaf)
+                if compat.is_leaf_node(parent):
+                    if not is_part and id(parent.variable) not in self.leaf_hooks:
+                        self.leaf_hooks[id(parent.variable)] = parent.register_prehook(enter_leaf)
                 elif self.owns(parent) and compat.node_number(parent) not in self.hooked:
                     self.hooked.add(compat.node_number(parent))
                     pending.append(parent)
 
     def enter(self, grads: Grads) -> None:
         """Turns the watcher on for the running node, and counts gradients that are new to it."""
-        watcher, store, number = self.watcher, self.store, compat.running_node_number()
-        if not compat.dispatch_mode_count() or watcher not in compat.dispatch_modes():
-            compat.push_dispatch_mode(watcher)
-        with store.lock, compat.no_torch_function():
+        watcher, node = self.watcher, compat.running_node()
+        self.watch()
+        with self.store.lock, compat.no_torch_function():
+            if not compat.is_leaf_node(node):
+                self.manager.end_part()
             watcher.unpacked.clear()
-            watcher.sums.finished = None
-            if number in self.sharers:
-                watcher.sums.await_end(compat.running_node())
-            if made := watcher.recorder.adopt_any([grad for grad in grads if grad is not None], []):
-                self.stop_awaiting([each for each in self.awaited if each.node == number])
-                store.sweep()
-                op = Op(cotangent, (), origin=watcher.origins.current())
-                watcher.recorder.log_unseen(op, made, "it is a gradient")
+            if self.sharers and compat.node_number(node) in self.sharers:
+                watcher.sums.await_end(node)
+            self.take_gradients(grads)
+
+    def leave_part(self, grads: Grads, _: Grads) -> None:
+        """Counts the gradients that a traced part's node returns, and watches their sums."""
+        self.watch()
+        with self.store.lock, compat.no_torch_function():
+            self.take_gradients([grad for grad in grads if grad is not None and grad.numel()])
+
+    def watch(self) -> None:
+        self.watcher.sums.finished = None
+        if not compat.dispatch_mode_count() or self.watcher not in compat.dispatch_modes():
+            compat.push_dispatch_mode(self.watcher)
+
+    def take_gradients(self, grads: Grads) -> None:
+        watcher, store = self.watcher, self.store
+        if made := watcher.recorder.adopt_any([grad for grad in grads if grad is not None], []):
+            number = compat.running_node_number()
+            self.stop_awaiting([each for each in self.awaited if each.node == number])
+            self.manager.end_part(sum(version.size for version in made))
+            store.sweep()
+            op = Op(cotangent, (), origin=watcher.origins.current())
+            watcher.recorder.log_unseen(op, made, "it is a gradient")
 
     def stop_awaiting(self, cotangents: list[Expected]) -> None:
         for each in cotangents:
@@ -156,7 +183,12 @@ class LiveBackward:
         compat.after_backward(lambda: self.end(number))
         manager.move_to(store.log.boundary)
         manager.recording = manager.followed = None
-        is_alone = len(manager.counted()) == 1 and not self.watcher.is_irregular
+        history.has_higher_order |= torch.is_grad_enabled()
+        history.watches_gradients |= not compat.wants_all_gradients() or any(
+            compat.watches_gradient(tensor()) for tensor in self.survivors
+        )
+        is_alone = len(manager.counted()) == 1
+        is_alone = is_alone and not (self.watcher.is_irregular or self.watcher.parts)
         if is_usual and is_alone and compat.wants_all_gradients():
             are_new = tuple([leaf.grad is None for leaf in self.leaves])
             key = event, are_new, compat.numeric_flags(False), limits.share
@@ -198,11 +230,13 @@ class LiveBackward:
         self.running.discard(number)
         with store.lock:
             self.watcher.unpacked.clear()
+            manager.end_part()
             manager.move_to(-1)
             manager.tidy(thoroughly=True)
             if not store.proxies:
                 store.clear()
                 self.watcher.recorder.rebuilder.reruns.clear()
+            manager.limits.history.has_run_backward = True
             is_first, store.is_idle, log.is_complete = not log.is_complete, True, True
             if self.summary.log is not log:
                 self.summary.log.peak = max(self.summary.log.peak, manager.fullest().peak)
@@ -211,7 +245,10 @@ class LiveBackward:
             has_fitted = manager.limits.end_backward(manager.fullest(), *manager.peak_at)
             recording, manager.recording = manager.recording, None
             if is_first:
-                manager.limits.history.records.add(log, recording if has_fitted else None)
+                history, parts = manager.limits.history, self.watcher.parts
+                history.records.add(log, recording if has_fitted else None)
+                if parts:
+                    part_plans.learn(history.surroundings, parts, log, manager.limits.working)
 
 
 def _outline(grad: Tensor | None) -> Any:

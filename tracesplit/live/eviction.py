@@ -83,6 +83,8 @@ class EvictionQueue:
     def _can_drop_now(self, version: StorageVersion) -> bool:
         if version not in self.store.held or not version.can_rebuild or not version.size:
             return False
+        if version.is_precious:
+            return False
         if is_busy := self.store.is_busy(version):
             self.busy.append(version)
         return not is_busy

@@ -1,12 +1,13 @@
 """The bytes that `budget` allows a live step, whose eager peak is known only when it has ended."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 from tracesplit.errors import BudgetError, Warner
 from tracesplit.ir import Origin
 from tracesplit.limits import Limit, format_bytes
+from tracesplit.live.part_plans import Surroundings
 from tracesplit.live.records import Records
 from tracesplit.live.store import DeviceBytes
 from tracesplit.planner.choice import remedy
@@ -31,6 +32,14 @@ class LiveHistory:
     """The size of the largest tensor that a forward has made from Python data."""
     raw_functions: set[type] = field(default_factory=set)
     """The custom Functions that have been seen to use raw kernels."""
+    has_plain_checkpoints: bool = False
+    """Whether one of the program's checkpoints has been left to torch."""
+    has_run_backward: bool = False
+    has_higher_order: bool = False
+    """Whether a backward has run inside forward, or with `create_graph`."""
+    watches_gradients: bool = False
+    """Whether the program has asked for the gradients of other tensors than leaves."""
+    surroundings: dict[Hashable, Surroundings] = field(default_factory=dict)
     records: Records = field(default_factory=Records)
     matched: set[object] = field(default_factory=set)
     """The patterns of `save` and `recompute` that have named an op."""
@@ -58,6 +67,8 @@ class StepLimits:
         """Small additions to eager's memory: Python numbers, and copies of buffers."""
         self.persistent = 0
         """The workspace that BLAS has taken for good in this step."""
+        self.working = 0
+        """The bytes that a shared budget wants free of saved tensors, for backward to work in."""
         self.forward_peak = 0
 
     def set_bytes(self, nbytes: int) -> None:

@@ -48,6 +48,8 @@ class StorageVersion:
     """Whether the step's plan keeps this version until backward. None if there is no plan."""
     is_reused: bool = False
     """Whether the version should stay once it has been rebuilt, since later reruns read it too."""
+    is_precious: bool = False
+    """Whether the version is dropped only as a last resort."""
     was_held: bool = False
     depth: int = 1
     """The length of the chain of unsaved values that leads to this one."""

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from tracesplit.ir import Op, Origin
+from tracesplit.ir.randomness import GENERATOR_STATE
 from tracesplit.kernels.checksums import WORKSPACE
 from tracesplit.kernels.devices import CPU, is_accelerator, warm_up_matmuls
 from tracesplit.kernels.op_memory import OpMemory
@@ -49,7 +50,7 @@ class MemoryManager:
         """
         self.serial = itertools.count()
         self.counts_host = True
-        self.overhead = 0
+        self.overhead = self.generator_state = 0
         """The bytes on the host that have no storage which could be tracked."""
         self.position: int | None = None
         """The entry that backward has come down to, or None during forward."""
@@ -61,8 +62,10 @@ class MemoryManager:
         """The record that this backward follows, in place of being watched."""
         self.points_passed = self.assumed = 0
         """`assumed` are the bytes that are counted for a followed backward's own tensors."""
-        self.regions: deque[Callable[[], None]] = deque()
-        """Functions that each drop what one of the program's checkpoints can recompute."""
+        self.last_resorts: deque[Callable[[], Any]] = deque()
+        """Functions that each drop all that a checkpoint or a large traced part has saved."""
+        self.reserved: tuple[torch.device, int] = CPU, 0
+        """The bytes that are counted for the traced part whose backward is running."""
         self.peak_at: tuple[str, Origin] = "", Origin()
 
     def counted(self) -> dict[torch.device, DeviceBytes]:
@@ -73,7 +76,7 @@ class MemoryManager:
         return max(self.counted().values(), key=lambda pool: pool.peak, default=DeviceBytes())
 
     def unseen(self, device: torch.device) -> int:
-        return self.overhead + _SCALARS if device == CPU else WORKSPACE
+        return self.overhead + self.generator_state + _SCALARS if device == CPU else WORKSPACE
 
     def reach_point(self, event: Any) -> None:
         """Records a point, or counts the bytes that the followed backward had there."""
@@ -81,8 +84,8 @@ class MemoryManager:
             self.recording.note_point(event)
         if (followed := self.followed) is None:
             return
-        if self.points_passed < len(followed.points):
-            if (point := followed.points[self.points_passed]).event == event:
+        for point in followed.points[self.points_passed : self.points_passed + 1]:
+            if point.event == event:
                 self.store.pools[followed.log.device].live += point.present - self.assumed
                 self.points_passed, self.assumed = self.points_passed + 1, point.present
                 return
@@ -117,13 +120,25 @@ class MemoryManager:
         self.leave_point()
         self.store.in_hand = ()
 
+    def begin_part(self, device: torch.device, nbytes: int) -> None:
+        self.reserved = device, nbytes
+        self.store.pools[device].live += nbytes
+
+    def end_part(self, nbytes: float = math.inf) -> None:
+        """Stops counting the running part's room, or as much of it as has become gradients."""
+        device, reserved = self.reserved
+        if freed := int(min(reserved, nbytes)):
+            self.reserved = device, reserved - freed
+            self.store.pools[device].live -= freed
+
     def note_literal(self, version: StorageVersion) -> None:
         """Makes forward keep room for such a tensor, which is allocated before any op shows it."""
         history = self.limits.history
         history.largest_literal = max(history.largest_literal, version.size)
 
-    def set_aside(self, nbytes: int, origin: Origin) -> None:
-        self.overhead += nbytes
+    def allow_for_generator(self, origin: Origin) -> None:
+        """Makes room for a copy of the CPU generator's state. One more may exist in backward."""
+        self.generator_state = GENERATOR_STATE
         self.free_for(OpMemory(Op(torch.get_rng_state, ()), CPU), origin)
 
     def free_for(
@@ -246,13 +261,16 @@ class MemoryManager:
             f"{format_bytes(excess)}. Later calls allow for it.",
         )
 
-    def clear(self, device: torch.device, level: float) -> bool:
-        """Drops versions until at most `level` bytes are live, and returns whether it got there."""
+    def clear(self, device: torch.device, level: float, is_optional: bool = False) -> bool:
+        """Drops versions until at most `level` bytes are live, and returns whether it got there.
+
+        If that `is_optional`, it takes no step that would make later drops harder.
+        """
         pool = self.store.pools[device]
         if pool.live <= level or self.drop_unplanned(pool, level):
             return True
         is_firm = self.is_firm()
-        for effort in range(3 if is_firm else 1):
+        for effort in range(3 - is_optional if is_firm else 1):
             if effort:
                 self.tidy(thoroughly=True)
             if effort == 2:
@@ -265,8 +283,8 @@ class MemoryManager:
                     break
                 queue.drop(victim)
                 self.store.sweep()
-            while pool.live > level and self.regions:
-                self.regions.popleft()()
+            while pool.live > level and self.last_resorts:
+                self.last_resorts.popleft()()
                 self.tidy(thoroughly=True)
             if pool.live <= level:
                 return True
@@ -279,7 +297,7 @@ class MemoryManager:
             if (version := pool.unplanned.popleft()) in store.held and version.can_rebuild:
                 if store.is_busy(version):
                     busy.append(version)
-                else:
+                elif not version.is_precious:
                     store.let_go(version)
                     store.sweep()
         pool.unplanned.extendleft(reversed(busy))
@@ -380,8 +398,8 @@ class MemoryManager:
         queue.refresh(thoroughly=True)
         while pool.held > level and (victim := queue.pop()):
             queue.drop(victim)
-        while pool.held > level and self.regions:
-            self.regions.popleft()()
+        while pool.held > level and self.last_resorts:
+            self.last_resorts.popleft()()
             self.tidy(thoroughly=True)
         for version in list(queue.busy):
             if pool.held > level and version.can_rebuild:

@@ -11,30 +11,31 @@ from typing import Any
 from torch import Tensor
 
 from tracesplit import compat
-from tracesplit.ir.randomness import GENERATOR_STATE
+from tracesplit.ir import Op
 from tracesplit.kernels.storages import storages_of
-from tracesplit.live import regions
+from tracesplit.live import checkpoints, regions
 from tracesplit.live.watcher import OpWatcher
 from tracesplit.tracer.recording.checks import check_classes
 
 _REGISTER_HOOK = Tensor.register_hook
+_STATE = "it is the state of a generator"
 _RAW = "a raw pointer to its memory was taken"
 
 
-def _watcher() -> OpWatcher | None:
+def current_watcher() -> OpWatcher | None:
     modes = compat.dispatch_modes() if compat.dispatch_mode_count() else ()
     return next((mode for mode in modes if isinstance(mode, OpWatcher)), None)
 
 
 def is_watched() -> bool:
     """Returns whether this thread is inside a live call, or inside its backward."""
-    return _watcher() is not None
+    return current_watcher() is not None
 
 
 def _exposing(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        watcher = _watcher()
+        watcher = current_watcher()
         if watcher is not None and not watcher.only_reads:
             with watcher.store.lock, compat.no_torch_function():
                 watcher.recorder.raw_accesses += 1
@@ -51,16 +52,38 @@ def _exposing(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _counting_state(original: Callable[..., Any]) -> Callable[..., Any]:
-    """Counts the generator's state, which `checkpoint` copies once in each pass."""
+    """Counts the copy of the generator's state that `checkpoint` keeps, and those of its rerun."""
 
     @functools.wraps(original)
     def get_rng_state() -> Tensor:
-        if (watcher := _watcher()) is not None:
-            with watcher.store.lock:
-                watcher.manager.set_aside(GENERATOR_STATE * 2, watcher.origin())
-        return original()
+        if (watcher := current_watcher()) is None:
+            return original()
+        with watcher.store.lock, compat.no_torch_function():
+            watcher.manager.allow_for_generator(origin := watcher.origins.current())
+            made = watcher.recorder.adopt_any([state := original()], [])
+            if made:
+                watcher.recorder.log_unseen(Op(original, (), origin=origin), made, _STATE)
+        return state
 
     return get_rng_state
+
+
+def _planning_checkpoints(original: Callable[..., Any]) -> Callable[..., Any]:
+    def steps(*args: Any, **kwargs: Any) -> Any:
+        if (watcher := current_watcher()) is None:
+            return original(*args, **kwargs)
+        return checkpoints.steps(watcher, original, *args, **kwargs)
+
+    return steps
+
+
+def _noting_higher_order(original: Callable[..., Any]) -> Callable[..., Any]:
+    def run_backward(*args: Any, **kwargs: Any) -> Any:
+        if (watcher := current_watcher()) is not None:
+            watcher.manager.limits.history.has_higher_order = True
+        return original(*args, **kwargs)
+
+    return run_backward
 
 
 def _watching_hooks(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -68,9 +91,10 @@ def _watching_hooks(original: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(original)
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
-        watcher = _watcher()
+        watcher = current_watcher()
         if watcher is not None and self.grad_fn is not None and not compat.watches_gradient(self):
             _REGISTER_HOOK(self, watcher.before_hooks)
+            watcher.manager.limits.history.watches_gradients = True
         return original(self, *args, **kwargs)
 
     return method
@@ -79,7 +103,7 @@ def _watching_hooks(original: Callable[..., Any]) -> Callable[..., Any]:
 def _as_one_op(original: Callable[..., Any]) -> Callable[..., Any]:
     @compat.hidden_from_dynamo
     def apply(function: type, *args: Any, **kwargs: Any) -> Any:
-        if (watcher := _watcher()) is None:
+        if (watcher := current_watcher()) is None:
             return original(function, *args, **kwargs)
         return regions.function(watcher, original, function, args, kwargs)
 
@@ -93,7 +117,7 @@ def _lifting_hooks(original: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     def disable(*args: Any, **kwargs: Any) -> None:
-        if (watcher := _watcher()) is not None and watcher.has_hooks_on_top():
+        if (watcher := current_watcher()) is not None and watcher.has_hooks_on_top():
             watcher.lifted_hooks.enter_context(compat.without_top_saved_tensor_hooks())
         original(*args, **kwargs)
 
@@ -103,7 +127,7 @@ def _lifting_hooks(original: Callable[..., Any]) -> Callable[..., Any]:
 def _restoring_hooks(original: Callable[..., Any]) -> Callable[..., Any]:
     def enable() -> None:
         original()
-        if (watcher := _watcher()) is not None:
+        if (watcher := current_watcher()) is not None:
             watcher.lifted_hooks.close()
 
     return enable
@@ -137,6 +161,8 @@ _PATCHES = compat.patches_for(
     storage_memory=_exposing,
     gradient_hooks=_watching_hooks,
     generator_state=_counting_state,
+    checkpoint=_planning_checkpoints,
+    inner_backward=_noting_higher_order,
     control_flow=_with_dynamo,
     function_apply=_as_one_op,
     forbidden_hooks=_lifting_hooks,

@@ -79,12 +79,12 @@ class PendingOp:
         self.rerun = Rerun(target, *with_slots(args, kwargs), operands, memory.settings)
         self.rerun.workspace = workspace
         for tensor in written:
-            if recorder.store.version_of(tensor.untyped_storage()) is None:
-                if (copy := recorder.copy_written_input(tensor)) is not None:
-                    self.rerun.writes = (*self.rerun.writes, (copy, None))
+            is_input = recorder.store.version_of(tensor.untyped_storage()) is None
+            if is_input and (copy := recorder.copy_written_input(tensor)) is not None:
+                self.rerun.writes = (*self.rerun.writes, (copy, None))
 
     def finish(self, entry: Entry, returned: Any) -> str:
-        """Completes the rerun, and returns the reason why it must not happen, if one has come up."""
+        """Completes the rerun, and returns any reason that has come up against it."""
         rerun, traits = self.rerun, self.traits
         if rerun.target is _from_bytes:
             return self._keep_contents(returned)

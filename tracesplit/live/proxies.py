@@ -80,12 +80,12 @@ class Proxies:
                 return packed.tensor
             stamp, structure, inner = packed
             _check(stamp, structure.layout)
-            tensors = (self.tensor_of(p) if type(p) is Proxy else p.tensor for p in inner)
+            tensors = (self.checked(p) if type(p) is Proxy else p.tensor for p in inner)
             return wrappers.unflatten(structure, tensors)
 
-    def tensor_of(self, proxy: Proxy) -> Tensor:
-        """Returns a new tensor, which keeps its data whatever the store drops."""
-        return compat.sharing_version(self._value_of(proxy))
+    def checked(self, packed: Any) -> Tensor:
+        """Unpacks into a new tensor, which keeps its data whatever the store drops."""
+        return compat.sharing_version(self.unpack(packed))
 
     def _value_of(self, proxy: Proxy) -> Tensor:
         store, manager, version = self.store, self.manager, latest(proxy.version)
@@ -97,9 +97,11 @@ class Proxies:
                     manager.reach_unpack(proxy.position, version)
                     self.watcher.unpacked.append(version)
                 original = proxy.original and proxy.original()
-                if original is not None:
-                    if original.untyped_storage() is not store.storage_of(version):
-                        return original
+                is_assigned = original is not None and (
+                    original.untyped_storage() is not store.storage_of(version)
+                )
+                if is_assigned:
+                    return original  # type: ignore[return-value]
                 if proxy.alias.place is not None:
                     tensor = self._refill(proxy.alias, version)
                 if in_backward:
@@ -117,6 +119,13 @@ class Proxies:
             tensor = compat.sharing_version(alias.tensor)
             tensor.data = on_storage(storage, *place)
         return tensor
+
+
+def is_stale(packed: Any) -> bool:
+    """Returns whether a packed tensor has been changed in place."""
+    if type(packed) is Proxy:
+        return packed.alias.is_stale
+    return (packed if type(packed) is VersionStamp else packed[0]).is_stale
 
 
 def _check(stamp: VersionStamp, layout: Layout | None) -> None:

@@ -111,9 +111,8 @@ def custom_op(watcher: OpWatcher, func: Any, traits: OpTraits, args: Any, kwargs
         op = Op(func, *views)
         if custom_ops.purity(op) is None and not (watcher.inside and watcher.inside.cause):
             custom_ops.note_purity(op, False)
-            with inside(watcher, state), compat.dispatch_mode(watcher):
-                with contextlib.suppress(Exception):
-                    custom_ops.examine(op, tensors)
+            with inside(watcher, state), compat.dispatch_mode(watcher), contextlib.suppress(Exception):
+                custom_ops.examine(op, tensors)
         is_pure = custom_ops.purity(op)
     return _as_one_op(watcher, func, run, (args, kwargs), state, bool(is_pure))
 

@@ -86,6 +86,14 @@ class Rebuilder:
                     env.pop(version, None)
         return env[wanted]
 
+    def tensor_of(self, operand: Operand, reader: int) -> Tensor:
+        """Returns a tensor as the entry with this number read it, and rebuilds that if needed."""
+        version, env = operand[0], {}  # type: ignore[var-annotated]
+        if not self._find(version, env, self.store.log.entries[reader]):
+            env[version] = self.rebuild(version)
+        with compat.no_dispatch():
+            return self._tensor(operand, env, {})
+
     def _find(self, version: StorageVersion, env: Env, reader: Entry) -> bool:
         """Returns whether the version exists, and adds it to `env`. Raises if it has changed."""
         store = self.store

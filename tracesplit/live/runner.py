@@ -43,8 +43,12 @@ class Runner:
         self.history = LiveHistory(warn)
         self.last: Summary | None = None
 
-    def call(self, call: Call, cause: str, record: CallRecord | None) -> tuple[Any, Summary]:
+    def call(self, call: Call, record: CallRecord | None) -> tuple[Any, Summary]:
         (args, kwargs, function), options, history = call, self.options, self.history
+        if self.last and history.has_run_backward and not (options.has_limit or options.recompute):
+            # Nothing would be dropped, so only the first step is watched, for its report.
+            with RestoredIfInterrupted():
+                return fields.selected(call.run(), options.outputs), self.last
         if options.budget and options.budget.is_min and self.last and not history.least_share:
             history.least_share = self.last.least_share()
         names = ModulePaths(function, args, kwargs)
@@ -71,7 +75,7 @@ class Runner:
         finally:
             origins.close()
         result = fields.selected(result, options.outputs)
-        summary = Summary(watcher.store.log, cause)
+        summary = Summary(watcher.store.log)
         with watcher.store.lock, compat.no_torch_function():
             self.check_patterns(watcher, names)
             _end_forward(watcher, summary, first, result, record)
@@ -116,6 +120,7 @@ def _end_forward(
     nodes = [tensor.grad_fn for tensor in (*outputs, *survivors)]
     backward = LiveBackward(watcher, summary, range(first, compat.sequence_number()))
     backward.attach(nodes, roots)
+    backward.survivors = [weakref.ref(tensor) for tensor in survivors if tensor.requires_grad]
     del survivors, nodes
     watcher.recorder.end_forward()
     watcher.expected = ()

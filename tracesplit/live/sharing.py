@@ -56,9 +56,11 @@ def join_budget(
     whole = max(pool.eager - fixed, droppable)
     record.expect(leaves)
     rest = record.unadded_gradients
-    largest = max((lifetime.version.size for lifetime in manager.store.log.lifetimes), default=0)
+    versions = (lifetime.version for lifetime in manager.store.log.lifetimes)
+    largest = max((version.size for version in versions if version.nbytes), default=0)
     working = 2 * max(pool.eager_peak - pool.eager, largest) + cotangents + record.extra
     working += sum(record.sources.values()) if rest is None else rest
+    limits.working = working
 
     def cost_of(share: float) -> PlanCost:
         peak = fixed + int(max(share, _REBUILT_AT_ONCE) * whole) + working

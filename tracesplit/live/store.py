@@ -195,7 +195,7 @@ class Store:
             return
         self.held[version], version.was_held = storage, True
         self.pools[version.device].held += version.size
-        if version.can_rebuild:
+        if version.can_rebuild and not version.is_precious:
             self.offer(version)
         if not version.proxies:
             self.spare.append(version)

@@ -18,8 +18,10 @@ from tracesplit.report.timeline import Allocation, Sample, Site, SmallestPlan, T
 class Summary:
     """A live call's figures. Peaks are counted from its storages, and times are estimates."""
 
-    def __init__(self, log: Log, cause: str) -> None:
-        self.log, self.cause = log, cause
+    def __init__(self, log: Log) -> None:
+        self.log = log
+        self.cause = ""
+        """The sentences that say why the call ran live, and which of its parts were traced."""
         self._problem: tuple[Log, int, Problem] | None = None
 
     @property

@@ -80,10 +80,10 @@ class UnseenWrites:
         inputs = self.store.inputs
         for version, checksum in list(self.of_inputs.items()):
             is_large_copy = version.nbytes > SMALL and checksum.is_copy and version in inputs
-            if is_large_copy and inputs[version].tensor.untyped_storage().resizable():
-                if version.readers:
-                    self.check_input(version)
-                    self.of_inputs[version] = Checksum(inputs[version].tensor)
+            is_read = is_large_copy and version.readers
+            if is_read and inputs[version].tensor.untyped_storage().resizable():
+                self.check_input(version)
+                self.of_inputs[version] = Checksum(inputs[version].tensor)
 
     def _differs(self, checksum: Checksum, tensor: Tensor) -> bool:
         if differs := checksum.differs(tensor):

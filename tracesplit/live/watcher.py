@@ -22,6 +22,7 @@ from tracesplit.kernels.storages import storages_of
 from tracesplit.kernels.traits import OpTraits, traits_of
 from tracesplit.live import regions
 from tracesplit.live.log import Entry, StorageVersion
+from tracesplit.live.part_plans import PartCall
 from tracesplit.live.pending_op import PendingOp, with_slots
 from tracesplit.live.recorder import LiveRecorder
 from tracesplit.live.reruns import SLOT, Rerun
@@ -50,6 +51,11 @@ class OpWatcher(compat.DispatchMode):
         """Both references are weak, since the proxies and the backward refer to the watcher."""
         self.is_irregular = False
         """Whether backward may need memory that a record of another backward would not show."""
+        self.checkpoint: Any = None
+        """The `CheckpointRun` of the program's checkpoint that is running, if it is planned."""
+        self.parts: list[PartCall] = []
+        self.part_nodes: set[int] = set()
+        """The sequence numbers of the traced parts' autograd nodes."""
         self.lifted_hooks = contextlib.ExitStack()
         self.results: list[weakref.ref[Tensor]] = []
         """Every tensor that forward has made. The survivors lead to its autograd nodes."""
@@ -67,6 +73,17 @@ class OpWatcher(compat.DispatchMode):
     def has_hooks_on_top(self) -> bool:
         hooks, proxies = compat.saved_tensor_hooks(), self.proxies and self.proxies()
         return bool(hooks and proxies) and getattr(hooks[0], "__self__", None) is proxies
+
+    def is_on_side_stream(self) -> bool:
+        return any(torch.accelerator.current_stream(d) != own for d, own in self.streams.items())
+
+    def note_part(self, nodes: range, outputs: list[Tensor]) -> None:
+        self.part_nodes.update(nodes)
+        self.results += map(weakref.ref, outputs)
+
+    def note_plain_checkpoint(self) -> None:
+        """Notes that torch may rerun one of the program's checkpoints."""
+        self.is_irregular = self.manager.limits.history.has_plain_checkpoints = True
 
     def before_hooks(self, grad: Tensor | None) -> None:
         if self.backward is not None and (backward := self.backward()) is not None:
@@ -158,10 +175,10 @@ class OpWatcher(compat.DispatchMode):
         While forward repeats the expected ops, both come from the earlier step.
         """
         origins, number, is_bounded = self.origins, len(self.store.log.entries), False
-        if self.expected and number < len(self.expected):
-            if (earlier := self.expected[number]).memory.op.target is not memory.op.target:
-                self.expected = self.recorder.plan = ()
-        if number < len(self.expected) and not self.recorder.has_patterns:
+        earlier = self.expected[number] if number < len(self.expected) else None
+        if earlier is not None and earlier.memory.op.target is not memory.op.target:
+            earlier, self.expected, self.recorder.plan = None, (), ()
+        if earlier is not None and not self.recorder.has_patterns:
             origin = earlier.origin
             is_bounded = not memory.is_measured and op_memory.bound_by(memory, earlier.memory)
         else:

@@ -13,7 +13,7 @@ from functools import cached_property
 
 from tracesplit import costs, kernels, partitioner
 from tracesplit.errors import BudgetError
-from tracesplit.ir.dataflow import last_uses
+from tracesplit.ir.dataflow import hand_over_positions, last_uses
 from tracesplit.ir.loops import Loop
 from tracesplit.ir.resizing import Resizer
 from tracesplit.kernels.devices import CPU, devices_of
@@ -201,9 +201,8 @@ def _handed_over(candidate: Candidate) -> dict[int, int]:
     (order, boundary), priced = candidate.plan.schedule, candidate.priced
     joint, last = priced.joint, last_uses(priced.ops[index] for index in order)
     positions: dict[int, int] = {}
-    for views, owned in zip(joint.gradients, joint.owners, strict=True):
-        values = [view.value for view in views]
-        position = max([boundary, *(last.get(value, 0) for value in (*values, *owned))])
+    for slot, position in hand_over_positions(joint, lambda value: last.get(value, 0)):
+        values, position = [view.value for view in joint.gradients[slot]], max(position, boundary)
         for value in set(values).intersection(priced.number).difference(joint.outputs):
             positions[priced.number[value]] = max(position, positions.get(priced.number[value], 0))
     return positions

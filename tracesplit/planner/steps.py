@@ -137,6 +137,8 @@ class StepPlanner:
     def measuring_limit(self) -> int:
         """Returns the most that measuring may take, before it is known what the step will take."""
         budget = self.options.budget
+        if self.options.is_part and budget and budget.nbytes:
+            return budget.nbytes // 2  # A part that does not fit runs live, inside the budget.
         if not self.is_chunked:
             return max(budget.nbytes, _ALWAYS_MEASURED) if budget and budget.nbytes else sys.maxsize
         needs = map(self.largest_footprint, self.versions)
@@ -206,7 +208,7 @@ class StepPlanner:
 
     def way_out(self) -> str:
         """Names the options with which the limits that were refused would be met."""
-        if self.retrace is None:
+        if self.retrace is None or self.options.is_part:
             return ""
         limits = self.choice.limits
         in_bytes: dict[str, Any] = {

@@ -10,7 +10,7 @@ from typing import Any
 from tracesplit.costs import PricedTrace
 from tracesplit.ir import Op, Trace, Value, Variable, leaves, map_leaves, primitives
 from tracesplit.ir.checker import check
-from tracesplit.ir.dataflow import last_uses, producers
+from tracesplit.ir.dataflow import hand_over_positions, last_uses, producers
 from tracesplit.ir.inplace import in_place
 from tracesplit.ir.loops import Loop, Sweep
 from tracesplit.ir.nodes import rebased
@@ -213,17 +213,12 @@ def _with_layout_check(op: Op, cost: Cost) -> Op:
 def _with_hand_overs(
     ops: Sequence[Op], priced: PricedTrace, env: Mapping[Value, Value]
 ) -> tuple[list[Op], tuple[tuple[int, ...], ...]]:
-    """Inserts the ops that hand gradients to autograd, and lists the inputs of each hand-over.
-
-    A gradient goes out once no later op reads it or its input, since a hook may change both.
-    """
+    """Inserts the ops that hand gradients to autograd, and lists the inputs of each hand-over."""
     joint = priced.joint
     last = last_uses(ops)
     due: dict[int, list[Op]] = defaultdict(list)
-    for slot, (views, owned) in enumerate(zip(joint.gradients, joint.owners, strict=True)):
-        if views:
-            values = [*(view.value for view in views), *owned]
-            position = max(last.get(env.get(value, value), -1) for value in values)
+    for slot, position in hand_over_positions(joint, lambda v: last.get(env.get(v, v), -1)):
+        if views := joint.gradients[slot]:
             args: tuple[Any, ...] = (slot, *(rebased(view, env) for view in views))
             due[position].append(Op(primitives.hand_over, args))
     lines = list(due.get(-1, ()))

@@ -23,27 +23,34 @@ from tracesplit.tracer.python.late_reads import noted
 from tracesplit.tracer.recording.autograd_nodes import ancestors
 
 
-def attached(chain: Chain, bound: list[Any], results: Any) -> Any:
-    """Attaches the results of `Step.forward` to autograd, and returns what the call returns."""
+def attached(
+    chain: Chain, bound: list[Any], results: Any, sources: list[Tensor] | None = None
+) -> Any:
+    """Attaches the results of `Step.forward` to autograd, and returns what the call returns.
+
+    A part of a live call gives `sources`, the tensors that its gradients go to.
+    """
     step, outputs = chain.step, results[0]
     if compat.transforms_active():
         with compat.no_transforms():
-            pending = _attach(chain, bound, results)
+            pending = _attach(chain, bound, results, sources)
     else:
-        pending = _attach(chain, bound, results)
+        pending = _attach(chain, bound, results, sources)
     result = step.result(bound, outputs)
     if pending is not None and step.convention.late_reads:
         pending.late_reads = [noted(place, bound) for place in step.convention.late_reads]
     return result
 
 
-def _attach(chain: Chain, bound: list[Any], results: Any) -> Pending | None:
+def _attach(
+    chain: Chain, bound: list[Any], results: Any, given: list[Tensor] | None
+) -> Pending | None:
     outputs, saved, reserve, rng = results
     convention, pending = chain.step.convention, None
     for position, flag in convention.effects.flags:
         bound[position].requires_grad_(flag or bound[position].requires_grad)
     if chain.exits:
-        sources = [*map(bound.__getitem__, chain.sources)]
+        sources = given or [*map(bound.__getitem__, chain.sources)]
         if any(map(any, map(compat.gradient_hooks, sources))):
             chain = chain.in_eager_order
         if chain.checked_inputs:
@@ -51,6 +58,8 @@ def _attach(chain: Chain, bound: list[Any], results: Any) -> Pending | None:
         pending = Pending(chain, sources, reserve, rng)
         if chain.saved_inputs and not pending.is_hooked:
             rng.note_memory(saved, chain.saved_inputs)
+        if inner := {slot: t for slot, t in enumerate(given or ()) if not t.is_leaf}:
+            pending.anchors = dict(zip(inner, _anchor(*inner.values()), strict=True))
         _make_nodes(pending, sources, outputs, saved)
         if chain.feeds:
             pending.inner = [(weakref.ref(outputs[n]), later) for n, later in chain.feeds.items()]
@@ -103,6 +112,24 @@ class Holder(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, token: Gradient) -> tuple[None, None]:
         return None, None
+
+
+class Anchor(torch.autograd.Function):
+    """Makes tensors that pass their gradients on to others, and do not keep those others' data."""
+
+    @staticmethod
+    def forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        return tuple(_scalar(t.dtype, t.device).expand(t.shape).detach() for t in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Gradient) -> tuple[Gradient, ...]:
+        return grads
+
+
+@functools.cache
+def _scalar(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.zeros((), dtype=dtype, device=device)
 
 
 class Link(torch.autograd.Function):
@@ -165,6 +192,7 @@ class Exit(torch.autograd.Function):
 
 compat.name_node(Exit, "SplitBackward")
 _hold: Callable[..., Tensor] = compat.direct_apply(Holder)
+_anchor: Callable[..., tuple[Tensor, ...]] = compat.direct_apply(Anchor)
 _link: Callable[..., Tensor] = compat.direct_apply(Link)
 _exit: Callable[..., tuple[Tensor, ...]] = compat.direct_apply(Exit)
 

@@ -100,6 +100,9 @@ class Chain:
         slots = dict.fromkeys(slot for stage in self.step.passes.stages for slot in stage)
         arrivals = [slot for slot in self.step.program.autograd.arrivals if slot in slots]
         chain = copy.copy(self)
+        sources = self.step.convention.arguments.differentiable
+        if any(each.has_later_use or each.is_cast for each in sources):  # Their order is fixed.
+            arrivals = []
         chain.arrange([(slot,) for slot in dict.fromkeys((*arrivals, *slots))])
         return chain
 

@@ -26,24 +26,43 @@ def evictable_forward(step: Step, bound: list[Any]) -> tuple[Any, Callable[[], i
 
     That function frees as many as it can, and returns the bytes freed.
     """
-    generators = step.convention.arguments.generators
-    states = {at: bound[at].clone_state() for at, _ in generators if at is not None}
+    again = ForwardAgain(step, bound)
     results = _, saved, _, rng = step.forward(bound)
     if compat.saved_tensor_hooks() is not None or not step.is_repeatable:
         return results, lambda: 0
-    rng.eviction = Eviction(step, bound, saved, states)
+    rng.eviction = Eviction(step, bound, saved, again)
     reference = weakref.ref(rng.eviction)
     return results, lambda: eviction.drop() if (eviction := reference()) else 0
 
 
+class ForwardAgain:
+    """Runs a forward a second time, with the random numbers of the first. Make it before that."""
+
+    def __init__(self, step: Step, bound: list[Any]) -> None:
+        places = [at for at, _ in step.convention.arguments.generators if at is not None]
+        self.step, self.generators = step, step.generators(bound)
+        self.seeded = [bound[at] for at in places]
+        self.states = [generator.clone_state() for generator in self.seeded]
+
+    def __call__(self, inputs: list[Tensor]) -> Any:
+        """Returns the outputs' storages, the saved tensors and the reserve."""
+        step = self.step
+        with preserved(self.seeded), compat.no_torch_function(), torch.no_grad():
+            for generator, state in zip(self.seeded, self.states, strict=True):
+                generator.set_state(state.get_state())
+            rng = Replay(self.generators, step.convention.settings)
+            try:
+                return run_generated(step.dtype, step.function(step.passes.forward), inputs, rng)
+            except Diverged:
+                raise changed_input("An input") from None
+
+
 class Eviction:
     def __init__(
-        self, step: Step, bound: list[Any], saved: list[Tensor], states: dict[int, Any]
+        self, step: Step, bound: list[Any], saved: list[Tensor], again: ForwardAgain
     ) -> None:
-        self.step, self.states = step, states
+        self.step, self.again = step, again
         self.inputs = [bound[position] for position in step.positions]
-        self.generators = step.generators(bound)
-        self.seeded = [bound[at] for at in states]
         kept = {*step.joint.inputs, *step.joint.outputs, *step.joint.reserve}
         self.own = {i: saved[i] for i, value in enumerate(step.passes.saved) if value not in kept}
         """The saved tensors that only backward refers to, by their index."""
@@ -60,21 +79,15 @@ class Eviction:
 
     def restore(self) -> None:
         """Reruns forward to refill the tensors that were dropped."""
-        step, mutated = self.step, self.step.convention.effects.mutated
+        mutated = self.step.convention.effects.mutated
         if not self.dropped:
             return
-        with preserved(self.seeded), compat.no_torch_function(), torch.no_grad():
-            for generator, state in zip(self.seeded, self.states.values(), strict=True):
-                generator.set_state(state.get_state())
-            pairs = zip(step.joint.inputs, self.inputs, strict=True)
-            inputs = [primitives.copy_storage(t) if v in mutated else t for v, t in pairs]
-            rng = Replay(self.generators, step.convention.settings)
-            try:
-                forward = step.function(step.passes.forward)
-                saved = run_generated(step.dtype, forward, inputs, rng)[1]
-            except Diverged:
-                raise changed_input("An input") from None
-            if any(differing([(old, saved[index]) for index, old in self.dropped.items()])):
+        with compat.no_torch_function(), torch.no_grad():
+            pairs = zip(self.step.joint.inputs, self.inputs, strict=True)
+            new = self.again([primitives.copy_storage(t) if v in mutated else t for v, t in pairs])[
+                1
+            ]
+            if any(differing([(old, new[index]) for index, old in self.dropped.items()])):
                 raise changed_input("An input")
             for index in self.dropped:
-                self.own[index].data = saved[index]
+                self.own[index].data = new[index]

@@ -50,8 +50,10 @@ class Pending:
         self.exits: dict[int, weakref.ref[Any]] = {}
         self.arrived: dict[int, Arrivals] = {}
         self.sources = [(weakref.ref(tensor), tensor.grad_fn) for tensor in sources]
-        self.reserve = [VersionStamp(unversioned(t) if t.is_inference() else t) for t in reserve]
+        self.reserve = _stamps(reserve)
         self.late_reads: Sequence[Noted] = ()
+        self.anchors: dict[int, Tensor] = {}
+        """Tensors without data that lead to a part's inputs, which nobody else may keep."""
 
     def unpack(self, holder: Any, is_final: bool) -> list[Tensor]:
         for each in self.late_reads:
@@ -60,6 +62,8 @@ class Pending:
             self.rng.eviction.restore()
             self.rng.eviction = None
         saved = list(holder.saved_tensors)
+        if self.rng.part is not None:
+            self.reserve = _stamps(self.rng.part.restore(saved))
         if is_final:
             holder.maybe_clear_saved_tensors()
         if self.is_hooked:
@@ -152,9 +156,12 @@ class Pending:
         """Returns the inputs that gradients made with `create_graph` depend on."""
         tensors = []
         arguments = self.chain.step.convention.arguments.differentiable
-        for (reference, node), source in zip(self.sources, arguments, strict=True):
-            tensor = reference()
-            if tensor is None or tensor.grad_fn is not node:
+        for slot, ((reference, node), source) in enumerate(
+            zip(self.sources, arguments, strict=True)
+        ):
+            if slot in self.anchors:
+                tensor = self.anchors[slot]
+            elif (tensor := reference()) is None or tensor.grad_fn is not node:
                 raise TraceSplitError(
                     f"create_graph needs the input {source.name}, which is gone or was changed in "
                     "place. Keep a reference to it, unchanged, until backward has run."
@@ -207,6 +214,10 @@ class Pending:
         task = compat.backward_id()
         table[task] = item
         compat.AfterAnyBackward(lambda _: table.pop(task, None))
+
+
+def _stamps(tensors: list[Tensor]) -> list[VersionStamp]:
+    return [VersionStamp(unversioned(t) if t.is_inference() else t) for t in tensors]
 
 
 def _fit(cotangents: Sequence[Gradient], strides: list[Any]) -> bool:

@@ -42,7 +42,7 @@ class SavedInput(NamedTuple):
 
 
 class Replay(Draws):
-    __slots__ = ("checksums", "eviction", "memory", "settings")
+    __slots__ = ("checksums", "eviction", "memory", "part", "settings")
 
     def __init__(self, generators: Sequence[torch.Generator], settings: tuple[Any, ...]) -> None:
         super().__init__(generators)
@@ -52,18 +52,21 @@ class Replay(Draws):
         """The storage and offset that each saved input had in forward, by its value's name."""
         self.eviction: Any = None
         """The call's `Eviction` under a shared budget, until backward begins."""
+        self.part: Any = None
+        """For a part of a live call, the `PartRun` that has taken some of the saved tensors."""
 
     def take_checksums(self, saved: list[Tensor], inputs: Sequence[SavedInput]) -> None:
         """An input that eager would not save is aliased, to hide its version from autograd."""
         for each in inputs:
-            tensor = saved[each.slot]
+            if (tensor := saved[each.slot]) is None:
+                continue
             if not each.is_protected:
                 saved[each.slot] = unversioned(tensor)
             self.checksums[each.name] = Checksum(tensor, is_saved=each.is_protected), each
 
     def note_memory(self, saved: list[Tensor], inputs: Sequence[SavedInput]) -> None:
         for each in inputs:
-            if (tensor := saved[each.slot]).grad_fn is None:
+            if (tensor := saved[each.slot]) is not None and tensor.grad_fn is None:
                 self.memory[each.name] = tensor.untyped_storage(), tensor.storage_offset(), each
 
     def undo_assignments(self, passes: Passes, saved: list[Tensor]) -> dict[Value, Tensor]:

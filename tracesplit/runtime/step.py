@@ -78,6 +78,10 @@ class Step:
         self.positions = [argument.position for argument in convention.arguments.plain]
         self.position_of = dict(zip(self.joint.inputs, self.positions, strict=True))
         self.root_number = {value: i for i, value in enumerate(self.joint.outputs)}
+        self.kept_values = (*passes.saved, *self.joint.reserve)
+        shared = self.position_of.keys() | self.root_number.keys()
+        self.own_places = [i for i, value in enumerate(self.kept_values) if value not in shared]
+        """The places in `kept_values` of those that are neither inputs nor outputs."""
         self.sized = Resizer(())
         """A function that replaces each formula by its value at this call's sizes."""
 

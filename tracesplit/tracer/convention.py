@@ -5,6 +5,7 @@ is an index into that list.
 """
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ from tracesplit.tracer.python.late_reads import LateRead
 from tracesplit.tracer.python.nodes import Kind
 from tracesplit.tracer.recording.inputs import Input, Inputs
 from tracesplit.tracer.recording.wrappers import Structure, flatten
+from tracesplit.tracer.uses import Target
 
 
 class Argument(NamedTuple):
@@ -32,6 +34,10 @@ class Argument(NamedTuple):
     position: int
     values: tuple[Value, ...]
     structure: Structure
+    is_cast: bool = False
+    """Whether the gradient goes to autocast's cast of the tensor."""
+    has_later_use: bool = False
+    """Whether the next gradient is another of the same tensor, which autograd must get later."""
 
 
 class GeneratorArgument(NamedTuple):
@@ -57,7 +63,9 @@ class Arguments:
     generators: tuple[GeneratorArgument, ...]
 
     @classmethod
-    def of(cls, inputs: Inputs, differentiable: list[Input], exports: Exports) -> "Arguments":
+    def of(
+        cls, inputs: Inputs, sources: list[Input], targets: Sequence[Target], exports: Exports
+    ) -> "Arguments":
         def argument(each: Input) -> Argument:
             structure = flatten(each.stand_in)[1]
             return Argument(each.node.path, exports.of(each.node), each.values, structure)
@@ -65,7 +73,12 @@ class Arguments:
         return cls(
             plain=tuple(argument(each) for each in inputs.by_real.values() if each.is_plain),
             subclasses=tuple(argument(e) for e in inputs.by_real.values() if not e.is_plain),
-            differentiable=tuple(map(argument, differentiable)),
+            differentiable=tuple(
+                argument(each)._replace(is_cast=target.is_cast, has_later_use=each is following)
+                for each, target, following in zip(
+                    sources, targets, [*sources[1:], None], strict=False
+                )
+            ),
             generators=tuple(
                 GeneratorArgument(exports.of(node) if node else None, generator.device)
                 for generator, node in inputs.generators
@@ -76,7 +89,7 @@ class Arguments:
     def labels(self) -> dict[Value, str]:
         """The user's name for each input, made unique."""
         by_label: dict[str, Value] = {}
-        for name, _, (value,), _ in self.plain:
+        for name, _, (value,), *_ in self.plain:
             by_label[name if name not in by_label else value.name] = value
         return {value: label for label, value in by_label.items()}
 

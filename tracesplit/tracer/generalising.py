@@ -6,6 +6,7 @@ the program has used its exact value, so that the trace holds for no other.
 """
 
 import logging
+import weakref
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -47,6 +48,10 @@ def generalised(
     pins = symbols.pins() if program else {}
     for source, line in pins.items():
         logger.info("%s is pinned to %d%s", source, symbols.numbers[source], line and f" at {line}")
+    lines = [line for line in pins.values() if line in symbols.read_at]
+    if program and lines:
+        modules = (module for line in lines for module in program.modules_at(line) or ())
+        history.pinned_at, history.pinned_by = lines[0], weakref.WeakSet(modules)
     is_general = program is not None and len(pins) < len(symbols.values)
     reference = history.reference_trace
     if program and is_general and reference and not _difference(program, reference):

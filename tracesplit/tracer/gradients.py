@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import get_gradient_edge
 
 from tracesplit import compat
 from tracesplit.errors import as_recording_failure
@@ -31,17 +31,10 @@ from tracesplit.tracer.recording.checks import checking_for_nan
 from tracesplit.tracer.recording.interception import LOCK, intercepting
 from tracesplit.tracer.recording.recorder import Recorder
 from tracesplit.tracer.recording.wrappers import Structure
+from tracesplit.tracer.uses import Target, collected
 
 Cotangents = tuple[Structure | None, ...]
 """The layout of each differentiable output's cotangent, or None for an output that gets none."""
-
-
-@dataclass(frozen=True)
-class Target:
-    """An input to differentiate with respect to. `layout` is set if it accumulates into `.grad`."""
-
-    edge: GradientEdge
-    layout: Layout | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,7 +150,8 @@ class Differentiator:
         next_order = None
         if create_graph:
             outputs = [g for g in grads if g is not None and g.requires_grad]
-            targets = [Target(edge, None) for edge in (*wanted, *map(get_gradient_edge, seeds))]
+            targets = [Target(each.edge, is_cast=each.is_cast) for each in self.targets]
+            targets += [Target(get_gradient_edge(seed)) for seed in seeds]
             next_order = Differentiator(recorder, outputs, targets)
             next_order._resizers = self._resizers
         ops = tuple(self._with_copies(recorder.ops))
@@ -175,11 +169,19 @@ class Differentiator:
             contextlib.ExitStack() as hooks,
         ):
             with self._recorder.working():
+                by_use = hooks.enter_context(collected(self.targets))
                 for number, edge in enumerate(wanted):
                     if (leaf := getattr(edge.node, "variable", None)) is not None:
                         note = functools.partial(self._note_arrival, number)
                         hooks.enter_context(leaf.register_hook(note))
-            return compat.run_backward(edges, seeds, wanted, create_graph)
+            grads = compat.run_backward(edges, seeds, wanted, create_graph)
+        # A higher order has a target for each use too, and the first gets the whole gradient.
+        return [
+            by_use.get(number) if target.use else None if target.edge == before else grad
+            for number, (target, grad, before) in enumerate(
+                zip(self.targets, grads, [None, *wanted], strict=False)
+            )
+        ]
 
     def _note_arrival(self, number: int, gradient: Tensor) -> None:
         self.arrivals.setdefault(number)

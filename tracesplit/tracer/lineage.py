@@ -2,19 +2,20 @@
 
 import contextlib
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from tracesplit.errors import RecordingFailed
 from tracesplit.ir import Op
-from tracesplit.tracer.gradients import Cotangents, Differentiator, Target
+from tracesplit.tracer.gradients import Cotangents, Differentiator
 from tracesplit.tracer.hollow import Hollow
 from tracesplit.tracer.outputs import OutputCollector
 from tracesplit.tracer.recording import wrappers
 from tracesplit.tracer.recording.autograd_nodes import ancestors
 from tracesplit.tracer.recording.inputs import Input
+from tracesplit.tracer.uses import Target, by_use, uses_in
 
 
 class OutputGroup(NamedTuple):
@@ -68,11 +69,8 @@ def lineage_of(collector: OutputCollector) -> tuple[Lineage, Differentiator, lis
         _check_leaf(node.variable, collector)
 
     sources = [each for each in collector.inputs if each.edge and each.edge.node in everything]
+    sources, targets = _targets(sources, everything - ends, collector.recorder.splits_uses)
     edges = [each.edge for each in sources if each.edge]
-    targets = [
-        Target(edge, each.layout if hasattr(edge.node, "variable") else None)
-        for each, edge in zip(sources, edges, strict=True)
-    ]
     nodes = [frozenset(map(id, upstream - ends - leaves)) for upstream in reached]
     members: dict[tuple[int, frozenset[int]], list[int]] = {}
     for index, component in enumerate(_components(nodes)):
@@ -92,6 +90,20 @@ def lineage_of(collector: OutputCollector) -> tuple[Lineage, Differentiator, lis
         if visible[i] and tensor.grad_fn in upstream and tensor.grad_fn is not tensors[j].grad_fn
     )
     return Lineage(groups, tuple(nodes), usual, feeds, is_divisible), autograd, sources
+
+
+def _targets(
+    inputs: list[Input], nodes: set[Any], splits_uses: bool
+) -> tuple[list[Input], list[Target]]:
+    """Returns the gradients that backward returns, after the input that each is for."""
+    sources, targets, uses = [], [], uses_in(nodes) if splits_uses else {}
+    for each in inputs:
+        assert each.edge is not None
+        whole = Target(each.edge, each.layout if hasattr(each.edge.node, "variable") else None)
+        own = by_use(whole, each.stand_in, uses) if splits_uses else [whole]
+        sources += [each] * len(own)
+        targets += own
+    return sources, targets
 
 
 def _components(sets: list[frozenset[int]]) -> list[int]:

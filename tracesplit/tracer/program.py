@@ -1,6 +1,8 @@
 """The result of tracing: everything that a later call needs to stand in for the Python."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tracesplit.ir import Joint, Resizer, Value
 from tracesplit.tracer.convention import Convention
@@ -18,11 +20,13 @@ class Program:
     """Records a backward for given cotangents."""
     symbols: Symbols
     kept_by_live: frozenset[Value]
-    """The values that a live call could not drop: those made in a custom Function or under a
-    checkpoint, and those that Python holds in a list.
+    """The values that a live call may be unable to drop: those made in a custom Function, and those
+    that Python holds in a list.
     """
     checkpoints: tuple[frozenset[Value], ...]
     """The values that each of the program's own checkpoints makes."""
+    modules_at: Callable[[str], Iterable[Any] | None]
+    """Returns the modules that were running at a line which read a size or a tensor's value."""
 
     def at(self, resizer: Resizer) -> "Program":
         """Returns a copy of the program at other sizes."""
@@ -33,6 +37,7 @@ def forward_trace(recorder: Recorder, convention: Convention) -> Joint:
     given = dict.fromkeys(argument.values[0] for argument in convention.arguments.plain)
     returned = (view.value for output in convention.returns.outputs for view in output.views)
     literals = [each.values[0] for each in recorder.inputs.by_real.values() if each.is_literal]
+    sources = convention.arguments.differentiable
     return Joint(
         inputs=tuple(given),
         forward=tuple(recorder.ops),
@@ -40,7 +45,7 @@ def forward_trace(recorder: Recorder, convention: Convention) -> Joint:
         cotangents=(),
         backward=(),
         gradients=(),
-        owners=tuple(argument.values for argument in convention.arguments.differentiable),
+        owners=tuple(() if each.has_later_use else each.values for each in sources),
         protected=frozenset(literals),
         literals=tuple(literals),
         scalar_bytes=recorder.scalar_bytes,

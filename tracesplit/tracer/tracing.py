@@ -235,12 +235,15 @@ class _Tracing:
         regions = [recorder.ops[each.start : each.stop] for each in recorder.checkpoints]
         made = tuple(frozenset(value for op in ops for value in op.defines) for ops in regions)
         kept = frozenset(recorder.kept_by_live)
-        return Program(forward, convention, self.autograd, recorder.symbols, kept, made)
+        modules_at = recorder.origins.modules_at.get
+        return Program(forward, convention, self.autograd, recorder.symbols, kept, made, modules_at)
 
     def convention(self) -> Convention:
         recorder, exports, collector = self.recorder, self.exports, self.collector
         inputs = list(recorder.inputs.by_real.values())
-        arguments = Arguments.of(recorder.inputs, self.differentiable, exports)
+        arguments = Arguments.of(
+            recorder.inputs, self.differentiable, self.autograd.targets, exports
+        )
         changes = Effects(
             replays=tuple(self.replays),
             sites=tuple((part.kind, exports.of(part)) for part, _ in self.changes),

@@ -1,8 +1,10 @@
 """Finds the module and the line of the user's code that an op came from."""
 
+import itertools
 import sys
 import traceback
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
 from types import FrameType
 
 from torch import nn
@@ -15,6 +17,12 @@ PathsOf = Callable[[nn.Module], tuple[str, str] | None]
 """Returns a module's path, and its path within the outermost module that holds it."""
 
 
+def modules_in(frames: Iterable[tuple[FrameType, int]]) -> list[nn.Module]:
+    """Returns the modules whose calls are among these frames."""
+    calls = (frame.f_locals for frame, _ in frames if frame.f_code is compat.MODULE_CALL)
+    return [names["self"] for names in calls if "self" in names]
+
+
 class Origins:
     def __init__(self, path_of: PathsOf) -> None:
         self.path_of: PathsOf | None = path_of
@@ -22,6 +30,8 @@ class Origins:
         """The frame that calls the traced function. Frames from there up are not the program's."""
         self.by_node: dict[int, Origin] = {}
         """The origin of each autograd node, by its sequence number. Backward ops inherit it."""
+        self.modules_at: dict[str, weakref.WeakSet[nn.Module]] = {}
+        """The modules that were running at each line which read a size or a tensor's value."""
         self.in_backward = False
         self.known: dict[Origin, Origin] = {}
         self.paths: dict[int, tuple[str, str]] = {}
@@ -52,6 +62,13 @@ class Origins:
         path, submodule = module or ("", "")
         origin = Origin(path, source or fallback, submodule)
         return self.known.setdefault(origin, origin)
+
+    def note_modules(self) -> str:
+        """Notes which modules are running, and returns the user's current line."""
+        source, frames = self.current().source, traceback.walk_stack(sys._getframe())
+        own = itertools.takewhile(lambda each: each[0] is not self.top, frames)
+        self.modules_at.setdefault(source, weakref.WeakSet()).update(modules_in(own))
+        return source
 
     def note_node(self) -> None:
         """Notes the current origin for the running op's autograd node, which has just been made."""

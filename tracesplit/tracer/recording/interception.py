@@ -173,7 +173,7 @@ def intercepting(recorder: Recorder) -> Iterator[None]:
     try:
         with (
             LOCK,
-            compat.patched(PATCHES),
+            compat.patched(PATCHES, alone=True),
             compat.dynamo_disabled(),
             compat.all_torch_functions(),
             compat.no_saved_tensor_hooks(),
@@ -202,5 +202,6 @@ def intercepting(recorder: Recorder) -> Iterator[None]:
         for cache in recorder.caches:  # A backward that is recorded later fills the real caches.
             if objects.instances_in(cache, Hollow | Integer):
                 cache.cache_clear()
-        if compat.any_autocast():
-            torch.clear_autocast_cache()  # That cache holds casts of hollow parameters.
+        # That cache holds casts of hollow parameters. A live call around a part needs its own.
+        if compat.any_autocast() and not compat.patches_in_force():
+            torch.clear_autocast_cache()

@@ -44,8 +44,9 @@ class Recorder:
         self.inputs = inputs
         self.origins = origins
         self.symbols, self.shapes = inputs.symbols, Shapes(inputs.symbols)
-        self.symbols.place = lambda: origins.current().source
+        self.symbols.place = origins.note_modules
         self.may_go_live, self.may_chunk = options.may_go_live, options.needs_trace
+        self.splits_uses = options.splits_uses
         self.on_new_state: list[Callable[[], None]] = []
         """The callbacks to run when the snapshot has grown."""
         self.caches: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -101,11 +102,12 @@ class Recorder:
 
     @contextlib.contextmanager
     def kept_whole(self, is_checkpoint: bool = False) -> Iterator[None]:
-        """Notes the values made in a custom Function or a checkpoint, for `kept_by_live`."""
+        """Notes the values that a custom Function or a checkpoint makes."""
         first = len(self.ops)
         yield
-        self.kept_by_live.update(value for op in self.ops[first:] for value in op.defines)
-        if is_checkpoint and torch.is_grad_enabled() and not self.origins.in_backward:
+        if not is_checkpoint:
+            self.kept_by_live.update(value for op in self.ops[first:] for value in op.defines)
+        elif torch.is_grad_enabled() and not self.origins.in_backward:
             self.checkpoints.append(range(first, len(self.ops)))
 
     def note_lists(self, things: Iterable[Any]) -> None:
@@ -156,6 +158,7 @@ class Recorder:
             )
         value, guard = self.guards.read(reader, self.ops, self.inputs)
         self.append(guard)
+        self.origins.note_modules()
         return value
 
     def detach_from_input(self, slot: Slot) -> None:

@@ -18,3 +18,5 @@ class TraceOptions(NamedTuple):
     """Fits the ops that compute a value for Python into the budget."""
     needs_trace: bool = False
     """Whether the options ask for what only a trace can do. A trace may then be longer."""
+    splits_uses: bool = False
+    """Whether backward returns a gradient for each use of an input, as `uses.py` explains."""

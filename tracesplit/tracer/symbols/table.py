@@ -35,6 +35,10 @@ class SizeHistory:
     """The reference trace, which is the latest `Program` without symbols."""
     times_pinned: int = 0
     """The number of traces that have pinned all their symbols."""
+    pinned_at: str | None = None
+    """The latest line that has pinned a size by taking its value, if any has."""
+    pinned_by: Collection[Any] = ()
+    """The modules that were running at that line."""
     takes_integers: bool = True
     """Whether Python integers may get symbols. A failed trace with such symbols clears this."""
     takes_sizes: bool = True
@@ -59,6 +63,8 @@ class Symbols:
         self.has_integers = self.is_recording = False
         self.conditions: dict[Condition, str] = {}
         """Each condition, with the user's line that caused it."""
+        self.read_at: set[str] = set()
+        """The lines that took a size's value. Another line may pin one by a chance equality."""
         self.mentioned: list[int] = []
         """The sizes that the running torch function has written into a message."""
         self.settled: dict[str, Any] | None = None
@@ -115,7 +121,8 @@ class Symbols:
     def pin(self, size: int) -> int:
         """Returns the size's value, and makes the guard require that value."""
         if type(size := self.current(size)) is Size:
-            self.require([Condition(size - int(size), "==")])
+            self.require([condition := Condition(size - int(size), "==")])
+            self.read_at.add(self.conditions.get(condition, ""))
         return int(size)
 
     @property

@@ -1,0 +1,116 @@
+"""What a live call offers to a traced part: a place to run, and the room that it can spare."""
+
+import contextlib
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+from torch import nn
+
+from tracesplit import compat
+from tracesplit.budget import PlanCost
+from tracesplit.ir import Layout
+from tracesplit.kernels.devices import is_accelerator
+from tracesplit.live import part_plans
+from tracesplit.live.patches import current_watcher
+from tracesplit.live.proxies import Proxies
+from tracesplit.live.watcher import OpWatcher
+from tracesplit.tracer.convention import Convention
+
+_KEPT_WHILE_PLANNING = 0.25
+"""While a part is traced and measured, saved tensors keep this share of the room that they have."""
+
+
+def allows_part(modes: int, will_run: bool) -> bool:
+    """Returns whether a part could run here. The caller of the live call had `modes` modes on."""
+    if (watcher := current_watcher()) is None:
+        return compat.dispatch_mode_count() == modes and compat.saved_tensor_hooks() is None
+    history = watcher.manager.limits.history
+    if compat.dispatch_mode_count() != modes + 1 or watcher.inside or watcher.is_on_side_stream():
+        return False
+    if watcher.checkpoint is None:
+        return watcher.has_hooks_on_top()
+    # If torch reruns a checkpoint, it must find the same saved tensors as in forward.
+    is_safe = history.has_run_backward and not history.has_plain_checkpoints
+    is_on_top = compat.saved_tensor_hooks()[0] == watcher.checkpoint.pack
+    return is_on_top and (is_safe or not will_run)
+
+
+@contextlib.contextmanager
+def watcher_lifted() -> Iterator[OpWatcher | None]:
+    if (watcher := current_watcher()) is None:
+        yield None
+        return
+    compat.pop_dispatch_mode(None)
+    try:
+        yield watcher
+    finally:
+        compat.push_dispatch_mode(watcher)
+
+
+class PartHost:
+    def __init__(self, proxies: Proxies) -> None:
+        self.proxies, self.store, self.manager = proxies, proxies.store, proxies.manager
+        self.limits = proxies.manager.limits
+
+    @staticmethod
+    def current() -> "PartHost | None":
+        watcher = current_watcher()
+        proxies = watcher and watcher.proxies and watcher.proxies()
+        return PartHost(proxies) if proxies else None
+
+    def can_run(self, convention: Convention, bound: list[Any]) -> bool:
+        """Returns whether the part's tensors are plain, and it changes none of the call's own."""
+        with compat.no_torch_function():
+            for each in convention.arguments.plain:
+                tensor, is_mutated = (
+                    bound[each.position],
+                    each.values[0] in convention.effects.mutated,
+                )
+                if isinstance(tensor, nn.Parameter) and not is_mutated:
+                    continue
+                if not compat.is_ordinary(tensor) or isinstance(tensor, nn.Parameter):
+                    return False
+                if is_mutated and self.store.version_of(tensor.untyped_storage()):
+                    return False
+        layouts = [output.structure for output in convention.returns.outputs]
+        if not all(type(each) is Layout and not (each.conj or each.neg) for each in layouts):
+            return False
+        devices = {each.device for each in layouts}  # type: ignore[union-attr]
+        devices.update(each.values[0].layout.device for each in convention.arguments.plain)
+        return sum(map(is_accelerator, devices)) <= 1
+
+    def taken(self) -> int:
+        """Returns the bytes that are allocated on the fullest device."""
+        self.manager.tidy(thoroughly=True)
+        pools = self.manager.counted().items()
+        return max((pool.live + self.manager.unseen(device) for device, pool in pools), default=0)
+
+    def free_for_planning(self) -> float:
+        """Drops most saved tensors unless there is plenty of room, and returns the free bytes."""
+        with self.store.lock, compat.no_torch_function():
+            if self.limits.budget is None or not self.limits.is_bytes:
+                return math.inf
+            for device, pool in list(self.manager.counted().items()):
+                fixed = pool.live - pool.held
+                kept = _KEPT_WHILE_PLANNING * (self.limits.hard_limit - fixed)
+                self.manager.clear(device, fixed + max(kept, 0), is_optional=True)
+            return self.limits.hard_limit - self.taken()
+
+    def best(
+        self, key: Hashable, plans: Sequence[PlanCost], eager: PlanCost
+    ) -> tuple[PlanCost | None, bool, float]:
+        """Returns the plan to run, whether it counts on keeping what it saves, and the room."""
+        limits, store = self.limits, self.store
+        with store.lock, compat.no_torch_function():
+            live = self.taken()
+            target = min(limits.hard_limit, limits.shared_target)
+            room = limits.hard_limit - live if limits.is_bytes else math.inf
+            if room < max(plan.peak for plan in plans):
+                can_go = (v for v in store.held if v.can_rebuild and not store.is_busy(v))
+                room += sum(version.size for version in can_go)
+        if limits.budget is not None and not limits.is_bytes:
+            target = 0
+        share = 0 if limits.budget is None or limits.budget.is_min else limits.share
+        known = limits.history.surroundings.get(key)
+        return *part_plans.best(plans, eager, known, room, target, share), room
