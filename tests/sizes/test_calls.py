@@ -1,5 +1,6 @@
 """One trace serves every size, and each call gets a plan that fits at its own."""
 
+import builtins
 import functools
 import gc
 import math
@@ -218,6 +219,33 @@ def test_the_log_names_the_line_that_pins_a_size(traces, caplog):
     line = function.__code__.co_firstlineno + 1
     assert re.search(rf"x.shape\[0\] is pinned to 4 at .*calls.py:{line}", caplog.text)
     assert len(traces()) == 4
+
+
+def test_len_leaves_a_size_free(traces):
+    def function(x):
+        y = x.sin()
+        return y[torch.arange(len(x)), 0].sum() / len(y) * len([x, y]), len(x), type(len(y)) is int
+
+    same_at_all(function, [(n, 4) for n in LENGTHS])
+    assert len(traces()) == 2
+
+
+def test_len_is_otherwise_the_built_in():
+    def error_of(function):
+        try:
+            function()
+        except TypeError as error:
+            return str(error)
+
+    def passed_on():
+        return len, len.__name__, len is builtins.len
+
+    def function(x):
+        calls = [lambda: len(x.sum()), lambda: len(3), lambda: len(), lambda: len(x, x)]
+        return x * len(x), [*map(error_of, calls)], passed_on(), len(x)
+
+    same_at_all(function, [(n, 4) for n in LENGTHS[:3]])
+    assert "len" not in globals()
 
 
 def test_a_size_that_is_pinned_leaves_the_others_free(traces):

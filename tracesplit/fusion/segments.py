@@ -20,6 +20,7 @@ from tracesplit.ir.dataflow import producers
 from tracesplit.ir.interpreter import pairs
 from tracesplit.ir.nodes import signature
 from tracesplit.ir.operators import family
+from tracesplit.ir.scalars import has_scalars
 from tracesplit.ir.sizes import symbol
 from tracesplit.ir.trees import map_arguments
 from tracesplit.kernels.traits import traits_of
@@ -56,6 +57,8 @@ def is_fusable(op: Op) -> bool:
     op, traits = _bare(op), traits_of(op.target)
     if op.has_effect or op.has_modes or not traits.is_aten:
         return op.target is primitives.copy_storage and op.results.whole.covers_storage
+    if has_scalars([op]):
+        return False  # A kernel would keep the traced value.
     if not traits.gains_from_fusion and not _is_pointwise(op):
         return False
     if family(op) == "nll_loss_backward" and op.results.layout.shape[-1] < 2:

@@ -31,7 +31,7 @@ class Names:
 @functools.lru_cache(maxsize=1024)
 def _stem(hint: str) -> str:
     stem = re.sub(r"[^A-Za-z0-9]+", "_", hint).strip("_")
-    is_formula = re.fullmatch("[sn][0-9]+", stem)
+    is_formula = re.fullmatch("[fsn][0-9]+", stem)
     return stem if stem[:1].isalpha() and not is_formula else f"t{stem}"
 
 

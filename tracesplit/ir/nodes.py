@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tracesplit.ir.layouts import Layout
+from tracesplit.ir.scalars import Scalar
 from tracesplit.ir.trees import SEQUENCES, leaves, map_arguments
 
 _FAST_PATHS = (0.0, 0.5, 1.0, 2.0, 3.0)
@@ -286,7 +287,7 @@ def _frozen(items: Iterable[Any], exact_floats: bool) -> tuple[Any, ...]:
             keys.append(item.layout)
         elif kind in SEQUENCES:
             keys.append(_frozen(item, exact_floats))
-        elif kind is float and not exact_floats and item not in _FAST_PATHS:
+        elif kind in (float, Scalar) and not exact_floats and item not in _FAST_PATHS:
             keys.append(float)
         else:
             keys.append((kind, item))  # 1, 1.0 and True promote differently.

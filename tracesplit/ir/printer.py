@@ -20,6 +20,8 @@ from tracesplit.ir.loops import Loop
 from tracesplit.ir.modes import expanded
 from tracesplit.ir.names import one_line, short_source
 from tracesplit.ir.nodes import Op, Origin, Value, Variable, View, rebased
+from tracesplit.ir.randomness import RNG
+from tracesplit.ir.scalars import Scalar, has_scalars
 from tracesplit.ir.sizes import Size
 from tracesplit.ir.trees import leaves
 
@@ -52,6 +54,8 @@ class _Printer:
         self.symbols, self.leading = symbols, ["sizes"] * bool(symbols)
         self.formulas: dict[Size, str] = {}
         """The variable name of each symbolic size that the current function uses."""
+        self.floats: dict[int, str] = {}
+        """The path of each symbolic float that the current function uses, by its number."""
         self.lines: list[str] = []
         self.namespace: dict[str, Any] = {"torch": torch}
         self.constants: dict[Any, str] = {}
@@ -82,7 +86,7 @@ class _Printer:
             self.emit(f"return {', '.join(self.expression(list(v)) for v in returns)}")
 
     def loop(self, loop: Loop, name: str) -> None:
-        arguments = [*self.leading, *(value.name for value in loop.parameters)]
+        arguments = [*self.leading_in(loop), *(value.name for value in loop.parameters)]
         self.lines += ["", "", f"def {name}({', '.join(arguments)}):"]
         self.origin, header = Origin(), len(self.lines) - 1
         outer = {*loop.parameters, *(value for op in loop.setup for value in op.defines)}
@@ -96,12 +100,17 @@ class _Printer:
         self.emit(f"return {self.expression(list(loop.results))}")
         self.formulas_after(header)
 
+    def leading_in(self, loop: Loop) -> list[str]:
+        """Returns the arguments from which a loop's function takes its symbols."""
+        return self.leading + [RNG.name] * has_scalars(loop.ops)
+
     def formulas_after(self, header: int) -> None:
-        """Inserts the lines that compute symbolic sizes after the line numbered `header`."""
+        """Inserts the lines that compute symbols and formulas after the line numbered `header`."""
         lines = [f"s{i} = sizes[{i}]  # {one_line(name)}" for i, name in enumerate(self.symbols)]
         lines += [f"{name} = {size}" for size, name in self.formulas.items() if name != size.text]
+        lines += [f"f{i} = rng.floats[{i}]  # {one_line(name)}" for i, name in self.floats.items()]
         self.lines[header + 1 : header + 1] = [f"    {line}" for line in lines]
-        self.formulas = {}
+        self.formulas, self.floats = {}, {}
 
     def block(self, ops: Sequence[Op], kept: Collection[Value]) -> None:
         for op, following, dead in itertools.zip_longest(ops, ops[1:], dead_after(ops, kept)):
@@ -124,7 +133,7 @@ class _Printer:
         target, args = expanded(op)
         if isinstance(op.target, Loop):
             at = args.index(op.target) + 1 if target is not op.target else 0
-            args = (*args[:at], *map(Variable, self.leading), *args[at:])
+            args = (*args[:at], *map(Variable, self.leading_in(op.target)), *args[at:])
         call = f"{self.callable(target)}({self.arguments(args, op.kwargs)})"
         if leaves(op.results, Value):
             call = f"{_pattern(op.results)} = {call}"
@@ -148,6 +157,9 @@ class _Printer:
         if type(item) is Size:
             name = item.text if item.text.isidentifier() else f"n{len(self.formulas)}"
             return self.formulas.setdefault(item, name)
+        if type(item) is Scalar:
+            self.floats.update(item.sources)
+            return item.text
         if type(item) is Layout and item != item.plain:
             return f"{self.callable(Layout)}({self.arguments(item, {})})"
         if type(item) in _LITERALS or (type(item) is float and math.isfinite(item)):

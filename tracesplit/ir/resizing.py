@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from tracesplit.ir.nodes import Op, Origin
+from tracesplit.ir.scalars import Scalar, scalar
 from tracesplit.ir.sizes import Size, evaluated, names_for, with_value
 
 Thing = TypeVar("Thing")
@@ -17,16 +18,18 @@ class Resizer:
     """Copies objects for one set of values of the symbols.
 
     Each object is copied once, so copies refer to each other as their originals do. An object that
-    holds no symbolic size is not copied.
+    holds no symbolic size is not copied. A `Scalar` changes only if `floats` are given.
     """
 
-    def __init__(self, values: Sequence[int], keeps_formulas: bool = False) -> None:
-        self.values, self.keeps_formulas = tuple(values), keeps_formulas
+    def __init__(
+        self, values: Sequence[int], keeps_formulas: bool = False, floats: Sequence[float] = ()
+    ) -> None:
+        self.values, self.keeps_formulas, self.floats = tuple(values), keeps_formulas, floats
         self._names = names_for(values)
         self._copies: dict[int, tuple[Any, Any]] = {}
 
     def __call__(self, thing: Thing) -> Thing:
-        if not self.values or type(thing) in _ATOMS:
+        if not (self.values or self.floats) or type(thing) in _ATOMS:
             return thing
         if (known := self._copies.get(id(thing))) is None:
             known = self._copies[id(thing)] = thing, self._copy(thing)
@@ -37,6 +40,9 @@ class Resizer:
         if kind is Size:
             value = evaluated(thing, self._names)
             return with_value(thing, value) if self.keeps_formulas else value
+        if kind is Scalar and self.floats:
+            number = thing.at(self.floats)
+            return scalar(number, thing.text, thing.sources) if self.keeps_formulas else number
         if isinstance(thing, tuple | list | frozenset):
             items = [self(item) for item in thing]
             if all(new is old for new, old in zip(items, thing, strict=True)):

@@ -13,7 +13,7 @@ import torch
 
 from tracesplit import compat
 from tracesplit.errors import Untraceable, as_recording_failure
-from tracesplit.ir import Layout, Op, Value, View, leaves, map_leaves
+from tracesplit.ir import Layout, Op, Scalar, Value, View, leaves, map_leaves
 from tracesplit.ir.interpreter import plain_kernels
 from tracesplit.ir.modes import default_dtype, settings, with_autocast
 from tracesplit.ir.nodes import signature
@@ -150,7 +150,8 @@ def _fake(view: View) -> torch.Tensor:
 
 def _observe(op: Op, make: Callable[[View], torch.Tensor]) -> Outcome:
     """Calls the op on the tensors that `make` gives, and describes what it returns."""
-    args, kwargs = map_arguments(make, op.args, op.kwargs, View)
+    args, kwargs = map_arguments(float, op.args, op.kwargs, Scalar)
+    args, kwargs = map_arguments(make, args, kwargs, View)
     operands = leaves((args, tuple(kwargs.values())), torch.Tensor)
     if takes_generator(op.target):
         kwargs["generator"] = None

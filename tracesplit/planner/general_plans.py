@@ -181,7 +181,7 @@ class SearchResult:
         """Measures the estimated ops at a call's sizes. `at` then uses the results."""
         if not self.estimated or bound.sizes == self.sizes:
             return
-        resizer = Resizer(bound.sizes)
+        resizer = Resizer(bound.sizes, floats=bound.floats)
         ops, tensors = resizer((self.estimated, self.program.convention.arguments.tensors(bound)))
         versions = self.general_choice.versions if any(map(should_be_real, ops)) else ()
         operands = kernels.Operands(resizer([priced.joint for priced in versions]), tensors)

@@ -42,9 +42,9 @@ class TracedCall(NamedTuple):
     @staticmethod
     def at_sizes(program: Program, cotangents: Cotangents, bound: Bound) -> "TracedCall":
         """Returns a cached trace's call. The formulas stay, and take this call's sizes."""
-        if not bound.sizes:
+        if not bound.sizes and not bound.floats:
             return TracedCall(program, cotangents, bound)
-        resizer = Resizer(bound.sizes, True)
+        resizer = Resizer(bound.sizes, True, bound.floats)
         return TracedCall(program.at(resizer), resizer(cotangents), bound)
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tracesplit.ir import Form, Joint, Layout, Op, Value, View, dataflow, primitives, surely_at_most
 from tracesplit.ir.operators import new_value
+from tracesplit.ir.scalars import has_scalars
 
 aten = torch.ops.aten
 
@@ -120,7 +121,7 @@ def _fills(op: Op, value: Value, targets: tuple[Any, ...]) -> bool:
 def _mask(value: Value, op: Op, producer: dict[Value, Op]) -> Form | None:
     if value.layout.dtype == torch.bool or _fills(op, value, _DRAWS_BITS):
         return _bits(value, op)
-    if _fills(op, value, (aten.div_.Scalar,)):
+    if _fills(op, value, (aten.div_.Scalar,)) and not has_scalars([op]):
         drawn = op.args[0].value
         if drawn in producer and _fills(producer[drawn], drawn, _DRAWS_BITS) and op.args[1] > 0:
             return _bits(value, op, op.args[1])

@@ -19,9 +19,10 @@ from tracesplit.ir.randomness import preserved
 from tracesplit.kernels.checksums import SMALL, Checksum, differing
 from tracesplit.runtime.replay import Replay
 from tracesplit.runtime.step import Step, run_generated
+from tracesplit.tracer import Bound
 
 
-def evictable_forward(step: Step, bound: list[Any]) -> tuple[Any, Callable[[], int]]:
+def evictable_forward(step: Step, bound: Bound) -> tuple[Any, Callable[[], int]]:
     """Returns the results of `Step.forward`, and a function that evicts the saved tensors.
 
     That function frees as many as it can, and returns the bytes freed.
@@ -38,9 +39,9 @@ def evictable_forward(step: Step, bound: list[Any]) -> tuple[Any, Callable[[], i
 
 class Eviction:
     def __init__(
-        self, step: Step, bound: list[Any], saved: list[Tensor], states: dict[int, Any]
+        self, step: Step, bound: Bound, saved: list[Tensor], states: dict[int, Any]
     ) -> None:
-        self.step, self.states = step, states
+        self.step, self.states, self.floats = step, states, bound.floats
         self.inputs = [bound[position] for position in step.positions]
         self.generators = step.generators(bound)
         self.seeded = [bound[at] for at in states]
@@ -68,7 +69,7 @@ class Eviction:
                 generator.set_state(state.get_state())
             pairs = zip(step.joint.inputs, self.inputs, strict=True)
             inputs = [primitives.copy_storage(t) if v in mutated else t for v, t in pairs]
-            rng = Replay(self.generators, step.convention.settings)
+            rng = Replay(self.generators, step.convention.settings, self.floats)
             try:
                 forward = step.function(step.passes.forward)
                 saved = run_generated(step.dtype, forward, inputs, rng)[1]

@@ -99,6 +99,8 @@ def forward(step: Step, call: Call) -> tuple[Any, Saved]:
         "subclasses": {s.name: _attributes(s.structure) for s in arguments.subclasses},
         "call": _outline((call.args, call.kwargs), slots),
     }
+    if bound.floats:
+        constants["floats"] = bound.floats
     spec = saved_spec(step)
     activations = {name: tensors[value] for name, value in spec.activations.items()}
     inputs = {name: tensors[value] for name, value in spec.inputs.items()}
@@ -115,7 +117,7 @@ def backward_by_hand(step: Step, saved: Saved, cotangents: Any) -> Gradients:
         saved.constants["versions"].check(saved)
         given, direct = _sorted_cotangents(step, cotangents)
         leaves, structures = backward.describe(given)
-        rng = _replay_of(step, saved.constants["draws"])
+        rng = _replay_of(step, saved.constants)
         if (planned := step.as_planned(leaves, structures)) is not None:
             needed = [kept[value] for value in step.passes.saved]
             run = Run.of(step, needed, planned, rng)
@@ -143,10 +145,10 @@ def _attributes(structure: Any) -> dict[str, Any]:
     return structure.attributes | inner
 
 
-def _replay_of(step: Step, states: Mapping[str, tuple[int, str, bytes]]) -> Replay:
+def _replay_of(step: Step, constants: Mapping[str, Any]) -> Replay:
     generators = [default_generator(each.device) for each in step.convention.arguments.generators]
-    rng = Replay(generators, step.convention.settings)
-    for key, (slot, device, state) in states.items():
+    rng = Replay(generators, step.convention.settings, constants.get("floats", ()))
+    for key, (slot, device, state) in constants["draws"].items():
         generator = torch.Generator(device)
         generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
         rng.states[key] = slot, generator

@@ -1,4 +1,4 @@
-"""What reruns need of a forward besides its saved tensors: random states, flags and old inputs.
+"""What reruns need of a forward besides saved tensors: random states, floats, flags, old inputs.
 
 An input can change before backward without a new version: through `.data` or NumPy, or as a
 BatchNorm's statistics do in a later call. So each input that reruns read gets a `Checksum`. A small
@@ -42,11 +42,17 @@ class SavedInput(NamedTuple):
 
 
 class Replay(Draws):
-    __slots__ = ("checksums", "eviction", "memory", "settings")
+    __slots__ = ("checksums", "eviction", "floats", "memory", "settings")
 
-    def __init__(self, generators: Sequence[torch.Generator], settings: tuple[Any, ...]) -> None:
+    def __init__(
+        self,
+        generators: Sequence[torch.Generator],
+        settings: tuple[Any, ...],
+        floats: Sequence[float],
+    ) -> None:
         super().__init__(generators)
-        self.settings = settings
+        self.settings, self.floats = settings, floats
+        """The generated code of both passes reads this call's symbolic floats from `floats`."""
         self.checksums: dict[str, tuple[Checksum, SavedInput]] = {}
         self.memory: dict[str, tuple[torch.UntypedStorage, Any, SavedInput]] = {}
         """The storage and offset that each saved input had in forward, by its value's name."""

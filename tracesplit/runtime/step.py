@@ -21,7 +21,7 @@ from tracesplit.planner.resuming import FinishedForward
 from tracesplit.reconstructor import Passes
 from tracesplit.runtime.replay import Replay
 from tracesplit.runtime.unplanned import Resumer
-from tracesplit.tracer import Cotangents, Program
+from tracesplit.tracer import Bound, Cotangents, Program
 from tracesplit.tracer.outputs import Output
 from tracesplit.tracer.recording import wrappers
 
@@ -136,7 +136,7 @@ class Step:
             return None
         return [primitives.conformed(*pair) for pair in zip(leaves, layouts, strict=True)]
 
-    def forward(self, bound: list[Any]) -> tuple[list[Tensor], list[Tensor], list[Tensor], Replay]:
+    def forward(self, bound: Bound) -> tuple[list[Tensor], list[Tensor], list[Tensor], Replay]:
         """Returns the outputs, the saved tensors, the reserve and what reruns need to replay.
 
         The reserve is what a backward from other outputs than planned would need. Raises `Diverged`
@@ -148,7 +148,7 @@ class Step:
         if convention.effects.mutated:
             self.refuse_overlaps(inputs)
         generators = self.generators(bound) if convention.arguments.generators else ()
-        rng = Replay(generators, convention.settings)
+        rng = Replay(generators, convention.settings, bound.floats)
         # All states are backed up, since a custom op may draw numbers that `rng` does not record.
         states = [*map(torch.Generator.clone_state, rng.generators)]
         try:

@@ -27,6 +27,7 @@ from tracesplit.tracer.python.observer import Observer
 from tracesplit.tracer.python.profiling import ProfileHook
 from tracesplit.tracer.python.shims import SHIMS
 from tracesplit.tracer.recording.recorder import Recorder
+from tracesplit.tracer.symbols.floats import Real
 from tracesplit.tracer.symbols.integers import Integer, from_torch
 from tracesplit.tracer.templates import TemplateEncoder
 
@@ -104,7 +105,7 @@ class CacheShims:
     def call(self, cache: Any, path: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """Returns the result of a cached function, from the real cache or by tracing it."""
         with self.recorder.working():
-            is_traced = _holds((args, kwargs), Integer | Hollow)
+            is_traced = _holds((args, kwargs), Integer | Real | Hollow)
         is_typed = cache.cache_parameters()["typed"]
         key = cache, _key((args, tuple(kwargs.items())), is_typed)
         if key not in self.uses:
@@ -138,7 +139,7 @@ class CacheShims:
                 return use
             if len(recorder.ops) > first or _holds(use.result, Hollow):
                 self._recompute(use, first)
-            elif not is_traced and not _holds(use.result, Integer):
+            elif not is_traced and not _holds(use.result, Integer | Real):
                 return use._replace(result=use.cache(*args, **kwargs), is_stored=True)
             elif not _is_data(use.result):
                 recorder.refuse(f"{use.path} caches an object that depends on a size")

@@ -10,8 +10,9 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from tracesplit.errors import Irreversible, is_out_of_memory
-from tracesplit.ir import Op, Resizer
+from tracesplit.ir import Op, Resizer, leaves
 from tracesplit.ir.nodes import signature
+from tracesplit.ir.scalars import float_names
 from tracesplit.tracer.program import Program
 from tracesplit.tracer.python.calls import Call
 from tracesplit.tracer.python.origins import Origins
@@ -33,21 +34,23 @@ def generalised(
 ) -> Program:
     """Returns a trace with symbols for what has changed since the calls in `history`, if it can.
 
-    The sizes and integers in `fixed` stay plain numbers.
+    The numbers whose names are in `fixed` stay plain.
     """
     symbols = Symbols(history, fixed)
     try:
         program = trace(call, None, options, symbols)
     except Exception as error:
-        if not symbols.values or isinstance(error, Irreversible) or is_out_of_memory(error):
+        if not symbols.count or isinstance(error, Irreversible) or is_out_of_memory(error):
             raise
         program, cause = None, f"{error!s:.300}{Origins.of_error(error)}"
-    if program is not None and not symbols.values:
+    if program is not None and not symbols.count:
         return program
     pins = symbols.pins() if program else {}
-    for source, line in pins.items():
-        logger.info("%s is pinned to %d%s", source, symbols.numbers[source], line and f" at {line}")
-    is_general = program is not None and len(pins) < len(symbols.values)
+    for source, line in (symbols.float_pins or pins).items():
+        logger.info("%s is pinned to %r%s", source, symbols.numbers[source], line and f" at {line}")
+    if symbols.float_pins:
+        return generalised(call, history, options, {*fixed, *symbols.float_pins})
+    is_general = program is not None and len(pins) < symbols.count
     reference = history.reference_trace
     if program and is_general and reference and not _difference(program, reference):
         return program
@@ -61,8 +64,10 @@ def generalised(
         return program
     if pins:  # A pinned symbol is not seen to equal its number, which can cost a copy.
         return generalised(call, history, options, {*fixed, *pins})
-    logger.info("%s cannot be symbolic: %s", ", ".join(symbols.sources), cause)
-    # Give up the symbols for integers first, and those for sizes if there were no others.
+    logger.info("%s cannot be symbolic: %s", ", ".join(symbols.floats or symbols.sources), cause)
+    # Give up the symbols for floats first, then those for integers, and last those for sizes.
+    if symbols.floats:
+        return generalised(call, history, options, {*fixed, *symbols.floats})
     history.takes_sizes, history.takes_integers = symbols.has_integers, False
     return generalised(call, history, options) if history.takes_sizes else plain
 
@@ -70,12 +75,15 @@ def generalised(
 def _difference(general: Program, plain: Program) -> str:
     """Returns how the symbolic trace differs from the plain one at that one's sizes, or ""."""
     symbols, numbers = general.symbols, plain.symbols.numbers
-    if not numbers.keys() >= set(symbols.sources):
+    sources = (*symbols.sources, *symbols.floats)
+    if any(type(numbers.get(each)) is not type(symbols.numbers[each]) for each in sources):
         return "the calls have other inputs"
     values = [numbers[source] for source in symbols.sources]
-    if not symbols.test()(values):
+    floats = [numbers[source] for source in symbols.floats]
+    answers = (eval(text, float_names(floats)) for text in symbols.float_conditions)
+    if not symbols.test()(values) or not all(answers):
         return "the calls take other paths"
-    ours, theirs = Resizer(values)(list(_ops(general))), list(_ops(plain))
+    ours, theirs = Resizer(values, floats=floats)(list(_ops(general))), list(_ops(plain))
     for own, other in zip(ours, theirs, strict=False):
         if _outline(own) != _outline(other):
             return f"it has {own.name} for {other.name} (at {other.origin.source})"
@@ -100,5 +108,5 @@ def _outline(op: Op) -> tuple[Any, ...]:
     """
     reads = [(view.value.name, view.offset) for view in op.operands]
     made = [(value.name, value.layout, value.nbytes) for value in op.defines]
-    call = signature(op, exact_floats=False), repr([a for a in op.args if type(a) is float])
+    call = signature(op, exact_floats=False), repr(leaves((*op.args, *op.kwargs.values()), float))
     return call, reads, made, op.modes, op.pinned, op.generator

@@ -16,6 +16,7 @@ import torch
 
 from tracesplit import compat
 from tracesplit.errors import ColdCache, Untraceable
+from tracesplit.ir import Scalar
 from tracesplit.ir.sizes import evaluated, names_for
 from tracesplit.tracer.hollow import Hollow
 from tracesplit.tracer.python import objects, references, writing
@@ -24,6 +25,7 @@ from tracesplit.tracer.python.guards import Exports
 from tracesplit.tracer.python.snapshot import Snapshot
 from tracesplit.tracer.python.traceability import is_unguardable
 from tracesplit.tracer.recording.inputs import UNKNOWN, Inputs
+from tracesplit.tracer.symbols.floats import formula_of
 from tracesplit.tracer.symbols.integers import SYMBOLIC, from_torch
 
 
@@ -50,6 +52,8 @@ class TemplateEncoder:
         if node := self.snapshot.find(thing):
             position = self.exports.of(node)
             return lambda bound, tensors, built: bound[position]
+        if type(formula := formula_of(thing)) is Scalar:
+            return lambda bound, *_: formula.at(bound.floats)
         if isinstance(thing, SYMBOLIC):
             size = from_torch(thing)
             return lambda bound, *_: evaluated(size, names_for(bound.sizes))

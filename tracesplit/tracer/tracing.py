@@ -32,7 +32,7 @@ from tracesplit.tracer.outputs import OutputCollector
 from tracesplit.tracer.program import Program, forward_trace
 from tracesplit.tracer.python import effects, fields, guards, paths, references
 from tracesplit.tracer.python.calls import Call
-from tracesplit.tracer.python.changing_integers import IntegerSymbols
+from tracesplit.tracer.python.changing_numbers import NumberSymbols
 from tracesplit.tracer.python.global_state import PRIORITIES, first_change, global_state
 from tracesplit.tracer.python.guard_writer import GuardWriter
 from tracesplit.tracer.python.late_reads import LateReadFinder
@@ -107,7 +107,7 @@ class _Tracing:
                 snapshot.hold(_FUNCTION_MODES, "the function modes")
         origins = Origins(lambda module: paths.module_paths(snapshot.find(module)))
         self.recorder = Recorder(Inputs(snapshot, device, symbols), origins, options)
-        self.integers = IntegerSymbols(snapshot, symbols)
+        self.numbers = NumberSymbols(snapshot, symbols)
         self.observer = Observer(snapshot, self.recorder)
         self.caches = CacheShims(self.recorder, self.observer)
         self.recorder.on_new_state.append(self.caches.catch_up)
@@ -158,14 +158,14 @@ class _Tracing:
 
     def forward(self, call: Call, outputs: Collection[str] | None) -> None:
         """Runs the call, and describes its result and its effects while those are in place."""
-        recorder, integers = self.recorder, self.integers
-        recorder.on_new_state.append(integers.catch_up)
+        recorder, numbers = self.recorder, self.numbers
+        recorder.on_new_state.append(numbers.catch_up)
         recorder.note_state()
         recorder.origins.top = sys._getframe()
         state, context = global_state(), contextvars.copy_context()
         with self.observer.watching():
-            result = call.function(*integers.args, **integers.kwargs)
-        recorder.on_new_state.remove(integers.catch_up)
+            result = call.function(*numbers.args, **numbers.kwargs)
+        recorder.on_new_state.remove(numbers.catch_up)
         checker = self.observer.checker
         if name := first_change(state, global_state()) or checker.changed_variable(context):
             problem = f"The program leaves {name} changed. Set it outside the call"
@@ -179,7 +179,7 @@ class _Tracing:
             made = [result, *(change.contents for change in self.changes)]
             questions.about_ids(recorder, self.snapshot, self.observer.identified.values(), made)
             self.counters = self.observer.follower.counters(self.changes)
-            integers.forget(self.counters)
+            numbers.forget(self.counters)
             encoder = TemplateEncoder(self.snapshot, recorder.inputs, self.exports)
             result = fields.selected(result, outputs)
             self.scalar_fields = fields.scalars_among_others(result)
@@ -217,6 +217,8 @@ class _Tracing:
                 )
             self.counters &= self.observer.follower.counters(self.changes)
             self.late_reads = late.places(self.exports)
+            # A backward that is recorded after the guard may use these numbers in other ways.
+            self.numbers.pin(late.reads, late.floats)
             ops = self.autograd.backward(self.lineage.usual).ops
             aliasing.check_late_tensors(self.recorder, ops, late.tensors)
             if self.autograd.stateful and self.recorder.may_go_live:
@@ -232,6 +234,7 @@ class _Tracing:
         recorder, convention = self.recorder, self.convention()
         forward = forward_trace(recorder, convention)
         recorder.inputs.close()
+        recorder.symbols.has_guard = True
         regions = [recorder.ops[each.start : each.stop] for each in recorder.checkpoints]
         made = tuple(frozenset(value for op in ops for value in op.defines) for ops in regions)
         kept = frozenset(recorder.kept_by_live)
@@ -256,14 +259,14 @@ class _Tracing:
         # The guard returns the exports, so it is written after the last one has been added.
         read = {each.node: each.offset_matters for each in inputs}
         layouts = {each.node: each.layout for each in inputs if each.is_plain}
-        integers, counters, symbols = self.integers.places, self.counters, recorder.symbols
+        numbers, counters, symbols = self.numbers.places, self.counters, recorder.symbols
         writer = GuardWriter(
             self.snapshot,
             exports,
             symbols,
             read,
             layouts,
-            integers,
+            numbers,
             counters,
             self.observer.hooks.may_grow,
         )

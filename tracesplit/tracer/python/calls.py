@@ -23,5 +23,10 @@ class Bound(list[Any]):
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        """The values of the trace's symbols in this call."""
+        """The values of the trace's symbolic sizes and integers in this call."""
         return self[-1]
+
+    @property
+    def floats(self) -> tuple[float, ...]:
+        """The values of the trace's symbolic floats, on which no plan depends."""
+        return self[-2]

@@ -17,6 +17,7 @@ from tracesplit.tracer.python.guards import Exports
 from tracesplit.tracer.python.nodes import Kind, StateNode, read
 from tracesplit.tracer.python.objects import MISSING
 from tracesplit.tracer.python.snapshot import Snapshot
+from tracesplit.tracer.symbols.floats import Real
 from tracesplit.tracer.symbols.integers import Integer
 
 Template = Callable[[list[Any], list[Any], dict[int, Any]], Any]
@@ -68,7 +69,7 @@ def changes(snapshot: Snapshot) -> list[StateChange]:
 
 def _may_have_changed(snapshot: Snapshot, part: StateNode, now: dict[Any, Any]) -> bool:
     """Returns whether the program may have changed this container, and not just another thread."""
-    if part.name in snapshot.stored or objects.instances_in(now, Hollow | Integer):
+    if part.name in snapshot.stored or objects.instances_in(now, Hollow | Integer | Real):
         return True
     things = (node.thing for node in part.enclosing_containers())
     return any(id(t) in snapshot.maybe_mutated and objects.container_type(t) for t in things)

@@ -23,7 +23,7 @@ from tracesplit.tracer.python.code import Owner, is_installed, is_user_class, is
 from tracesplit.tracer.python.effects import StateChange
 from tracesplit.tracer.python.name_usage import NameUsage, usage_of
 from tracesplit.tracer.python.nodes import Kind, StateNode
-from tracesplit.tracer.python.shims import SHIMS, TYPE_SHIMS
+from tracesplit.tracer.python.shims import SHIMS, USER_SHIMS
 from tracesplit.tracer.python.snapshot import Snapshot
 
 _IMPORT_MACHINERY = frozenset({"__dict__", "__spec__", "__loader__", "__builtins__"})
@@ -46,6 +46,8 @@ class NameFollower:
         """The ids of the code that is defined inside functions that have run."""
         self._fully_followed: set[tuple[int, int]] = set()
         self._installed_shims: list[tuple[dict[str, Any], str]] = []
+        self._need_real_len: set[int] = set()
+        """The ids of the globals that get no shim for `len`."""
 
     def counters(self, changes: list[StateChange]) -> set[tuple[StateNode, str]]:
         """Returns the integers that the program only adds constants to, such as `self.steps += 1`.
@@ -86,7 +88,12 @@ class NameFollower:
         elif module == compat.PROCESS_GROUPS:
             snapshot.hold(_WORLD, "the default process group")
         if is_followed or owner is Owner.PYTHON:
-            wanted = SHIMS.keys() if owner is Owner.USER else SHIMS.keys() - TYPE_SHIMS.keys()
+            wanted = SHIMS.keys() if owner is Owner.USER else SHIMS.keys() - USER_SHIMS.keys()
+            if "len" in usage.passed_on:  # The program must not keep the shim, or compare it.
+                self._need_real_len.add(id(table))
+                if table.get("len") is SHIMS["len"]:
+                    del table["len"]
+            wanted -= {"len"} if id(table) in self._need_real_len else set()
             for name in usage.globals & wanted - table.keys():
                 self._installed_shims.append((table, name))
                 table[name] = SHIMS[name]

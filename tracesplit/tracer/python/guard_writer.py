@@ -1,9 +1,9 @@
 """Generates a guard's code from a snapshot.
 
 The code retraces the snapshot's steps on a later call's objects, with one statement on each line.
-`n7` is the object of node 7, `v7` its values, `c3` a constant and `s0` a symbol. Any exception
-means that the guard has failed, and its line number says which check did. The user's keys and
-values reach the code as constants, never as text.
+`n7` is the object of node 7, `v7` its values, `c3` a constant, and `s0` or `f0` a symbol. Any
+exception means that the guard has failed, and its line number says which check did. The user's keys
+and values reach the code as constants, never as text.
 
 Mutable objects are compared by type and contents, and not by identity, so a new list of new tensors
 passes if it has the same structure.
@@ -41,8 +41,8 @@ class GuardWriter:
     """The tensors that the program used, and whether the storage offset of each matters."""
     layouts: Mapping[StateNode, Layout]
     """The traced layouts of the plain tensors in `read`, which may contain symbols."""
-    integers: Mapping[tuple[StateNode, Any], int]
-    """The symbolic size at each (part, key) whose integer may change."""
+    numbers: Mapping[tuple[StateNode, Any], float]
+    """The symbol at each (part, key) whose integer or float may change."""
     counters: Collection[tuple[StateNode, str]]
     """The (part, key) of each integer that the program only adds to."""
     may_grow: Callable[[StateNode], bool]
@@ -72,7 +72,7 @@ class GuardWriter:
     def write(
         self, questions: Collection[Question], checks: Collection[GuardCheck], has_effects: bool
     ) -> Guard:
-        conditions = self.symbols.expressions()
+        conditions = self.symbols.expressions() | self.symbols.float_conditions
         for step in self.snapshot.steps:
             if isinstance(step, Edge):
                 self.check_edge(step)
@@ -87,14 +87,17 @@ class GuardWriter:
             reason = f"{self.readable(condition)} no longer holds{line and f' (at {line})'}"
             self.fail_if(f"not {condition}", reason)
         values = "".join(f"s{number}, " for number in range(len(self.symbols.sources)))
-        self.emit(f"bound = Bound([{', '.join([*self.exports.positions, f'({values})'])}])")
+        floats = "".join(f"{each!r}, " for each in self.symbols.floats.values())
+        items = [*self.exports.positions, f"({floats})", f"({values})"]
+        self.emit(f"bound = Bound([{', '.join(items)}])")
         for passes, reason in checks:
             self.fail_if(f"not {self.constant(passes)}(bound)", reason)
         return guards.compile_guard(self.lines, self.reasons, self.namespace)
 
     def readable(self, text: str) -> str:
         """Replaces the symbols in `text` with their sources, such as `x.shape[1]`."""
-        return re.sub(r"\bs([0-9]+)", lambda match: self.symbols.sources[int(match[1])], text)
+        sources = {"s": self.symbols.sources, "f": list(self.symbols.floats)}
+        return re.sub(r"\b([sf])([0-9]+)", lambda match: sources[match[1]][int(match[2])], text)
 
     def constant(self, thing: Any) -> str:
         """Returns the name under which the generated code finds `thing`."""
@@ -113,7 +116,7 @@ class GuardWriter:
     def fail_if(self, condition: str, reason: str) -> None:
         self.emit(f"if {condition}: raise LookupError", reason)
 
-    def assign_symbol(self, source: str, size: int, reason: str = "") -> None:
+    def assign_symbol(self, source: str, size: float, reason: str = "") -> None:
         """Assigns `source` to a symbol, if `size` is a bare symbol that has no value yet."""
         if (name := repr(size)).isidentifier() and name not in self.assigned_symbols:
             self.assigned_symbols.add(name)
@@ -186,7 +189,7 @@ class GuardWriter:
         else:
             fetched = name if kind in (list, tuple) else f"tuple({exact}.__iter__({name}))"
             self.fail_if(f"len({values} := {fetched}) != {len(node.before)}", reason)
-        if node.is_bulk and not any(part is node for part, _ in self.integers):
+        if node.is_bulk and not any(part is node for part, _ in self.numbers):
             self.in_bulk.add(node)
             contents = self.constant(tuple(node.before.values()))
             self.fail_if(f"differs(tuple({values}), {contents})", reason)
@@ -213,10 +216,11 @@ class GuardWriter:
             return
         fetched, node, thing = self.fetch(edge), edge.node, edge.thing
         path = edge.path or "the function"
-        if type(thing) is int and (size := self.integers.get((edge.part, edge.key))):
-            self.fail_if(f"type(x := {fetched}) is not int", f"{path} is of another type")
-            self.assign_symbol("x", size)
-            self.fail_if(f"x != {size}", f"{path} is not {self.readable(str(size))}")
+        if (symbol := self.numbers.get((edge.part, edge.key))) is not None:
+            test = f"type(x := {fetched}) is not {type(thing).__name__}"
+            self.fail_if(test, f"{path} is of another type")
+            self.assign_symbol("x", symbol)
+            self.fail_if(f"differs(x, {symbol!r})", f"{path} is not {self.readable(repr(symbol))}")
         elif edge.part.kind is not Kind.ITEMS and (edge.part, edge.key) in self.counters:
             name = counter_name(edge.part, edge.key)
             self.fail_if(f"type({name} := {fetched}) is not int", f"{path} is of another type")

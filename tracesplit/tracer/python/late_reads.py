@@ -15,8 +15,9 @@ from tracesplit.tracer.python import objects
 from tracesplit.tracer.python.code import is_user_code
 from tracesplit.tracer.python.guards import Exports
 from tracesplit.tracer.python.name_usage import usage_of
-from tracesplit.tracer.python.nodes import Kind, StateNode, read
+from tracesplit.tracer.python.nodes import Edge, Kind, StateNode, read
 from tracesplit.tracer.python.snapshot import Snapshot
+from tracesplit.tracer.symbols.floats import Real
 
 
 class LateRead(NamedTuple):
@@ -68,6 +69,10 @@ class LateReadFinder:
         self.codes: set[int] = set()
         self.tensors: list[Any] = []
         """The tensors that `places` has come across."""
+        self.reads: list[Edge] = []
+        """The entries of the state that `places` has found backward to read."""
+        self.floats: list[Real] = []
+        """The symbolic floats that `places` has come across, as on a `ctx`."""
 
     def note(self, frame: types.FrameType) -> None:
         code = frame.f_code
@@ -102,6 +107,7 @@ class LateReadFinder:
                 if edge.part.kind is Kind.ITEMS or edge.key in self.names:
                     reads.append(edge)
                     things.append(edge.thing)
+        self.reads, self.floats = reads, [each for each in seen.values() if type(each) is Real]
         self.tensors = [thing for thing in seen.values() if isinstance(thing, Tensor)]
         paths: dict[StateNode, dict[Any, str]] = {part: {None: part.path} for part in containers}
         for edge in reads:

@@ -34,6 +34,8 @@ class NameUsage:
     names: frozenset[str]
     """The attributes, globals and cells that the code mentions, and strings that could name one."""
     globals: frozenset[str]
+    passed_on: frozenset[str]
+    """The globals that the code does not just call, as `len` in `key=len`."""
     stores: frozenset[str]
     """The names that the code may assign or delete."""
     imports: frozenset[str]
@@ -75,6 +77,7 @@ def usage_of(code: CodeType) -> NameUsage:
     return NameUsage(
         names=frozenset({*mentions, *code.co_names, *code.co_freevars}),
         globals=frozenset(s.argval for s in steps if s.opname.endswith(("_GLOBAL", "_NAME"))),
+        passed_on=frozenset(filter(None, map(_passed_on, steps))),
         stores=frozenset(strings).union(s.argval for s in steps if s.opname.startswith(_STORES)),
         imports=frozenset(
             "." * level.argval + step.argval
@@ -87,6 +90,12 @@ def usage_of(code: CodeType) -> NameUsage:
         changes_items=any(map(_changes_item, steps)),
         is_reflective=is_reflective,
     )
+
+
+def _passed_on(step: dis.Instruction) -> str | None:
+    """Returns the global that the step loads, unless the argument's lowest bit marks a call."""
+    is_value = step.opname == "LOAD_GLOBAL" and not (step.arg or 0) & 1
+    return step.argval if is_value or step.opname == "LOAD_NAME" else None
 
 
 def _compares_or_formats(step: dis.Instruction) -> bool:

@@ -2,8 +2,8 @@
 
 The profile hook sees the arguments of Python functions only. So the built-ins whose arguments say
 what a program reads, such as `getattr`, get shims that just call them. The shims for `type` and
-`isinstance` answer as in eager, where no tensor is hollow and no size is a symbol. All shims are
-removed when the trace ends.
+`isinstance` answer as in eager, where no tensor is hollow and no number is a symbol. The shim for
+`len` lets a tensor's length stay a symbol. All shims are removed when the trace ends.
 """
 
 import sys
@@ -11,7 +11,10 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from tracesplit.tracer.hollow import Hollow
+from tracesplit.tracer.symbols.floats import Real
 from tracesplit.tracer.symbols.integers import Integer
 
 
@@ -25,7 +28,7 @@ class _LikeType(type):
             module = {"__module__": sys._getframe(1).f_globals.get("__name__")}
             return type(args[0], args[1], module | args[2], **kwargs)
         kind = type(*args, **kwargs)
-        if kind is Hollow or kind is Integer:
+        if kind is Hollow or kind is Integer or kind is Real:
             return args[0].__class__
         return _Type if kind is type else kind
 
@@ -57,9 +60,20 @@ _OBSERVING_SHIMS: dict[str, Callable[..., Any]] = {
 SHIM_NAMES = {id(shim.__code__): name for name, shim in _OBSERVING_SHIMS.items()}
 """The built-in that each observing shim stands for, by the id of the shim's code."""
 
-TYPE_SHIMS: dict[str, Callable[..., Any]] = {
-    "type": _Type,
-    "isinstance": lambda thing, kind, /: isinstance(0 if type(thing) is Integer else thing, kind),
-}
+
+def _isinstance(thing: Any, kind: Any, /) -> bool:
+    is_symbol = type(thing) is Integer or type(thing) is Real
+    return isinstance(thing.__class__() if is_symbol else thing, kind)
+
+
+def _len(*args: Any, **kwargs: Any) -> int:
+    """The built-in would turn what `__len__` returns into a plain `int`, and so pin it."""
+    is_tensor = len(args) == 1 and not kwargs and type(args[0]) in _PLAIN_TENSORS
+    return type(args[0]).__len__(args[0]) if is_tensor else len(*args, **kwargs)
+
+
+_PLAIN_TENSORS = (Hollow, torch.Tensor, torch.nn.Parameter)
+
+USER_SHIMS: dict[str, Callable[..., Any]] = {"type": _Type, "isinstance": _isinstance, "len": _len}
 """The shims that only the user's code gets. Torch and Python need the true types."""
-SHIMS = _OBSERVING_SHIMS | TYPE_SHIMS
+SHIMS = _OBSERVING_SHIMS | USER_SHIMS

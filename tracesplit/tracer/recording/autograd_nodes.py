@@ -138,7 +138,7 @@ def _members(item: Any, is_thorough: bool = False) -> list[Any]:
 
     Closures and private attributes tend to be caches, so they count only with `is_thorough`.
     """
-    if isinstance(item, int):  # A symbolic size leads to the whole tracer.
+    if isinstance(item, int | float):  # A symbol leads to the whole tracer.
         return []
     if isinstance(item, dict):
         return [*item, *item.values()]

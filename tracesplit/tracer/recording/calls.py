@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tracesplit import compat
 from tracesplit.errors import NotYet, Untraceable
-from tracesplit.ir import Layout, Op, Size, Value, leaves, map_leaves, primitives
+from tracesplit.ir import Layout, Op, Scalar, Size, Value, leaves, map_leaves, primitives
 from tracesplit.ir.randomness import default_generator
 from tracesplit.ir.trees import map_arguments
 from tracesplit.kernels import arguments, custom_ops, infer
@@ -34,6 +34,7 @@ from tracesplit.tracer.hollow import (
 )
 from tracesplit.tracer.recording import attention
 from tracesplit.tracer.recording.storages import Slot
+from tracesplit.tracer.symbols.floats import formula_of, takes_scalars
 from tracesplit.tracer.symbols.integers import SYMBOLIC, for_torch, from_torch
 
 if TYPE_CHECKING:
@@ -70,7 +71,9 @@ def handle(recorder: Recorder, op: Any, args: Args, kwargs: Kwargs) -> Any:
     if traits.is_literal:
         return _literal(recorder, args[0])
     args, kwargs = map_arguments(lambda t: recorder.inputs.swap(t, True), args, kwargs, Tensor)
-    if recorder.symbols.values:
+    if recorder.symbols.floats and takes_scalars(traits.name):
+        args, kwargs = map_arguments(formula_of, args, kwargs, torch.SymFloat)
+    if recorder.symbols.count:
         args, kwargs = map_arguments(from_torch, args, kwargs, SYMBOLIC)
     if arguments.reads_offset(traits, args, kwargs):
         recorder.inputs.guard_offset(recorder.slot(args[0]).input)
@@ -79,6 +82,7 @@ def handle(recorder: Recorder, op: Any, args: Args, kwargs: Kwargs) -> Any:
     # Only inference mode lets a composite op through whole.
     if not traits.reads_value and _is_decomposed(op, args):
         args, kwargs = map_arguments(lambda n: for_torch(n, recorder.symbols), args, kwargs, Size)
+        args, kwargs = map_arguments(recorder.symbols.pin_float, args, kwargs, Scalar)
         with compat.dispatch_mode(Recording(recorder)):
             return op.decompose(*args, **kwargs)
     if traits.is_collective_alias:

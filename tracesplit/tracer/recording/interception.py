@@ -24,6 +24,7 @@ from tracesplit.tracer.recording.checks import check_classes
 from tracesplit.tracer.recording.inputs import overrides_functions
 from tracesplit.tracer.recording.recorder import Recorder
 from tracesplit.tracer.recording.replacements import PATCHES, stand_in_for
+from tracesplit.tracer.symbols.floats import Real, pinned, takes_scalars
 from tracesplit.tracer.symbols.integers import Integer
 
 LOCK = compat.held_during_fork(threading.RLock())
@@ -107,6 +108,8 @@ class _Swapping(TorchFunctionMode):
         if kwargs or recorder.inputs.sealed or not _NEEDS_NO_SWAP.issuperset(map(type, args)):
             with ProfileHook(None):
                 args, kwargs = map_arguments(stand_in_for, args, kwargs, Tensor)
+        if recorder.symbols.floats and not _keeps_floats(func, (*args, *kwargs.values())):
+            args, kwargs = map_arguments(pinned, args, kwargs, Real)
         if func is Tensor.tolist and type(args[0]) is Hollow:
             return _tolist(args[0])
         if func in _QUESTIONS and type(args[0]) is Hollow:
@@ -133,7 +136,14 @@ class _Swapping(TorchFunctionMode):
         except Exception:  # The program may catch the error, and read its message.
             for size in recorder.symbols.mentioned:
                 recorder.symbols.pin(size)
+            map_arguments(pinned, args, kwargs, Real)
             raise
+
+
+def _keeps_floats(func: Any, args: tuple[Any, ...]) -> bool:
+    """Returns whether a symbolic float may go into this call. A subclass could read or cache it."""
+    is_plain = all(type(tensor) is Hollow for tensor in leaves(args, Tensor))
+    return is_plain and takes_scalars(getattr(func, "__name__", ""))
 
 
 def _cause_in_torch() -> str | None:
@@ -200,7 +210,7 @@ def intercepting(recorder: Recorder) -> Iterator[None]:
     finally:
         active.recorder, recorder.refusal, recorder.symbols.is_recording = None, None, False
         for cache in recorder.caches:  # A backward that is recorded later fills the real caches.
-            if objects.instances_in(cache, Hollow | Integer):
+            if objects.instances_in(cache, Hollow | Integer | Real):
                 cache.cache_clear()
         if compat.any_autocast():
             torch.clear_autocast_cache()  # That cache holds casts of hollow parameters.

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tracesplit import compat
 from tracesplit.errors import Untraceable
-from tracesplit.ir import Layout, Op, Resizer, Size, View, leaves, map_leaves
+from tracesplit.ir import Layout, Op, Resizer, Scalar, Size, View, leaves, map_leaves
 from tracesplit.ir.layouts import strides_like
 from tracesplit.ir.nodes import signature
 from tracesplit.ir.operators import family, is_pointwise
@@ -254,6 +254,7 @@ class Shapes:
 
     def _call(self, op: Op, make: Callable[[View], Tensor]) -> Any:
         args, kwargs = map_arguments(self._for_torch, op.args, op.kwargs, Size)
+        args, kwargs = map_arguments(float, args, kwargs, Scalar)
         args, kwargs = map_arguments(make, args, kwargs, View)
         return op.target(*args, **kwargs)
 

@@ -6,16 +6,18 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from tracesplit.errors import TraceError
 from tracesplit.ir import Layout, Size, surely_at_most
 from tracesplit.ir.layouts import strides_like
+from tracesplit.ir.scalars import Scalar, scalar
 from tracesplit.ir.sizes import UNBOUNDED, evaluated, in_a_row, names_for, symbol
 
 SMALLEST = 2
 """Sizes of 0 and 1 change broadcasting and strides, so they get traces of their own."""
 _MOST_CALLS = 64
 
-Numbers = Mapping[str, int]
-"""The sizes, strides and integers that a call had, by names such as `x.shape[1]`."""
+Numbers = Mapping[str, float]
+"""The sizes, strides, integers and floats that a call had, by names such as `x.shape[1]`."""
 
 
 class Condition(NamedTuple):
@@ -38,11 +40,11 @@ class SizeHistory:
     takes_integers: bool = True
     """Whether Python integers may get symbols. A failed trace with such symbols clears this."""
     takes_sizes: bool = True
-    """Whether anything may get a symbol."""
+    """Whether sizes and integers may get symbols."""
 
     def add(self, program: Any) -> None:
         self.calls = [*self.calls[1 - _MOST_CALLS :], program.symbols.numbers]
-        self.reference_trace = self.reference_trace if program.symbols.values else program
+        self.reference_trace = self.reference_trace if program.symbols.count else program
 
 
 class Symbols:
@@ -51,33 +53,44 @@ class Symbols:
         """The names in `fixed` stay plain numbers."""
         self.place: Callable[[], str] = str
         """Returns the user's line that is running."""
-        self.numbers: dict[str, int] = {}
+        self.numbers: dict[str, Any] = {}
         self.sources: list[str] = []
         """The name of the size or integer from which each symbol takes its value."""
         self.values: list[int] = []
         """The value of each symbol in the traced call."""
-        self.has_integers = self.is_recording = False
+        self.floats: dict[str, Scalar] = {}
+        """The symbolic floats by their sources. They are apart from `values`, which key plans."""
+        self.float_conditions: dict[str, str] = {}
+        """Each condition on floats as Python, with the user's line that caused it."""
+        self.float_pins: dict[str, str] = {}
+        """The source of each pinned float, with the line that pinned it."""
+        self.has_integers = self.is_recording = self.has_guard = False
         self.conditions: dict[Condition, str] = {}
         """Each condition, with the user's line that caused it."""
         self.mentioned: list[int] = []
         """The sizes that the running torch function has written into a message."""
         self.settled: dict[str, Any] | None = None
-        self._by_series: dict[tuple[int | None, ...], int] = {}
+        self._by_series: dict[tuple[str, ...], Any] = {}
         """The symbols, by the values that each has had in all traced calls."""
 
-    def of(self, name: str, value: int, is_size: bool = True) -> int:
+    def of(self, name: str, value: Any, is_size: bool = True) -> Any:
         """Returns a symbol if the number has changed. Numbers that were always equal share one."""
         self.numbers[name] = value
         history = self.history
-        series = (*(call.get(name) for call in history.calls), value)
+        # The text of a number tells 1 from 1.0, and 0.0 from -0.0.
+        series = (*(repr(call.get(name)) for call in history.calls), repr(value))
+        is_float = type(value) is float
         is_allowed = history.takes_sizes and (
             value >= SMALLEST if is_size else history.takes_integers
         )
-        if not is_allowed or len(set(series) - {None}) == 1:
+        if not (is_float or is_allowed) or len(set(series) - {"None"}) == 1:
             return value
-        self.has_integers |= not is_size
-        if name in self.fixed:
+        self.has_integers |= not (is_size or is_float)
+        if name in self.fixed or name in self.floats:
             self._by_series[series] = value
+        if is_float and series not in self._by_series:
+            index = len(self.floats)
+            self._by_series[series] = self.floats[name] = scalar(value, f"f{index}", {index: name})
         if series not in self._by_series:
             least = SMALLEST if value >= SMALLEST else UNBOUNDED
             self._by_series[series] = symbol(len(self.values), value, least)
@@ -117,6 +130,31 @@ class Symbols:
         if type(size := self.current(size)) is Size:
             self.require([Condition(size - int(size), "==")])
         return int(size)
+
+    def pin_float(self, number: float) -> float:
+        """Returns the float's value, and notes that the trace holds for no other."""
+        if type(number) is Scalar:
+            self._refuse_if_late()
+            self.float_pins = dict.fromkeys(number.sources.values(), self.place()) | self.float_pins
+        return float(number)
+
+    def require_of_floats(self, condition: str) -> None:
+        if condition not in self.float_conditions:
+            self._refuse_if_late()
+            self.float_conditions[condition] = self.place()
+
+    def _refuse_if_late(self) -> None:
+        """Raises in a backward that is recorded after the guard, which can check nothing more."""
+        if self.has_guard:
+            raise TraceError(
+                "This backward needs the value of a float that changes between calls, and the "
+                'traced backward did not. Pass that float as a tensor, or pass mode="live".'
+            )
+
+    @property
+    def count(self) -> int:
+        """The number of symbols of all kinds."""
+        return len(self.values) + len(self.floats)
 
     @property
     def is_open(self) -> bool:
