@@ -49,6 +49,19 @@ def test_segments_of_random_programs_compute_what_their_ops_do():
     assert sum("fused_" in code for code in codes) > 30
 
 
+@pytest.mark.usefixtures("uncompiled")
+def test_a_changing_float_stays_outside_the_kernels(traces):
+    def function(x, w):
+        for _ in range(3):
+            x = (x.sin().mul(2).tanh() * w).cos().add(1).sin() / (1 + w)
+        return x.sum()
+
+    fast, x = fused(function, budget="70%"), rand(256, 256)
+    for w in (0.3, 0.7, 0.1, 0.9):
+        torch.testing.assert_close(*(torch.autograd.grad(f(x, w), x) for f in (fast, function)))
+    assert len(traces()) == 2 and "fused_" in str(tracesplit.last_split(fast).forward_trace)
+
+
 @pytest.mark.usefixtures("always_fusing")
 def test_equal_layers_share_their_kernels_and_keep_eagers_random_numbers():
     def function(x, scale):

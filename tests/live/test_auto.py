@@ -1,4 +1,7 @@
-"""When `mode="auto"` runs a call live, and what it says."""
+"""When `mode="auto"` runs a call live, and what it says.
+
+Some programs pin a float with `float(scale)`, so that each value needs a new trace.
+"""
 
 import io
 import json
@@ -82,7 +85,7 @@ def test_a_value_that_keeps_changing_goes_live_within_ten_calls(traces):
 
 
 def test_a_few_values_stay_traced(traces):
-    fast = tracesplit.compile(lambda x, scale: x.sin() * scale)
+    fast = tracesplit.compile(lambda x, scale: x.sin() * float(scale))
     for scale in [0.8, 1.6, 2.4] * 3 + [3.2, 0.8]:
         fast(rand(8, WIDTH), scale)
         assert mode_of(fast) == "traced"
@@ -93,7 +96,7 @@ def test_a_budget_that_only_a_trace_can_meet_stays_traced():
     head = nn.Linear(WIDTH, 2048).requires_grad_(False)
 
     def loss(x, scale):
-        return head(x).logsumexp(-1).sum() * scale
+        return head(x).logsumexp(-1).sum() * float(scale)
 
     budget = 4 * ROWS * 2048 * 3 // 4
     with forced_chunking(0):
@@ -110,7 +113,7 @@ def test_a_call_stays_traced_if_a_live_one_could_not_drop_enough(keeper):
         for _ in range(24):
             x = checkpoint(torch.sin, x, use_reentrant=False) if keeper == "checkpoint" else x.sin()
             kept.append(x if keeper == "a list" else None)
-        return x.sum() * scale
+        return x.sum() * float(scale)
 
     budget = 14 * 4 * ROWS * WIDTH
     fast = tracesplit.compile(function, budget=budget)
@@ -177,7 +180,7 @@ def test_a_module_that_has_run_live_can_be_pickled():
 
 def test_unused_traces_of_a_checkpointed_program_settle_under_auto(traces):
     def function(x, scale):
-        return checkpoint(lambda x: (x * scale).sin().sin(), x, use_reentrant=False).sum()
+        return checkpoint(lambda x: (x * float(scale)).sin().sin(), x, use_reentrant=False).sum()
 
     fast = tracesplit.compile(function, budget="auto", exact=False)
     with pytest.warns(match="traces keep going unused"):

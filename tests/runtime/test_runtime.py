@@ -268,7 +268,7 @@ def test_threads_share_one_callable():
 
 def test_the_cache_evicts_and_warns_once(monkeypatch, traces):
     monkeypatch.setattr("tracesplit.dispatch.dispatcher.MAX_TRACES", 4)
-    fast = tracesplit.compile(lambda x, step: x * step, mode="traced")
+    fast = tracesplit.compile(lambda x, step: x * float(step), mode="traced")
     with pytest.warns(UserWarning, match="step changed") as caught:
         for step in [*range(20), 19, 0]:
             fast(rand(2), step / 2)

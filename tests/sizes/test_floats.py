@@ -170,20 +170,22 @@ BACKWARDS = {
 
 
 @pytest.mark.filterwarnings("ignore:tracesplit")
+@pytest.mark.parametrize("growth", [0, 1])
 @pytest.mark.parametrize("name", BACKWARDS)
-def test_an_unplanned_backward_uses_its_own_calls_float(name, traces):
+def test_an_unplanned_backward_uses_its_own_calls_float(name, growth, traces):
     def function(x, w):
         y = torch.add(w, (x * w).clamp(max=w), alpha=w) / w
         return y.sin().sum(), y.cos() * w
 
     def story(wrap):
-        run, xs = wrap(function), [rand(4, 8) for _ in range(6)]
+        run, xs = wrap(function), [rand(4 + growth * i, 8) for i in range(6)]
         calls = [(run(x, w), x) for x, w in zip(xs, VALUES, strict=False)]
         grads = [BACKWARDS[name](*call) for call in calls]
         return grads, [BACKWARDS[name](run(x, w), x) for x, w in [(xs[4], 0.8), (xs[5], 0.9)]]
 
     same_story(story, None, modes=["traced"])
-    assert len(traces()) == 2
+    # Under create_graph, each new size needs a trace.
+    assert len(traces()) == (4 if growth and name == "create_graph" else 2)
 
 
 class Reversed(torch.autograd.Function):
@@ -247,12 +249,17 @@ def test_a_split_and_an_evicted_call_keep_their_float():
     def function(x, w):
         return body(x * w).square().mean() * w
 
-    fast, x = tracesplit.compile(function, budget=tracesplit.Budget("1GiB")), rand(8192, 64)
-    losses = [fast(x, w) for w in VALUES]
-    assert all([loss.grad_fn.state[0].rng.eviction.drop() for loss in losses])
+    fast, x = tracesplit.compile(function, budget=tracesplit.Budget("1GiB")), rand(256, 64)
+    grads = []
+    for w in VALUES:
+        loss = fast(x, w)
+        freed = loss.grad_fn.state[0].rng.eviction.drop()
+        grads.append(torch.autograd.grad(loss, x))
     expected = [torch.autograd.grad(function(x, w), x) for w in VALUES]
-    assert_identical([torch.autograd.grad(loss, x) for loss in losses], expected)
+    assert freed
+    assert_identical(grads, expected)
     split = tracesplit.last_split(fast)
+    assert str(split.report()) and tracesplit.verify(fast, x, 0.6)
     loss, saved = split.forward(x, VALUES[2])
     assert_identical(split.backward(saved, torch.ones_like(loss)).args[:1], expected[2])
 

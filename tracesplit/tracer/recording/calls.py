@@ -71,7 +71,7 @@ def handle(recorder: Recorder, op: Any, args: Args, kwargs: Kwargs) -> Any:
     if traits.is_literal:
         return _literal(recorder, args[0])
     args, kwargs = map_arguments(lambda t: recorder.inputs.swap(t, True), args, kwargs, Tensor)
-    if recorder.symbols.floats and takes_scalars(traits.name):
+    if recorder.symbols.floats and traits.is_aten and takes_scalars(traits.name):
         args, kwargs = map_arguments(formula_of, args, kwargs, torch.SymFloat)
     if recorder.symbols.count:
         args, kwargs = map_arguments(from_torch, args, kwargs, SYMBOLIC)

@@ -33,20 +33,21 @@ class FloatNode(SizeNode):
     """The object behind a `SymFloat`. Autograd's formulas ask it questions too, as `alpha == 1`."""
 
     @property
-    def content(self) -> Any:
+    def formula(self) -> Any:
+        """A `Scalar` or a number. A float that has outlived its trace becomes a number."""
         return self._content if self.symbols.is_recording else float(self._content)
+
+    @property
+    def content(self) -> float:
+        """The plain value. Reading it pins the float, and so every inherited operation does."""
+        return self.symbols.pin_float(self.formula)
 
     def wrap_float(self, value: float) -> "FloatNode":
         return FloatNode(self.symbols, value)
 
-    def guard(self, *place: Any) -> float:
-        return self.symbols.pin_float(self.content)
-
-    guard_float = guard
-
     def combined(self, name: str, other: Any, is_reflected: bool = False) -> Any:
         """Applies the operator `name` to this float and a number. It returns a `Real` or a bool."""
-        a, b = (other, self.content) if is_reflected else (self.content, other)
+        a, b = (other, self.formula) if is_reflected else (self.formula, other)
         if name == "truediv" and type(b) is Scalar:
             self.wrap_float(b).combined("eq", 0)  # The guard must keep the divisor from 0.
         value = getattr(operator, name)(*(float(n) if type(n) is Scalar else n for n in (a, b)))
@@ -99,7 +100,7 @@ class Real(torch.SymFloat):
     __sym_float__ = _pinning(float)
 
     def __neg__(self) -> Any:
-        return self * -1.0
+        return self.node.combined("mul", -1.0)
 
     def __bool__(self) -> bool:
         return self != 0
@@ -122,7 +123,7 @@ for _name in _OPERATORS:
 def formula_of(thing: Any) -> Any:
     """Returns the `Scalar` in a symbolic float, and anything else as it is."""
     node: Any = thing.node if isinstance(thing, torch.SymFloat) else None
-    return node.content if type(node) is FloatNode else thing
+    return node.formula if type(node) is FloatNode else thing
 
 
 def pinned(thing: Any) -> Any:
