@@ -26,6 +26,7 @@ from tracesplit.live.reruns import SLOT, Operand, Rerun
 from tracesplit.live.store import Store
 from tracesplit.runtime.chain import Chain
 from tracesplit.runtime.eviction import ForwardAgain
+from tracesplit.tracer import Bound
 
 _UNREPEATABLE = "the traced part has an op that cannot run twice, or reads a tensor that may change"
 _FEW_WEIGHTS = 64
@@ -83,7 +84,7 @@ class PartRun:
         self.eager_bytes = 0
         """The bytes that eager would hold for the part, which no storage stands for."""
 
-    def forward(self, bound: list[Any], is_precious: bool) -> Any:
+    def forward(self, bound: Bound, is_precious: bool) -> Any:
         """Runs forward with the watcher off, and returns what `bridge.attached` takes."""
         step, store, manager = self.chain.step, self.store, self.manager
         inputs = [*map(bound.__getitem__, step.positions)]
@@ -243,7 +244,7 @@ class PartRun:
 class _RerunOfPart:
     """Runs a part's forward again, on the live call's versions of its inputs."""
 
-    def __init__(self, run: PartRun, bound: list[Any], inputs: list[Tensor]) -> None:
+    def __init__(self, run: PartRun, bound: Bound, inputs: list[Tensor]) -> None:
         step, recorder = run.chain.step, run.watcher.recorder
         mutated, self.own = step.convention.effects.mutated, run.own
         self.forward = ForwardAgain(step, bound)

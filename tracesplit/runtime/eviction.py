@@ -19,9 +19,10 @@ from tracesplit.ir.randomness import preserved
 from tracesplit.kernels.checksums import SMALL, Checksum, differing
 from tracesplit.runtime.replay import Replay
 from tracesplit.runtime.step import Step, run_generated
+from tracesplit.tracer import Bound
 
 
-def evictable_forward(step: Step, bound: list[Any]) -> tuple[Any, Callable[[], int]]:
+def evictable_forward(step: Step, bound: Bound) -> tuple[Any, Callable[[], int]]:
     """Returns the results of `Step.forward`, and a function that evicts the saved tensors.
 
     That function frees as many as it can, and returns the bytes freed.
@@ -38,9 +39,9 @@ def evictable_forward(step: Step, bound: list[Any]) -> tuple[Any, Callable[[], i
 class ForwardAgain:
     """Runs a forward a second time, with the random numbers of the first. Make it before that."""
 
-    def __init__(self, step: Step, bound: list[Any]) -> None:
+    def __init__(self, step: Step, bound: Bound) -> None:
         places = [at for at, _ in step.convention.arguments.generators if at is not None]
-        self.step, self.generators = step, step.generators(bound)
+        self.step, self.generators, self.floats = step, step.generators(bound), bound.floats
         self.seeded = [bound[at] for at in places]
         self.states = [generator.clone_state() for generator in self.seeded]
 
@@ -50,7 +51,7 @@ class ForwardAgain:
         with preserved(self.seeded), compat.no_torch_function(), torch.no_grad():
             for generator, state in zip(self.seeded, self.states, strict=True):
                 generator.set_state(state.get_state())
-            rng = Replay(self.generators, step.convention.settings)
+            rng = Replay(self.generators, step.convention.settings, self.floats)
             try:
                 return run_generated(step.dtype, step.function(step.passes.forward), inputs, rng)
             except Diverged:
@@ -84,9 +85,8 @@ class Eviction:
             return
         with compat.no_torch_function(), torch.no_grad():
             pairs = zip(self.step.joint.inputs, self.inputs, strict=True)
-            new = self.again([primitives.copy_storage(t) if v in mutated else t for v, t in pairs])[
-                1
-            ]
+            inputs = [primitives.copy_storage(t) if v in mutated else t for v, t in pairs]
+            new = self.again(inputs)[1]
             if any(differing([(old, new[index]) for index, old in self.dropped.items()])):
                 raise changed_input("An input")
             for index in self.dropped:
