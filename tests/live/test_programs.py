@@ -1,6 +1,5 @@
 """What no trace can hold gives eager's results in a live call, inside the budget."""
 
-import ctypes
 import random
 
 import numpy
@@ -12,15 +11,10 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import tracesplit
-from tests.live.steps import ROWS, WIDTH, Chain, assert_trains_inside, rows, trained
+from tests.live.steps import ROWS, WIDTH, Chain, assert_trains_inside, raw, rows, trained
 from tests.oracles import BUDGETS, assert_identical, on_cpu_only, rand, same_story
 
 ON_HOST_MEMORY = pytest.mark.only_on("cpu", "standin")
-
-
-def raw(tensor):
-    address = ctypes.cast(tensor.data_ptr(), ctypes.POINTER(ctypes.c_float))
-    return numpy.ctypeslib.as_array(address, tuple(tensor.shape))
 
 
 class RawSine(torch.autograd.Function):
