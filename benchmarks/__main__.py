@@ -30,7 +30,7 @@ def main() -> None:
         "chunking": workloads.WIDE_HEADS,
         "quantized": workloads.QUANTIZED,
         "floors": workloads.FLOORS,
-        "live": workloads.WORKLOADS | workloads.UNTRACEABLE,
+        "untraceable": workloads.UNTRACEABLE,
     }
     suite = special.get(options.suite, workloads.WORKLOADS)
     if unknown := set(options.names) - set(suite):

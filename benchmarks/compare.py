@@ -23,6 +23,8 @@ class Workload:
     blocks: tuple[str, ...]
     """The class names of the modules that per-block checkpointing wraps."""
     objective: Callable[[Any], torch.Tensor] = lambda output: output.loss
+    keeps_checkpoints: bool = False
+    """Whether tracesplit is given the model with its checkpoints."""
 
     def loss(self, **batch: Any) -> torch.Tensor:
         return self.objective(self.model(**batch))
@@ -46,6 +48,8 @@ class Comparison:
         self.workload, self.device = workload, device
         self.rows: list[Row] = []
         self.expected: list[torch.Tensor] = []
+        self.checked_steps = 1
+        """The peak and the gradients of this many first steps are checked."""
         self.step(workload.loss)  # So that no runner pays for the process's first step.
         self.add("eager", workload.loss)
 
@@ -59,22 +63,31 @@ class Comparison:
         return time.perf_counter() - start
 
     def add(self, name: str, run: peers.Loss) -> Row:
-        """Runs the first call, under the allocator's eye."""
-        row, model = Row(name, run), self.workload.model
-        model.zero_grad()
-        row.peak = peak_of(lambda: setattr(row, "first_call", self.step(run)), self.device)
-        grads = [p.grad for p in model.parameters() if p.grad is not None]
-        self.expected = self.expected or grads
-        if len(grads) != len(self.expected):
-            row.error = float("inf")
-        elif not all(map(torch.equal, grads, self.expected)):
-            apart = sum((a - b).square().sum() for a, b in zip(grads, self.expected, strict=True))
-            row.error = float((apart / sum(b.square().sum() for b in self.expected)).sqrt())
+        """Runs the first calls, and measures their peak."""
+        row, seconds = Row(name, run), []
+        for _ in range(self.checked_steps):
+            self.workload.model.zero_grad()
+            peak = peak_of(lambda: seconds.append(self.step(run)), self.device)
+            row.peak, row.error = max(row.peak, peak), max(row.error, self.gradient_error())
+        row.first_call = seconds[0]
         self.rows.append(row)
         return row
 
+    def gradient_error(self) -> float:
+        grads = [p.grad for p in self.workload.model.parameters() if p.grad is not None]
+        self.expected = self.expected or grads
+        if len(grads) != len(self.expected):
+            return float("inf")
+        if all(map(torch.equal, grads, self.expected)):
+            return 0.0
+        apart = sum((a - b).square().sum() for a, b in zip(grads, self.expected, strict=True))
+        return float((apart / sum(b.square().sum() for b in self.expected)).sqrt())
+
     def add_tracesplit(self, name: str, budget: Any, **options: Any) -> None:
-        fast = tracesplit.compile(self.workload.loss, budget=budget, **options)
+        workload, loss = self.workload, self.workload.loss
+        if workload.keeps_checkpoints:
+            loss = peers.checkpointed(loss, workload.model, workload.blocks)
+        fast = tracesplit.compile(loss, budget=budget, **options)
         try:
             row = self.add(f"tracesplit, {name}", fast)
             row.split, row.budget = tracesplit.last_split(fast), budget

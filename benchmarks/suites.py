@@ -33,6 +33,7 @@ def exact(comparison: Comparison, budgets: list[float]) -> None:
 def live(comparison: Comparison, budgets: list[float]) -> None:
     eager = comparison.rows[0]
     checkpoint = _checkpoint(comparison, "checkpoint", comparison.workload.loss)
+    comparison.checked_steps = 2  # The second step plans what the first has recorded.
     limits = {
         "nothing dropped": 2 * eager.peak,
         "half": eager.peak // 2,
@@ -40,6 +41,13 @@ def live(comparison: Comparison, budgets: list[float]) -> None:
     }
     for name, budget in limits.items():
         comparison.add_tracesplit(name, budget, mode="live")
+
+
+def untraceable(comparison: Comparison, budgets: list[float]) -> None:
+    checkpoint = _checkpoint(comparison, "checkpoint", comparison.workload.loss)
+    comparison.checked_steps = 3  # Traced parts run from the second step, and settle in the third.
+    comparison.add_tracesplit("checkpoint's peak", checkpoint.peak)
+    comparison.add_tracesplit("half", comparison.rows[0].peak // 2)
 
 
 def quantized(comparison: Comparison, budgets: list[float]) -> None:
@@ -96,4 +104,7 @@ def _empty_cache():
     return mock.patch.dict("os.environ", TORCHINDUCTOR_CACHE_DIR=tempfile.mkdtemp())
 
 
-SUITES = {suite.__name__: suite for suite in (exact, live, quantized, floors, chunking, inductor)}
+SUITES = {
+    suite.__name__: suite
+    for suite in (exact, live, untraceable, quantized, floors, chunking, inductor)
+}

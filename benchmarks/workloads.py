@@ -5,7 +5,9 @@ from typing import Any
 import torch
 import transformers as hf
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
+from benchmarks import untraceable
 from benchmarks.compare import Workload
 from examples import inner_gradients
 
@@ -126,54 +128,6 @@ def qlora(small: bool) -> Workload:
     return workload
 
 
-def wav2vec2(small: bool) -> Workload:
-    """With SpecAugment, which draws from NumPy, and without layer drop, so that steps are equal."""
-    config = hf.Wav2Vec2Config(
-        num_hidden_layers=3 if small else 12,
-        hidden_size=32 if small else 256,
-        intermediate_size=128 if small else 1024,
-        num_attention_heads=4,
-        conv_dim=(16 if small else 128,) * 7,
-        layerdrop=0.0,
-    )
-    model = hf.Wav2Vec2ForCTC(config)
-    model.freeze_feature_encoder()
-    batch = {
-        "input_values": torch.randn(8, 16000 * (1 if small else 6)),
-        "labels": torch.randint(1, config.vocab_size, (8, 8 if small else 60)),
-    }
-    return Workload(model, batch, ("Wav2Vec2EncoderLayer",))
-
-
-def gat(small: bool) -> Workload:
-    from torch_geometric.nn.models import GAT
-
-    nodes = 500 if small else 20000
-    batch = {"x": torch.randn(nodes, 64), "edge_index": torch.randint(nodes, (2, 5 * nodes))}
-    labels = torch.randint(10, (nodes,))
-
-    def objective(logits: torch.Tensor) -> torch.Tensor:
-        return nn.functional.cross_entropy(logits, labels.to(logits.device))
-
-    return Workload(GAT(64, 128, 8, 10, heads=4, dropout=0.1), batch, ("GATConv",), objective)
-
-
-def eager_experts(small: bool) -> Workload:
-    config = hf.MixtralConfig(
-        num_hidden_layers=3 if small else 8,
-        hidden_size=64 if small else 256,
-        intermediate_size=128 if small else 512,
-        num_attention_heads=4,
-        num_key_value_heads=4,
-        num_local_experts=4,
-        vocab_size=512,
-        use_cache=False,
-        experts_implementation="eager",
-    )
-    batch = _tokens(512, 8, 64 if small else 512)
-    return Workload(hf.MixtralForCausalLM(config), batch, ("MixtralDecoderLayer",))
-
-
 def basic_unet(small: bool) -> Workload:
     from monai.networks.nets import BasicUNet
 
@@ -206,7 +160,7 @@ def _itself(loss: torch.Tensor) -> torch.Tensor:
 
 
 FLOORS = {each.__name__: each for each in (basic_unet, pinn, gradient_penalty)}
-UNTRACEABLE = {each.__name__: each for each in (wav2vec2, gat, eager_experts)}
+UNTRACEABLE = untraceable.WORKLOADS
 WIDE_HEADS = {each.__name__: each for each in (distilgpt2_8x512, llama_lora)}
 QUANTIZED = {qlora.__name__: qlora}
 WORKLOADS = {
@@ -218,5 +172,5 @@ def build(name: str, small: bool = False, device: torch.device | str = "cpu") ->
     torch.manual_seed(0)
     workload = (WORKLOADS | WIDE_HEADS | UNTRACEABLE | FLOORS | QUANTIZED)[name](small)
     workload.model.to(device).train()
-    workload.batch = {key: tensor.to(device) for key, tensor in workload.batch.items()}
+    workload.batch = tree_map_only(torch.Tensor, lambda t: t.to(device), workload.batch)
     return workload

@@ -97,6 +97,8 @@ USES = {
     "control_flow": cond,
     "forbidden_hooks": grad,
     "allowed_hooks": grad,
+    "module_calls": lambda: torch.nn.Identity()(rand(3)),
+    "inner_backward": lambda: rand(3).sum().backward(),
 }
 """For each temporary row, a use of torch's public API that must pass through the patch."""
 

@@ -1,6 +1,5 @@
 """Training steps on new data, run eagerly and live, with the allocator as the judge of peaks."""
 
-import ctypes
 import random
 
 import numpy
@@ -26,12 +25,6 @@ class Chain(nn.Module):
         for layer in self.layers:
             x = self.step(layer(x).sin().tanh().cos() + x)
         return x.square().mean()
-
-
-def raw(tensor, pointer_of=lambda tensor: tensor.data_ptr()):
-    """Returns an array on the tensor's memory, through which a test imitates a raw kernel."""
-    address = ctypes.cast(pointer_of(tensor), ctypes.POINTER(ctypes.c_float))
-    return numpy.ctypeslib.as_array(address, tuple(tensor.shape))
 
 
 def rows():

@@ -8,56 +8,11 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import tracesplit
-from tests.live.steps import ROWS, WIDTH, assert_trains_inside, raw, rows, trained
+from benchmarks.raw_kernels import Gate, Norm, Rotation, raw
+from tests.live.steps import ROWS, WIDTH, assert_trains_inside, rows, trained
 from tests.oracles import assert_identical, rand, same_story
 
 ON_HOST_MEMORY = pytest.mark.only_on("cpu", "standin")
-
-
-class Rotation(torch.autograd.Function):
-    """Overwrites its input in forward and its gradient in backward, as Liger's RoPE does."""
-
-    @staticmethod
-    def forward(ctx, x):
-        raw(x)[:] *= 1.5
-        return x
-
-    @staticmethod
-    def backward(ctx, grad):
-        raw(grad := grad.contiguous())[:] *= 1.5
-        return grad
-
-
-class Gate(torch.autograd.Function):
-    """Writes its gradients over the tensors that it has saved, as Liger's SwiGLU does."""
-
-    @staticmethod
-    def forward(ctx, a, b):
-        ctx.save_for_backward(a, b)
-        raw(result := torch.empty_like(a))[:] = numpy.tanh(raw(a)) * raw(b)
-        return result
-
-    @staticmethod
-    def backward(ctx, grad):
-        (a, b), grad = ctx.saved_tensors, grad.contiguous()
-        gate = numpy.tanh(raw(a))
-        raw(a)[:], raw(b)[:] = raw(grad) * raw(b) * (1 - gate**2), raw(grad) * gate
-        return a, b
-
-
-class Norm(torch.autograd.Function):
-    """Writes its input's gradient over its output's, as Liger's RMSNorm does."""
-
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        raw(result := torch.empty_like(x))[:] = raw(x) / numpy.sqrt(1 + raw(x) ** 2)
-        return result
-
-    @staticmethod
-    def backward(ctx, grad):
-        raw(grad := grad.contiguous())[:] /= (1 + raw(ctx.saved_tensors[0]) ** 2) ** 1.5
-        return grad
 
 
 class Visible(torch.autograd.Function):

@@ -79,7 +79,8 @@ def is_traced(fast, batch=rows):
 def test_parts_have_eagers_bits_inside_the_budget_at_changing_sizes(model, share, traces):
     fast = assert_trains_inside(share, model, ragged, steps=6, mode="auto")
     assert is_traced(fast) and tracesplit.last_split(fast).mode == "live"
-    assert len(traces()) == 3  # The whole, and one part with and without symbols.
+    # Each part has a trace with symbols and one without. Only the first block's input has no grad.
+    assert len(traces()) == (5 if model is Net else 3)
 
 
 @pytest.mark.parametrize("budget", [None, "60%", "min", "auto", tracesplit.Budget("70%")], ids=str)
@@ -134,7 +135,7 @@ def test_one_refusal_rules_out_the_modules_around_it_and_their_equals(traces):
         return made
 
     fast = assert_trains_inside(0.6, lambda: Net(lambda x: x, layer), steps=3, mode="auto")
-    assert len(traces()) == 2
+    assert [line.split(":")[0] for line in traces()[1:]] == ["tracing the part Block"] * 2
     assert "blocks.*.first" in str(tracesplit.last_split(fast).report())
 
 
@@ -185,7 +186,9 @@ def test_a_part_that_is_run_again_draws_the_same_numbers_and_counts_a_batch_once
     def block():
         return Block(nn.Sequential(nn.BatchNorm1d(WIDTH), nn.Dropout(0.2)))
 
-    fast = assert_trains_inside(0.6, lambda: model(block=block), steps=4, mode="auto", saved_budget=0)
+    fast = assert_trains_inside(
+        0.6, lambda: model(block=block), steps=4, mode="auto", saved_budget="min"
+    )
     assert is_traced(fast)
 
 
@@ -217,7 +220,9 @@ def test_a_rerun_of_a_part_refuses_weights_that_have_changed():
 
 
 def test_parts_are_chunked_from_the_first_call():
-    models = [(torch.manual_seed(0), Net(block=lambda: Block(width=1024), depth=2))[1] for _ in "ab"]
+    models = [
+        (torch.manual_seed(0), Net(block=lambda: Block(width=1024), depth=2))[1] for _ in "ab"
+    ]
     budget = 2 * 4 * 4 * ROWS * 1024
 
     def batch():
@@ -229,7 +234,8 @@ def test_parts_are_chunked_from_the_first_call():
         fast = tracesplit.compile(models[0], budget=budget, exact=False)
         actual, peaks = trained(models[0], fast, batch)
     assert max(peaks) <= budget
-    assert distance(actual[-1][1], trained(models[1], models[1], batch)[0][-1][1]) < 1e-5
+    expected = trained(models[1], models[1], batch)[0]
+    assert max(map(distance, actual[-1][1], expected[-1][1])) < 1e-5
 
 
 def test_a_call_with_a_backward_inside_has_no_parts():
@@ -252,7 +258,7 @@ def test_a_later_step_may_ask_for_second_derivatives():
 
     with pytest.warns(match="create_graph"):
         actual = slopes(tracesplit.compile(budget="200%"))
-    assert distance(actual, slopes(lambda model: model)) < 1e-5
+    assert max(map(distance, actual, slopes(lambda model: model))) < 1e-5
 
 
 def test_a_hook_on_a_tensor_that_a_part_would_hide_keeps_that_module_live():
@@ -292,7 +298,10 @@ def test_the_modules_under_a_checkpoint_are_parts_too():
     class Checkpointed(Net):
         def forward(self, x):
             for block in self.blocks:
-                x = checkpoint(lambda x, f=block: f(x) * x[x > 0].mean(), x, use_reentrant=False) + x
+                x = (
+                    checkpoint(lambda x, f=block: f(x) * x[x > 0].mean(), x, use_reentrant=False)
+                    + x
+                )
             return x.square().mean()
 
     assert is_traced(assert_trains_inside(1.0, Checkpointed, steps=4, mode="auto"))

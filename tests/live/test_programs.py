@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import tracesplit
-from tests.live.steps import ROWS, WIDTH, Chain, assert_trains_inside, raw, rows, trained
+from benchmarks.raw_kernels import raw
+from tests.live.steps import ROWS, WIDTH, Chain, assert_trains_inside, rows, trained
 from tests.oracles import BUDGETS, assert_identical, on_cpu_only, rand, same_story
 
 ON_HOST_MEMORY = pytest.mark.only_on("cpu", "standin")

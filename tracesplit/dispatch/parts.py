@@ -59,6 +59,9 @@ class Part(TraceCache):
             raise TraceError("It changes an argument, or its outputs have separate backwards.")
         return traced
 
+    def name_of(self, call: Call) -> str:
+        return f"the part {type(call.args[0]).__name__}"
+
     def accepts(self, call: Call) -> bool:
         return any(not trace.guard.explain(call) for trace in self.traces[:1])
 

@@ -34,6 +34,8 @@ class _Cause(NamedTuple):
     """Equal for two changes of the same thing. Empty for a size, which can become a symbol."""
     modules: Iterable[torch.nn.Module] = ()
     """The modules that read the thing, if they are known."""
+    is_continuous: bool = False
+    """Whether the thing is a tensor's float, which is unlikely ever to have the same value."""
 
 
 class TraceCache:
@@ -98,9 +100,7 @@ class TraceCache:
             if any(miss.branches for miss in misses):
                 self.fallback.unsteady[kind_of(call)] = reason
             return reason
-        logger.info(
-            "tracing %s: %s", getattr(call.function, "__qualname__", "a callable"), cause.text
-        )
+        logger.info("tracing %s: %s", self.name_of(call), cause.text)
         options = account.options_for_search()
         try:
             with planning():
@@ -124,13 +124,17 @@ class TraceCache:
         unused = sum(trace.uses <= 1 for trace in self.traces)
         if self.options.mode != "auto" or not self.traces:
             return False
-        is_tied = self.history.pinned_at is not None or cause.site == self.latest_cause != ""
+        will_recur = cause.is_continuous or cause.site == self.latest_cause != ""
+        is_tied = will_recur or self.history.pinned_at is not None
         if is_tied and unused >= 2 and (self.options.is_part or self.traces[0].has_modules):
             self.has_settled = True
         if not (self.has_settled or is_full or unused >= MOST_UNUSED):
             return False
         outlooks = [trace.outlook for trace in reversed(self.traces)]
         return self.options.is_part or self.fallback.would_fit(call, account, outlooks)
+
+    def name_of(self, call: Call) -> str:
+        return getattr(call.function, "__qualname__", "a callable")
 
     def traced(self, call: Call, options: Options) -> TracedCall:
         return pipeline.trace(call, options, self.history)
@@ -156,7 +160,8 @@ class TraceCache:
                 if not trace.guard.explain(call) and trace.is_ruled_out([miss]):
                     where = trace.program.convention.branches[len(miss.branches) - 1].origin.source
                     text = f"the tensor value read at {where} is now {miss.branches[-1][:60]}"
-                    return _Cause(text, where, trace.program.modules_at(where) or ())
+                    modules = trace.program.modules_at(where) or ()
+                    return _Cause(text, where, modules, "." in miss.branches[-1])
         if not self.traces:
             return _Cause("it is the first call")
         text = self.traces[0].guard.explain(call)

@@ -21,9 +21,8 @@ from tracesplit import compat
 from tracesplit.ir.randomness import default_generator
 from tracesplit.kernels.checksums import SMALL
 from tracesplit.kernels.traits import traits_of
-from tracesplit.live.log import Entry, StorageVersion
+from tracesplit.live.log import NAMED_BY_SAVE, Entry, StorageVersion
 from tracesplit.live.proxies import Proxies, is_stale
-from tracesplit.live.recorder import NAMED_BY_SAVE
 from tracesplit.live.watcher import OpWatcher
 
 _OUTPUT = "it is an output of a checkpoint with raw kernels"

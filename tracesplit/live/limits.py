@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
-from tracesplit.errors import BudgetError, Warner
+from tracesplit.errors import Warner
 from tracesplit.ir import Origin
 from tracesplit.limits import Limit, format_bytes
 from tracesplit.live.part_plans import Surroundings
 from tracesplit.live.records import Records
+from tracesplit.live.refusals import refusal
 from tracesplit.live.store import DeviceBytes
-from tracesplit.planner.choice import remedy
 
 
 @dataclass
@@ -18,6 +18,8 @@ class LiveHistory:
     """What the steps of one compiled callable have shown."""
 
     warn: Warner
+    may_chunk: bool
+    """Whether `exact=False` would be a way to a lower peak."""
     largest_forward: int = 0
     """The highest eager peak that a recorded forward has had."""
     least_share: float = 0.0
@@ -125,14 +127,3 @@ class StepLimits:
                 f"{op}. Eager adds up gradients in place, and a live call cannot.",
             )
         return pool.peak <= largest + self.unseen + self.copies
-
-
-def refusal(needed: int, limit: float, op: str, origin: Origin, cause: str = "") -> BudgetError:
-    place = " in ".join(filter(None, (op, origin.module)))
-    place += f" at {origin.source}" if origin.source else ""
-    cause = cause or "with all dropped that can be rebuilt"
-    message = (
-        f"The live call is out of budget: {place} needs {format_bytes(needed)} ({needed:,} bytes) "
-        f"{cause}, and budget={format_bytes(limit)} ({int(limit):,} bytes)."
-    )
-    return BudgetError(message + remedy("budget"), needed, op, origin.source)

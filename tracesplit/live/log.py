@@ -15,6 +15,12 @@ from tracesplit.kernels.op_memory import OpMemory
 INPUT = -1
 """The `maker` of a storage that the call did not allocate."""
 
+# These are reasons for `Entry.pinned` that other modules look for.
+NAMED_BY_SAVE = "named by save="
+FUNCTION = "a custom Function may call raw kernels"
+RAW_POINTER = "a raw pointer to its memory was taken"
+UNSEEN = "something that torch cannot see has written to it"
+
 
 @dataclass(eq=False, slots=True)
 class StorageVersion:

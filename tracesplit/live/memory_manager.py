@@ -17,9 +17,10 @@ from tracesplit.kernels.op_memory import OpMemory
 from tracesplit.kernels.traits import traits_of
 from tracesplit.limits import format_bytes
 from tracesplit.live.eviction import EvictionQueue, Victim
-from tracesplit.live.limits import StepLimits, refusal
+from tracesplit.live.limits import StepLimits
 from tracesplit.live.log import Entry, StorageVersion
 from tracesplit.live.records import RecordedBackward
+from tracesplit.live.refusals import cure, refusal
 from tracesplit.live.store import DeviceBytes, Store
 
 _SCALARS = 64
@@ -173,7 +174,11 @@ class MemoryManager:
 
     def tolerance(self, memory: OpMemory) -> int:
         """Returns the part of `unseen` that this op has no use for, and that must not refuse it."""
-        return _SCALARS * (memory.device == CPU and not traits_of(memory.op.target).is_pointwise)
+        if memory.device != CPU:
+            return 0
+        may_be_in_checkpoint = self.position is None or torch.is_grad_enabled()
+        state = 0 if may_be_in_checkpoint else self.generator_state
+        return state + _SCALARS * (not traits_of(memory.op.target).is_pointwise)
 
     def count(
         self, number: int, beyond: int, fits: bool, surplus: int = 0, is_rerun: bool = False
@@ -216,9 +221,11 @@ class MemoryManager:
             self.warn_of_blas(limits.persistent)
         return live
 
-    def refusal(self, *details: Any) -> Exception:
-        self.limits.history.refusals += 1
-        return refusal(*details)
+    def refusal(self, needed: int, *details: Any) -> Exception:
+        history = self.limits.history
+        history.refusals += 1
+        advice = cure(self.store, needed, history.raw_functions, history.may_chunk)
+        return refusal(needed, *details).adding(advice)
 
     def publish(self) -> None:
         """Brings the log's figures up to date."""

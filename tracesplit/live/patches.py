@@ -14,12 +14,12 @@ from tracesplit import compat
 from tracesplit.ir import Op
 from tracesplit.kernels.storages import storages_of
 from tracesplit.live import checkpoints, regions
+from tracesplit.live.log import FUNCTION, RAW_POINTER
 from tracesplit.live.watcher import OpWatcher
 from tracesplit.tracer.recording.checks import check_classes
 
 _REGISTER_HOOK = Tensor.register_hook
 _STATE = "it is the state of a generator"
-_RAW = "a raw pointer to its memory was taken"
 
 
 def current_watcher() -> OpWatcher | None:
@@ -40,9 +40,9 @@ def _exposing(original: Callable[..., Any]) -> Callable[..., Any]:
             with watcher.store.lock, compat.no_torch_function():
                 watcher.recorder.raw_accesses += 1
                 if watcher.inside is not None and not watcher.inside.cause:
-                    watcher.inside = regions.Inside(regions.FUNCTION, False)
+                    watcher.inside = regions.Inside(FUNCTION, False)
                 for storage in storages_of([self]) if isinstance(self, Tensor) else [self]:
-                    watcher.recorder.may_change(storage, _RAW)
+                    watcher.recorder.may_change(storage, RAW_POINTER)
                     # A custom Function is done with the pointer when it returns.
                     if watcher.inside is None and not compat.in_custom_forward():
                         watcher.recorder.expose(storage)

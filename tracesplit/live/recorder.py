@@ -15,15 +15,13 @@ from tracesplit.ir.randomness import Draws
 from tracesplit.kernels.checksums import ALIGNMENT, SMALL, counter_of
 from tracesplit.kernels.op_memory import OpMemory
 from tracesplit.kernels.storages import parts_of
-from tracesplit.live.log import INPUT, Entry, StorageVersion
+from tracesplit.live.log import INPUT, NAMED_BY_SAVE, UNSEEN, Entry, StorageVersion
 from tracesplit.live.memory_manager import MemoryManager
 from tracesplit.live.reruns import Operand, Rebuilder, Rerun
 from tracesplit.live.store import bytes_of, latest, new_version
 from tracesplit.live.unseen_writes import MOST_COPIED, UnseenWrites, is_weight
 from tracesplit.options import Options
 
-UNSEEN = "something that torch cannot see has written to it"
-NAMED_BY_SAVE = "named by save="
 _COPY = "it is a copy of a tensor that may change"
 
 _FAR = 3

@@ -27,14 +27,12 @@ from tracesplit.kernels.facts import FACTS
 from tracesplit.kernels.op_memory import OpMemory
 from tracesplit.kernels.storages import layout_of, storages_of
 from tracesplit.kernels.traits import OpTraits
-from tracesplit.live.log import Entry, StorageVersion
+from tracesplit.live.log import FUNCTION, Entry, StorageVersion
 from tracesplit.live.pending_op import with_slots
 from tracesplit.live.reruns import Rerun
 
 if TYPE_CHECKING:
     from tracesplit.live.watcher import OpWatcher
-
-FUNCTION = "a custom Function may call raw kernels"
 
 
 class Inside(NamedTuple):
@@ -111,7 +109,11 @@ def custom_op(watcher: OpWatcher, func: Any, traits: OpTraits, args: Any, kwargs
         op = Op(func, *views)
         if custom_ops.purity(op) is None and not (watcher.inside and watcher.inside.cause):
             custom_ops.note_purity(op, False)
-            with inside(watcher, state), compat.dispatch_mode(watcher), contextlib.suppress(Exception):
+            with (
+                inside(watcher, state),
+                compat.dispatch_mode(watcher),
+                contextlib.suppress(Exception),
+            ):
                 custom_ops.examine(op, tensors)
         is_pure = custom_ops.purity(op)
     return _as_one_op(watcher, func, run, (args, kwargs), state, bool(is_pure))

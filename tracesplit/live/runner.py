@@ -40,7 +40,7 @@ class Runner:
 
     def __init__(self, options: Options, warn: Warner) -> None:
         self.options = options
-        self.history = LiveHistory(warn)
+        self.history = LiveHistory(warn, options.exact and options.mode == "auto")
         self.last: Summary | None = None
 
     def call(self, call: Call, record: CallRecord | None) -> tuple[Any, Summary]:

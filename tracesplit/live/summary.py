@@ -7,9 +7,8 @@ import torch
 
 from tracesplit import partitioner, progress
 from tracesplit.kernels.devices import CPU
-from tracesplit.live.log import Entry, Log
+from tracesplit.live.log import NAMED_BY_SAVE, Entry, Log
 from tracesplit.live.problem import lasts, problem_of
-from tracesplit.live.recorder import NAMED_BY_SAVE
 from tracesplit.partitioner import Problem
 from tracesplit.report.saved_values import SavedValue
 from tracesplit.report.timeline import Allocation, Sample, Site, SmallestPlan, Timeline

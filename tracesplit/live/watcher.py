@@ -21,7 +21,7 @@ from tracesplit.kernels.op_memory import OpMemory
 from tracesplit.kernels.storages import storages_of
 from tracesplit.kernels.traits import OpTraits, traits_of
 from tracesplit.live import regions
-from tracesplit.live.log import Entry, StorageVersion
+from tracesplit.live.log import FUNCTION, Entry, StorageVersion
 from tracesplit.live.part_plans import PartCall
 from tracesplit.live.pending_op import PendingOp, with_slots
 from tracesplit.live.recorder import LiveRecorder
@@ -285,7 +285,7 @@ class OpWatcher(compat.DispatchMode):
             if self.inside.cause:
                 return self.inside.cause
         elif compat.in_custom_forward():
-            return regions.FUNCTION
+            return FUNCTION
         if not memory.is_ordinary or not self.recorder.is_stable(tensors):
             return UNSTABLE
         return traits.why_pinned_live
