@@ -136,11 +136,11 @@ def trl_masked_head(small: bool) -> Workload:
 
     trl.trainer.utils._use_triton = lambda device: True
     workload = llama(small, vocabulary=4096)
-    trainer = with_trl.lora(workload.model, tempfile.mkdtemp(), gradient_checkpointing=False)
+    trainer = with_trl.lora(workload.model, tempfile.mkdtemp(), activation_checkpointing=False)
     ids = workload.batch["input_ids"][:4]
     mask = torch.arange(ids.shape[1]) < torch.tensor([[1], [0.5], [0.9], [0.7]]) * ids.shape[1]
     batch = {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.where(mask, -100)}
-    return Workload(trainer.model, batch, workload.blocks)
+    return Workload(trainer.model, batch | {"fused_lm_head": True}, workload.blocks)
 
 
 class RawBlock(nn.Module):

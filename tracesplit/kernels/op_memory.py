@@ -161,8 +161,8 @@ def is_within(small: OpMemory, large: OpMemory) -> bool:
     if ours.target is not theirs.target or small.settings != large.settings:
         return False
     traits = traits_of(ours.target)
-    calls = [(op.args, [*op.kwargs.items()]) for op in (ours, theirs)]
-    if not _is_no_larger(*calls, may_shrink=not (traits.is_convolution or traits.is_foreign)):
+    a, b = ((op.args, [*op.kwargs.items()]) for op in (ours, theirs))
+    if not _is_no_larger(a, b, may_shrink=not (traits.is_convolution or traits.is_foreign)):
         return False
     small.within = (large, *small.within[:3])
     return True

@@ -58,7 +58,10 @@ class CheckpointRun:
         if saved.ours is None or (is_stale(saved.ours) and not self.has_parts):
             self.watcher.note_plain_checkpoint()
             return self.torch_unpack(saved.theirs)
-        return self.proxies.unpack(saved.ours)
+        tensor = self.proxies.unpack(saved.ours)
+        if self.inner and self.has_begun and not compat.keeps_graph():
+            saved.ours = None  # Torch too frees it as soon as the node has read it.
+        return tensor
 
     def end(self) -> None:
         """Decides who rebuilds the region's tensors. Torch's rerun would not find traced parts'."""

@@ -1,5 +1,6 @@
 """Frees enough memory for each op before it runs, and counts what the op then took."""
 
+import gc
 import heapq
 import itertools
 import math
@@ -101,11 +102,9 @@ class MemoryManager:
     def leave_point(self) -> None:
         """Makes the room that the followed backward needed until its next point."""
         if (followed := self.followed) is not None:
-            device, point = followed.log.device, followed.points[self.points_passed - 1]
-            pool, coming = (
-                self.store.pools[device],
-                point.most - point.present + self.unseen(device),
-            )
+            device, point = followed.log.device or CPU, followed.points[self.points_passed - 1]
+            pool = self.store.pools[device]
+            coming = point.most - point.present + self.unseen(device)
             if not self.clear(device, self.limits.target(pool, 0) - coming):
                 followed.can_be_followed = False  # Only watching is precise enough for this limit.
             pool.peak = max(pool.peak, min(pool.live + coming, followed.log.peak))
@@ -278,6 +277,8 @@ class MemoryManager:
             return True
         is_firm = self.is_firm()
         for effort in range(3 - is_optional if is_firm else 1):
+            if effort == 2 and self.limits.is_bytes and gc.isenabled() and self.position is None:
+                gc.collect(0)  # Forward collects less often, and a cycle may hold tensors.
             if effort:
                 self.tidy(thoroughly=True)
             if effort == 2:

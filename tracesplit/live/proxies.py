@@ -96,12 +96,9 @@ class Proxies:
                 if in_backward:
                     manager.reach_unpack(proxy.position, version)
                     self.watcher.unpacked.append(version)
-                original = proxy.original and proxy.original()
-                is_assigned = original is not None and (
-                    original.untyped_storage() is not store.storage_of(version)
-                )
-                if is_assigned:
-                    return original  # type: ignore[return-value]
+                leaf = None if proxy.original is None else proxy.original()
+                if leaf is not None and leaf.untyped_storage() is not store.storage_of(version):
+                    return leaf  # Its `.data` has been assigned.
                 if proxy.alias.place is not None:
                     tensor = self._refill(proxy.alias, version)
                 if in_backward:

@@ -38,7 +38,7 @@ class Rerun:
     """What it takes to run an op again. It holds no tensor."""
 
     target: Callable[..., Any]
-    args: Sequence[Any]
+    args: Any
     kwargs: dict[str, Any]
     operands: list[Operand]
     """One operand for each `SLOT` in the arguments."""
@@ -133,8 +133,8 @@ class Rebuilder:
         beyond = entry.memory.most
         for version, storage in made:
             self._take_in(version, storage, number, env)
-        for version in rerun.results:
-            beyond -= 0 if version is None else version.size
+        for result in rerun.results:
+            beyond -= 0 if result is None else result.size
         manager.count(number, max(beyond, 0) + rerun.workspace, fits, is_rerun=True)
 
     def _run(

@@ -1,8 +1,10 @@
 """Runs a live forward, and leaves the step ready for its backward."""
 
 import contextlib
+import gc
 import sys
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -33,6 +35,8 @@ from tracesplit.tracer.python import fields
 from tracesplit.tracer.python.origins import Origins
 
 _RETURNED = "the caller may change it"
+_MOST_YOUNG = 200_003
+"""The collector's first threshold during forward. It is odd, so that no program has chosen it."""
 
 
 class Runner:
@@ -64,6 +68,7 @@ class Runner:
         try:
             with (
                 RestoredIfInterrupted(),
+                _few_collections(),
                 patches.applied(),
                 compat.dynamo_disabled(),
                 _saving(watcher),
@@ -92,6 +97,20 @@ class Runner:
                 ops += [Op(id, (), origin=Origin(a, "", b)) for a, b in names.all()]
                 costs.check_patterns(ops, option, patterns)
                 self.history.matched.update(patterns)
+
+
+@contextlib.contextmanager
+def _few_collections() -> Iterator[None]:
+    """Keeps the log young. Otherwise it would cause a full collection every few steps."""
+    threshold = gc.get_threshold()[0]
+    is_raised = 0 < threshold < _MOST_YOUNG
+    try:
+        if is_raised:
+            gc.set_threshold(_MOST_YOUNG)
+        yield
+    finally:
+        if is_raised and gc.get_threshold()[0] == _MOST_YOUNG:
+            gc.set_threshold(threshold)
 
 
 def _saving(watcher: OpWatcher) -> contextlib.AbstractContextManager[Any]:

@@ -159,9 +159,8 @@ class Pending:
         for slot, ((reference, node), source) in enumerate(
             zip(self.sources, arguments, strict=True)
         ):
-            if slot in self.anchors:
-                tensor = self.anchors[slot]
-            elif (tensor := reference()) is None or tensor.grad_fn is not node:
+            tensor = self.anchors[slot] if slot in self.anchors else reference()
+            if tensor is None or (slot not in self.anchors and tensor.grad_fn is not node):
                 raise TraceSplitError(
                     f"create_graph needs the input {source.name}, which is gone or was changed in "
                     "place. Keep a reference to it, unchanged, until backward has run."

@@ -24,7 +24,8 @@ def check_borrowed(recorder: Recorder) -> None:
     """Refuses if an array that went through `from_numpy`, or its tensor, has changed since."""
     for tensor, copy, slot in recorder.borrowed:
         with plain_kernels():
-            now, then = map(primitives.contents, (tensor, recorder.inputs.real(copy.reads[0])))
+            both = tensor, recorder.inputs.real(copy.reads[0])
+            now, then = (primitives.memory_at(compat.address(t), span_of(t)) for t in both)
         if now.tobytes() != then.tobytes() or slot.value is not copy.results:
             raise TraceError(
                 "The program changes memory that a NumPy array and a tensor share. Clone the "
