@@ -54,6 +54,8 @@ bench: $(READY)
 ifeq ($(WORKLOAD)$(ARGS),)
 	$(STEADY) $(BIN)/python -m benchmarks.ragged
 	$(STEADY) $(BIN)/python -m benchmarks --suite live
+	$(STEADY) $(BIN)/python -m benchmarks --suite untraceable
+	$(STEADY) $(BIN)/python -m benchmarks.thin
 	$(STEADY) $(BIN)/python -m benchmarks.fine_tuning
 	$(STEADY) $(BIN)/python -m benchmarks --suite quantized
 	$(STEADY) $(BIN)/python -m benchmarks --suite floors

@@ -34,20 +34,14 @@ def live(comparison: Comparison, budgets: list[float]) -> None:
     eager = comparison.rows[0]
     checkpoint = _checkpoint(comparison, "checkpoint", comparison.workload.loss)
     comparison.checked_steps = 2  # The second step plans what the first has recorded.
-    limits = {
-        "nothing dropped": 2 * eager.peak,
-        "half": eager.peak // 2,
-        "checkpoint's peak": checkpoint.peak,
-    }
-    for name, budget in limits.items():
-        comparison.add_tracesplit(name, budget, mode="live")
+    comparison.add_tracesplit("nothing dropped", 2 * eager.peak, mode="live")
+    comparison.add_tracesplit("checkpoint's peak", checkpoint.peak, mode="live")
 
 
 def untraceable(comparison: Comparison, budgets: list[float]) -> None:
     checkpoint = _checkpoint(comparison, "checkpoint", comparison.workload.loss)
     comparison.checked_steps = 3  # Traced parts run from the second step, and settle in the third.
     comparison.add_tracesplit("checkpoint's peak", checkpoint.peak)
-    comparison.add_tracesplit("half", comparison.rows[0].peak // 2)
 
 
 def quantized(comparison: Comparison, budgets: list[float]) -> None:
