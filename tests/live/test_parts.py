@@ -321,3 +321,22 @@ def test_parts_leave_nothing_allocated_after_a_step():
         return losses[-1].detach().requires_grad_()
 
     assert step_peak(three_steps) <= one + 4096
+
+
+@pytest.mark.parametrize("mode", ["auto", "live"])
+def test_a_small_result_of_a_large_frozen_op_is_kept_when_gradients_leave_no_room_for_it(mode):
+    class Features(Headed):
+        def __init__(self):
+            super().__init__(lambda: Block(width=512))
+            self.first = nn.Linear(WIDTH, WIDTH)
+            self.register_buffer("wide", torch.randn(WIDTH, 4096))
+
+        def forward(self, x):
+            return super().forward(self.first((x @ self.wide)[:, :WIDTH].tanh()))
+
+    budget = 4 * ROWS * (4096 + 2 * WIDTH)
+    models = [(torch.manual_seed(0), Features())[1] for _ in range(2)]
+    fast = tracesplit.compile(models[0], budget=budget, mode=mode)
+    actual, peaks = trained(models[0], fast, steps=5)
+    assert_identical(actual, trained(models[1], models[1], steps=5)[0])
+    assert max(peaks) <= budget

@@ -59,6 +59,8 @@ class StorageVersion:
     was_held: bool = False
     depth: int = 1
     """The length of the chain of unsaved values that leads to this one."""
+    need: int = 0
+    """The most bytes that an op in that chain takes."""
     successor: "StorageVersion | None" = None
     """The next version of the same storage."""
 

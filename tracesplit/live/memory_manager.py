@@ -177,7 +177,8 @@ class MemoryManager:
             return 0
         may_be_in_checkpoint = self.position is None or torch.is_grad_enabled()
         state = 0 if may_be_in_checkpoint else self.generator_state
-        return state + _SCALARS * (not traits_of(memory.op.target).is_pointwise)
+        has_numbers = any(isinstance(arg, int | float | complex) for arg in memory.op.args)
+        return state + _SCALARS * (not (has_numbers and traits_of(memory.op.target).is_pointwise))
 
     def count(
         self, number: int, beyond: int, fits: bool, surplus: int = 0, is_rerun: bool = False

@@ -108,7 +108,7 @@ class PartHost:
             room = limits.hard_limit - live if limits.is_bytes else math.inf
             if room < max(plan.peak for plan in plans):
                 can_go = (v for v in store.held if v.can_rebuild and not store.is_busy(v))
-                room += sum(version.size for version in can_go)
+                room += sum(v.size for v in can_go if not (v.is_precious and v.nbytes))
         if limits.budget is not None and not limits.is_bytes:
             target = 0
         share = 0 if limits.budget is None or limits.budget.is_min else limits.share

@@ -56,7 +56,8 @@ def learn(
     entries, of_parts = log.entries, sum(call.eager_held for call in calls)
     operands = [sum(v.size for v in entry.reads if v.was_held and v.nbytes) for entry in entries]
     needs = [live - held + operands[number] for number, live, held, _, _ in log.samples]
-    pinned = sum(version.size for version in log.saved if entries[version.maker].pinned)
+    kept = (v for v in log.saved if entries[v.maker].pinned or (v.is_precious and v.nbytes))
+    pinned = sum(version.size for version in kept)
     of_others = sum(version.size for version in log.wanted if version.nbytes)
     total = of_parts + max(of_others - max(operands, default=0), 0)
     for call in (each for each in calls if each.backward is not None):

@@ -182,10 +182,8 @@ class PartRun:
                     self.borrowed[place], kept[place] = self.proxies.pack(kept[place]), None
 
     def drop(self) -> None:
-        store, version = self.store, self.bundle and self.bundle.operand[0]
-        if version and version in store.held and version.can_rebuild and not store.is_busy(version):
+        if self.bundle is not None and self.store.drop(self.bundle.operand[0]):
             self.call.was_dropped = True
-            store.let_go(version)
 
     def restore(self, saved: list[Any]) -> list[Tensor]:
         """Fills the gaps in `saved`, makes room for backward, and returns the reserve."""

@@ -1,5 +1,6 @@
 """Writes ops into the log, with what it takes to run them again where that is safe."""
 
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -28,6 +29,9 @@ _FAR = 3
 """A value that is read again this many entries after its making looks like a residual."""
 _DEEP = 12
 """The longest chain of unsaved values that may pass before one of them is held."""
+_HEAVY, _SLIGHT = 0.5, 1 / 16
+"""A small value is dropped last if rebuilding it takes half the budget, as a frozen encoder's
+output may. Late in backward, the gradients leave no room for that."""
 
 
 class LiveRecorder:
@@ -282,16 +286,22 @@ class LiveRecorder:
             return number
         entry.can_rerun, self.rebuilder.reruns[number], depth = True, rerun, 0
         self.manager.forward_time += entry.memory.time
+        need = entry.memory.most
         for version in entry.reads:
             store.log.structure.append(version.maker)
             if not version.proxies and version.maker != INPUT:
                 if not version.can_rebuild or self._is_carried(version, number):
                     store.hold(version)
                 depth = max(depth, 1 if version in store.held else version.depth)
+                need = max(need, version.need)
             version.readers.append(number)
         planned = self.plan[number] if number < len(self.plan) else ()
         for index, version in enumerate(entry.made):
             version.can_rebuild, version.must_rerun, version.depth = True, must_rerun, depth + 1
+            version.need = need
+            if need > _HEAVY * self.manager.limits.hard_limit and version.size < _SLIGHT * need:
+                version.is_precious = True
+                self.manager.last_resorts.append(functools.partial(store.drop, version))
             if index < len(planned):
                 version.is_kept, version.is_reused = planned[index]
             if version in store.held:  # It had proxies as the storage's previous version.

@@ -215,6 +215,12 @@ class Store:
         for alias in () if is_final else aliases:
             _strip(alias)
 
+    def drop(self, version: StorageVersion) -> bool:
+        """Lets go of a version if that is safe and frees it, and returns whether it did."""
+        if can_go := version in self.held and version.can_rebuild and not self.is_busy(version):
+            self.let_go(version)
+        return can_go
+
     def is_used(self, version: StorageVersion, storage: UntypedStorage) -> bool:
         """Returns whether the program has a tensor on the version's storage."""
         return compat.users_of(storage) > len(self.aliases.get(version, ()))

@@ -2,8 +2,9 @@
 
 The code retraces the snapshot's steps on a later call's objects, with one statement on each line.
 `n7` is the object of node 7, `v7` its values, `c3` a constant, and `s0` or `f0` a symbol. Any
-exception means that the guard has failed, and its line number says which check did. The user's keys
-and values reach the code as constants, never as text.
+exception means that the guard has failed. The user's keys and values reach the code as constants,
+never as text. `guard_loops.py` may run the lines in any order in which each variable is assigned
+before it is read.
 
 Mutable objects are compared by type and contents, and not by identity, so a new list of new tensors
 passes if it has the same structure.
@@ -20,7 +21,7 @@ import torch
 
 from tracesplit import compat
 from tracesplit.ir import Layout
-from tracesplit.tracer.python import guards, objects
+from tracesplit.tracer.python import guard_loops, objects
 from tracesplit.tracer.python.calls import Bound
 from tracesplit.tracer.python.guards import Exports, Guard, GuardCheck, Question, counter_name
 from tracesplit.tracer.python.nodes import Edge, Kind, StateNode
@@ -78,6 +79,7 @@ class GuardWriter:
                 self.check_edge(step)
             else:
                 self.check_node(step)
+        movable = len(self.lines)
         for ask, nodes, subject in questions:
             answer = self.constant(ask(*(node.thing for node in nodes)))
             asked = f"{self.constant(ask)}({', '.join(f'n{node.index}' for node in nodes)})"
@@ -92,7 +94,7 @@ class GuardWriter:
         self.emit(f"bound = Bound([{', '.join(items)}])")
         for passes, reason in checks:
             self.fail_if(f"not {self.constant(passes)}(bound)", reason)
-        return guards.compile_guard(self.lines, self.reasons, self.namespace)
+        return Guard.of(guard_loops.compiled(self.lines, movable, self.namespace), self.reasons)
 
     def readable(self, text: str) -> str:
         """Replaces the symbols in `text` with their sources, such as `x.shape[1]`."""
@@ -217,10 +219,11 @@ class GuardWriter:
         fetched, node, thing = self.fetch(edge), edge.node, edge.thing
         path = edge.path or "the function"
         if (symbol := self.numbers.get((edge.part, edge.key))) is not None:
-            test = f"type(x := {fetched}) is not {type(thing).__name__}"
+            test = f"type({fetched}) is not {type(thing).__name__}"
             self.fail_if(test, f"{path} is of another type")
-            self.assign_symbol("x", symbol)
-            self.fail_if(f"differs(x, {symbol!r})", f"{path} is not {self.readable(repr(symbol))}")
+            self.assign_symbol(fetched, symbol)
+            reason = f"{path} is not {self.readable(repr(symbol))}"
+            self.fail_if(f"differs({fetched}, {symbol!r})", reason)
         elif edge.part.kind is not Kind.ITEMS and (edge.part, edge.key) in self.counters:
             name = counter_name(edge.part, edge.key)
             self.fail_if(f"type({name} := {fetched}) is not int", f"{path} is of another type")
