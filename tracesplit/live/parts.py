@@ -199,7 +199,7 @@ class PartRun:
                 kept = [*saved, *self.reserve]
                 for place, each in self.borrowed.items():
                     is_claim = type(each) is Claim
-                    kept[place] = self.claimed(each) if is_claim else self.proxies.checked(each)
+                    kept[place] = self.claimed(each) if is_claim else self.proxies.unpack(each)
                 version = self.bundle.operand[0]
                 bundle = store.storage_of(version)
                 bundle = watcher.recorder.rebuilder.rebuild(version) if bundle is None else bundle

@@ -80,16 +80,12 @@ class Proxies:
                 return packed.tensor
             stamp, structure, inner = packed
             _check(stamp, structure.layout)
-            tensors = (self.checked(p) if type(p) is Proxy else p.tensor for p in inner)
+            tensors = (self.unpack(p) if type(p) is Proxy else p.tensor for p in inner)
             return wrappers.unflatten(structure, tensors)
-
-    def checked(self, packed: Any) -> Tensor:
-        """Unpacks into a new tensor, which keeps its data whatever the store drops."""
-        return compat.sharing_version(self.unpack(packed))
 
     def _value_of(self, proxy: Proxy) -> Tensor:
         store, manager, version = self.store, self.manager, latest(proxy.version)
-        in_backward, tensor = self.watcher.origins.in_backward, proxy.alias.tensor
+        in_backward = self.watcher.origins.in_backward
         with store.lock:
             was_idle, store.is_idle = store.is_idle, False
             try:
@@ -99,23 +95,21 @@ class Proxies:
                 leaf = None if proxy.original is None else proxy.original()
                 if leaf is not None and leaf.untyped_storage() is not store.storage_of(version):
                     return leaf  # Its `.data` has been assigned.
+                # Autograd may use the very tensor that it gets, so the alias must not go out.
+                tensor = compat.sharing_version(proxy.alias.tensor)
                 if proxy.alias.place is not None:
-                    tensor = self._refill(proxy.alias, version)
+                    self._refill(tensor, version, proxy.alias.place)
                 if in_backward:
                     manager.after_unpack(version)
                 return tensor
             finally:
                 store.is_idle = was_idle
 
-    def _refill(self, alias: Alias, version: StorageVersion) -> Tensor:
-        store, place = self.store, alias.place
-        assert place is not None
-        if (storage := store.storage_of(version)) is None:
+    def _refill(self, tensor: Tensor, version: StorageVersion, place: tuple[Layout, int]) -> None:
+        if (storage := self.store.storage_of(version)) is None:
             storage = self.recorder.rebuilder.rebuild(version)
         with compat.no_dispatch():
-            tensor = compat.sharing_version(alias.tensor)
             tensor.data = on_storage(storage, *place)
-        return tensor
 
 
 def is_stale(packed: Any) -> bool:
