@@ -18,6 +18,7 @@ from tracesplit.partitioner.search import (
     coarse_plans,
     eager_plan,
     peak_plans,
+    plans_beside,
     resume,
     safe_plans,
     saved_plans,

@@ -40,7 +40,9 @@ _EXPLORATION = 100_000
 """The number of tasks that the local search may simulate."""
 _CLOSE = 1.04
 """The local search goes on from plans within this factor of the best time for their peak."""
-_COARSER = 3
+_COARSE = 1000
+"""A step of more tasks is searched in larger rounds, which costs about 1% of its time."""
+_COARSE_STEP = 0.1
 
 
 class Caps(NamedTuple):
@@ -59,9 +61,8 @@ class Caps(NamedTuple):
         return problem.nominal_time_of(plan.schedule.order) <= self.nominal_seconds
 
 
-def starting_policies(profile: Profile) -> Iterable[LazyPolicy]:
-    is_long = profile.problem.length > LONG
-    return itertools.chain(block_policies(profile, is_long), partly_checkpointed(profile, 6))
+def starting_policies(profile: Profile, is_coarse: bool) -> list[LazyPolicy]:
+    return [*block_policies(profile, is_coarse), *partly_checkpointed(profile, 6)]
 
 
 class Search:
@@ -78,8 +79,11 @@ class Search:
         `nearly_free` returns the plans that a call without a budget chooses from.
         """
         self.nearly_free = nearly_free
-        self.is_coarse = is_coarse or problem.length > LONG
-        self.step = step_for(problem, STEP * (_COARSER if is_coarse else 1))
+        self.is_coarse = is_coarse or problem.length > _COARSE
+        self.is_thorough = not is_coarse and problem.length <= LONG
+        """Whether the plans below plain checkpoints get a descent of their own."""
+        step = _COARSE_STEP if is_coarse else min(STEP * problem.length / _COARSE, _COARSE_STEP)
+        self.step = max(step, step_for(problem))
         self.problem, self.caps, self.limit = problem, caps, limit
         self.own_caps = Caps.of(problem, SLOWEST)
         self.lowest = 0.0
@@ -87,6 +91,8 @@ class Search:
         self.plans: list[Plan] = []
         self.policies: dict[int, Policy] = {}
         """The policy of the plan with each peak, from which the local search starts."""
+        self.stopped_at: Policy | None = like_eager(problem)
+        """The policy at which the limit has ended the descent from eager's plan, if it has."""
 
     def run(self) -> tuple[Plan, ...]:
         problem = self.problem
@@ -96,27 +102,33 @@ class Search:
         if self.limit is not None and eager.plan.peak <= self.limit and self.is_free(eager.plan):
             return tuple(self.plans)
         profile = Profile(problem)
-        lazy_policies = list(starting_policies(profile))
         checkpointed = Trial(problem, nested(profile, 1)).compacted()
         self.add(checkpointed.plan)
         if self.limit is None or self.best_time(self.limit) > checkpointed.plan.time:
-            self.add_smallest(profile, checkpointed, lazy_policies)
+            self.add_smallest(profile, checkpointed)
         self.refine(checkpointed)
         del checkpointed
         if self.could_fit(lowest_reachable(eager)):
-            for plan in self.nearly_free():
-                self.add(plan)
-            self.descend(eager)
-        for lazy in lazy_policies:
+            self.stopped_at = self.descend(eager, self.step)
+            if self.limit is None or self.best_time(self.limit) < _RECOVERY * eager.plan.time:
+                for plan in self.nearly_free():
+                    self.add(plan)
+        for lazy in starting_policies(profile, self.is_coarse):
             if self.could_fit(lazy.needs):
                 self.refine(Trial(problem, lazy.make()))
         if problem.length <= SHORT and not self.is_coarse:
             self.explore()
         return tuple(self.plans)
 
-    def add_smallest(
-        self, profile: Profile, checkpointed: Trial, lazy_policies: list[LazyPolicy]
-    ) -> None:
+    def resumed(self, plans: Iterable[Plan], policy: Policy) -> tuple[Plan, ...]:
+        """Returns an earlier search's plans, and those that the rest of its descent passes."""
+        self.plans = list(plans)
+        self.add(Trial(self.problem, nested(Profile(self.problem), 1)).plan)
+        for trial in lowered(Trial(self.problem, policy), self.step, self.own_caps.seconds):
+            self.add(trial.plan)
+        return tuple(self.plans)
+
+    def add_smallest(self, profile: Profile, checkpointed: Trial) -> None:
         """Adds the plans that are smaller than plain checkpoints.
 
         None of them counts as faster than plain checkpoints, so this work can be left out where
@@ -132,10 +144,10 @@ class Search:
         while trials:
             self.refine(trials.pop(), fastest)
         has_gained = not self.plans or self.plans[0].peak < checkpointed.plan.peak
-        if lazy_policies and has_gained and not self.is_coarse:
+        if has_gained and self.is_thorough and (lazy_policies := starting_policies(profile, False)):
             smallest = heapq.nsmallest(3, lazy_policies, key=lambda lazy: lazy.needs)
             starts = (Trial(problem, lazy.make()) for lazy in smallest)
-            self.descend(min(starts, key=lambda trial: trial.plan[:2]), fastest)
+            self.descend(min(starts, key=lambda trial: trial.plan[:2]), STEP, fastest)
 
     def is_free(self, plan: Plan) -> bool:
         return plan.time <= self.problem.base_time * (1 + 1e-12)
@@ -168,16 +180,18 @@ class Search:
             if self.problem.length <= SHORT and each.plan in self.plans:
                 self.policies[each.plan.peak] = each.policy
 
-    def descend(self, trial: Trial, fastest: float = 0.0) -> None:
+    def descend(self, trial: Trial, step: float, fastest: float = 0.0) -> Policy | None:
+        """Returns the policy at which it has stopped, if the limit has made it stop early."""
         self.refine(trial, fastest)
-        for lower in lowered(trial, self.step, self.own_caps.seconds):
+        for lower in lowered(trial, step, self.own_caps.seconds):
             if lower.plan.peak < self.lowest:
-                return
+                break
             if self.problem.length > SHORT:
                 fastest = max(fastest, lower.plan.time / _RECOVERY)
             if self.limit is not None and fastest >= self.best_time(self.limit):
-                return
+                return lower.policy
             self.refine(lower, fastest)
+        return None
 
     def explore(self) -> None:
         """Tries small edits to the frontier's plans, and to the edited plans that come close."""

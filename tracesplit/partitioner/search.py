@@ -31,8 +31,17 @@ def _cached(problem: Problem, key: Any, compute: Callable[[], Result]) -> Result
     return results[key]
 
 
-def _searched(problem: Problem, caps: Caps, limit: int | None) -> tuple[Plan, ...]:
-    return Search(problem, caps, limit, lambda: safe_plans(problem)).run()
+def _searched(
+    problem: Problem, caps: Caps, limit: int | None
+) -> tuple[tuple[Plan, ...], Policy | None]:
+    """Returns the plans, and the policy from which a descent would find smaller ones."""
+    limit = limit if problem.length > SHORT else None
+
+    def run() -> tuple[tuple[Plan, ...], Policy | None]:
+        search = Search(problem, caps, limit, lambda: safe_plans(problem))
+        return search.run(), search.stopped_at
+
+    return _cached(problem, ("search", limit, caps), run)
 
 
 def eager_plan(problem: Problem) -> Plan:
@@ -41,21 +50,23 @@ def eager_plan(problem: Problem) -> Plan:
 
 def best_plan(problem: Problem, limit: int, caps: Caps = _NO_CAPS) -> Plan | None:
     """Returns the fastest plan that fits, or else the smallest, or None if all are too slow."""
+    plans, _ = _searched(problem, caps, limit)
+    fitting = [plan for plan in plans if plan.peak <= limit]
+    return fitting[-1] if fitting else next(iter(plans), None)
 
-    def search() -> Plan | None:
-        if problem.length <= SHORT:
-            plans = peak_plans(problem, caps)
-        else:
-            plans = _searched(problem, caps, limit)
-        fitting = [plan for plan in plans if plan.peak <= limit]
-        return fitting[-1] if fitting else next(iter(plans), None)
 
-    return _cached(problem, ("best", limit, caps), search)
+def plans_beside(problem: Problem, limit: int, caps: Caps) -> tuple[Plan, ...]:
+    """Returns the plans that `best_plan` has passed, and goes on to those that eviction reaches."""
+    plans, policy = _searched(problem, caps, limit)
+    if policy is None:
+        return plans
+    search = Search(problem, caps, None, tuple, is_coarse=True)
+    return _cached(problem, ("beside", limit, caps), lambda: search.resumed(plans, policy))
 
 
 def peak_plans(problem: Problem, caps: Caps = _NO_CAPS) -> tuple[Plan, ...]:
     """Returns the frontier of time against peak, from the smallest plan to the fastest."""
-    return _cached(problem, ("all", caps), lambda: _searched(problem, caps, None))
+    return _searched(problem, caps, None)[0]
 
 
 def coarse_plans(problem: Problem, caps: Caps) -> tuple[Plan, ...]:
@@ -87,7 +98,7 @@ def saved_plans(problem: Problem) -> tuple[Plan, ...]:
     def search() -> tuple[Plan, ...]:
         step, slowest = step_for(problem, 2 * STEP), SLOWEST * problem.base_time
         trial = Trial(problem, like_eager(problem), by_saved=True)
-        lazy_policies = starting_policies(Profile(problem))
+        lazy_policies = starting_policies(Profile(problem), problem.length > LONG)
         plans = [trial.plan, *(Trial(problem, lazy.make()).plan for lazy in lazy_policies)]
         for _ in range(400 if problem.length <= LONG else 20):
             policy = evict(trial, int(trial.plan.saved * (1 - step)), between_passes=True)

@@ -25,7 +25,7 @@ def worth_keeping(choice: Choice, chosen: Candidate) -> list[Candidate]:
     limits = [limit for limit in (options.budget, options.saved_budget) if limit is not None]
     has_min = any(limit.is_min for limit in limits)
     if options.shared is not None:
-        others = _of_nearby_versions(choice, chosen.priced)
+        others = _of_nearby_versions(choice, chosen.priced, None)
         kept += _one_per_band(choice, others, lambda plan: plan.peak)
         others += [
             Candidate(p, chosen.priced) for p in partitioner.saved_plans(chosen.priced.problem)
@@ -33,7 +33,7 @@ def worth_keeping(choice: Choice, chosen: Candidate) -> list[Candidate]:
         kept += _one_per_band(choice, others, lambda plan: plan.saved)
         kept += _one_per_band(choice, others, lambda plan: peak_if_repeated(plan.peak, plan.saved))
     elif options.budget is not None and not has_min:
-        others = _of_nearby_versions(choice, chosen.priced)
+        others = _of_nearby_versions(choice, chosen.priced, choice.limits["peak"].target)
         kept += _one_per_band(choice, others, lambda plan: plan.peak)
     if options.saved_budget is not None and not has_min:
         kept += _one_per_band(choice, choice.for_both_limits, lambda plan: plan.saved)
@@ -41,15 +41,23 @@ def worth_keeping(choice: Choice, chosen: Candidate) -> list[Candidate]:
     return sorted(distinct.values(), key=lambda each: (each.plan.time, each.plan.peak))
 
 
-def _of_nearby_versions(choice: Choice, chosen: costs.PricedTrace) -> list[Candidate]:
-    """Searching all chunked versions would take a minute. One finer version serves longer calls."""
+def _of_nearby_versions(
+    choice: Choice, chosen: costs.PricedTrace, limit: int | None
+) -> list[Candidate]:
+    """Searching all chunked versions would take a minute. One finer version serves longer calls.
+
+    With a `limit`, the search for that limit is continued. A later call that needs less than
+    eviction reaches then searches again.
+    """
+
+    def plans_of(priced: costs.PricedTrace) -> Sequence[partitioner.Plan]:
+        if limit is None:
+            return partitioner.coarse_plans(priced.problem, choice.caps(priced))
+        return partitioner.plans_beside(priced.problem, limit, choice.caps(priced))
+
     by_time = sorted(choice.versions, key=lambda priced: priced.problem.base_time)
     finer = [priced for priced in by_time if 2 * priced.problem.floor <= chosen.problem.floor]
-    found = [
-        Candidate(plan, priced)
-        for priced in (chosen, *finer[:1])
-        for plan in partitioner.coarse_plans(priced.problem, choice.caps(priced))
-    ]
+    found = [Candidate(plan, each) for each in (chosen, *finer[:1]) for plan in plans_of(each)]
     faster = by_time[: by_time.index(chosen)]
     return found + [Candidate(partitioner.eager_plan(each.problem), each) for each in faster]
 

@@ -5,6 +5,7 @@ those, and adds up each schedule's in one pass.
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from types import CodeType
 from typing import NamedTuple
@@ -15,16 +16,25 @@ from tracesplit.partitioner import Problem, Schedule
 
 
 class Table:
-    """Distinct formulas, by number."""
+    """Distinct formulas, by number. Number 0 is zero."""
 
     def __init__(self) -> None:
-        self._numbers: dict[int, int] = {}
+        self._numbers: dict[int, int] = {0: 0}
+        self._sums: dict[tuple[tuple[int, int], ...], int] = {}
         self._code: CodeType | None = None
 
     def number(self, size: int) -> int:
         if size not in self._numbers:
             self._numbers[size], self._code = len(self._numbers), None
         return self._numbers[size]
+
+    def of_sum(self, terms: tuple[tuple[int, int], ...]) -> int:
+        """Returns the number of a sum, whose terms are a factor and a formula's number each."""
+        if terms not in self._sums:
+            formulas, counts = list(self._numbers), Counter(terms).items()
+            total = sum(count * factor * formulas[n] for (factor, n), count in counts)
+            self._sums[terms] = self.number(total)
+        return self._sums[terms]
 
     def at(self, values: Sequence[int]) -> tuple[int, ...]:
         self._code = self._code or tuple_of(self._numbers)
@@ -67,17 +77,19 @@ def curve_of(
     carried = [i.storage for i in simulation.instances if i.birth < boundary <= i.death]
     curves, held, between = [], [], []
     for part in general.by_pool or [general]:
-        changes = [0] * (len(order) + 2)
-        changes[0] += part.overhead
-        changes[boundary] += part.incoming
-        spans = [(i.birth, min(death, i.death), part.sizes[i.storage]) for i, death in deaths]
-        spans += [(at, at, part.tasks[index].workspace) for at, index in enumerate(order)]
-        spans += [(at, at, -part.sizes[storage]) for at, storage in reusing]
-        for first, last, size in spans:
-            if size:
-                changes[first] += size
-                changes[last + 1] -= size
-        curves.append(tuple(map(table.number, changes[:-1])))
-        held.append(table.number(sum(part.sizes[storage] for storage in simulation.kept)))
-        between.append(table.number(part.overhead + sum(map(part.sizes.__getitem__, carried))))
+        changes: list[list[tuple[int, int]]] = [[] for _ in range(len(order) + 2)]
+        changes[0].append((1, table.number(part.overhead)))
+        changes[boundary].append((1, table.number(part.incoming)))
+        sizes = list(map(table.number, part.sizes))
+        workspaces = [table.number(task.workspace) for task in part.tasks]
+        spans = [(i.birth, min(death, i.death), 1, sizes[i.storage]) for i, death in deaths]
+        spans += [(at, at, 1, workspaces[index]) for at, index in enumerate(order)]
+        spans += [(at, at, -1, sizes[storage]) for at, storage in reusing]
+        for first, last, sign, number in spans:
+            if number:
+                changes[first].append((sign, number))
+                changes[last + 1].append((-sign, number))
+        curves.append(tuple(table.of_sum(tuple(terms)) for terms in changes[:-1]))
+        held.append(table.of_sum(tuple((1, sizes[storage]) for storage in simulation.kept)))
+        between.append(table.of_sum((changes[0][0], *((1, sizes[each]) for each in carried))))
     return Curve(tuple(curves), tuple(held), tuple(between))

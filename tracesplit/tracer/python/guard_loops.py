@@ -124,7 +124,7 @@ class _Code:
         return int(name) if name.isdigit() else self.constants.get(name)
 
     def function(self) -> Callable[..., Any]:
-        names = self.namespace | {"inline": self.inline, "slots": len(self.slots)}
+        names: dict[str, Any] = self.namespace | {"inline": self.inline, "slots": len(self.slots)}
         names["plainly"] = compat.no_subclass_functions
         exec(compile("\n".join(self.text + _FOOTER), "<tracesplit guard>", "exec"), names)
         return names.pop("check")
