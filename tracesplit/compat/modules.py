@@ -18,6 +18,10 @@ CALLS_HOOKS = next(
 FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks") if CALLS_HOOKS else ()
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 MODULE_STATE = (*MODULE_TABLES, "training", "_c")
+MODULE_CONTAINERS = frozenset(
+    name for name, each in vars(torch.nn.Module()).items() if isinstance(each, dict | set)
+)
+"""The attributes in which every module keeps its members and its hooks."""
 MODULE_WALKS = frozenset({"children", "named_children", "modules", "named_modules", "_modules"})
 """The attributes through which code reaches all of a module's submodules."""
 PROCESS_GROUPS = "torch.distributed.distributed_c10d"

@@ -5,6 +5,7 @@ the outcome is known, and not the statements that led to it.
 """
 
 import inspect
+import operator
 import threading
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
@@ -38,15 +39,17 @@ def changes(snapshot: Snapshot) -> list[StateChange]:
     While other threads run, a difference counts only if the program's code may have caused it.
     """
     changed_parts, has_other_threads = [], threading.active_count() > 1
+    snapshot.add_filled_tables()
     for part in snapshot.nodes:
         if part.kind in (Kind.OBJECT, Kind.REFERENT):
             continue
         before, now = part.before, read(part.kind, part.thing)
         if part in snapshot.shims:
             now = {k: node.thing if (node := snapshot.find(v)) else v for k, v in now.items()}
+        if _same_entries(before, now):
+            continue
         if part.kind is Kind.ITEMS:
-            is_changed = not _same_entries(before, now)
-            if is_changed and (not has_other_threads or _may_have_changed(snapshot, part, now)):
+            if not has_other_threads or _may_have_changed(snapshot, part, now):
                 changed_parts.append(StateChange(part, now))
             continue
         keys = {*before, *now}
@@ -82,10 +85,8 @@ def _is_user_namespace(part: StateNode) -> bool:
 
 
 def _same_entries(a: dict[Any, Any], b: dict[Any, Any]) -> bool:
-    pairs = zip(a.items(), b.items(), strict=False)
-    return len(a) == len(b) and all(
-        x is y and not objects.differs(i, j) for (i, x), (j, y) in pairs
-    )
+    are_identical = len(a) == len(b) and all(map(operator.is_, a.values(), b.values()))
+    return are_identical and not objects.differs(tuple(a), tuple(b))
 
 
 def first_difference(earlier: list[StateChange], later: list[StateChange]) -> str | None:

@@ -165,6 +165,9 @@ class GuardWriter:
             fetched = f"({name} := n{node.parent.index}.__dict__)"
             test = f"{fetched}.keys() != {self.shared(frozenset(node.before))}"
             self.fail_if(test if node.before else fetched, f"{changed} attributes")
+            if keys := node.empty_tables:  # With one key, `itemgetter` would not give a tuple.
+                getter = self.equal.setdefault((Kind, keys), operator.itemgetter(*keys, keys[0]))
+                self.fail_if(f"any({self.constant(getter)}({name}))", f"{changed} hooks or members")
         elif node.parent is not None:
             self.emit(f"{name} = n{node.parent.index}")
             if node.kind is Kind.ITEMS:
@@ -243,7 +246,6 @@ class GuardWriter:
             test = f"(n{node.index} := {fetched}) is not {self.constant(thing)}"
             self.fail_if(test, f"{path} is another object")
         elif type(thing) in objects.CONTAINERS and not any(part.before for part in node.parts):
-            # Most containers are a module's empty tables of hooks, so one check does for each.
             self.empty.add(node)
             test = f"type(n{node.index} := {fetched}) is not {self.constant(type(thing))}"
             test += f" or n{node.index}"

@@ -48,7 +48,9 @@ class StateNode:
     """A part's contents when the snapshot found it."""
     positions: dict[Any, int] = field(default_factory=dict)
     followed: set[Any] = field(default_factory=set)
-    """The keys of `before` that have an edge."""
+    """The keys of `before` that the guard checks."""
+    empty_tables: tuple[str, ...] = ()
+    """The followed keys whose values are a module's empty tables, which need no edge."""
     parts: list["StateNode"] = field(default_factory=list)
     follows_all: bool = False
     """Whether code may read and write these attributes or globals by names that were never seen."""

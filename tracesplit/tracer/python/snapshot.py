@@ -4,6 +4,9 @@ Containers, cells and slots are followed in full. An attribute or a global is fo
 that names it starts to run, which is before that code can change it. So state that the program
 never mentions, such as a trainer attached to a model, causes no retrace. Guards are generated from
 the snapshot, and effects are found by comparing it with the state after the call.
+
+Most of what a model holds is its modules' empty tables of hooks. Such a table gets a node only when
+the program has filled it, or when something else refers to it.
 """
 
 import functools
@@ -12,7 +15,7 @@ import operator
 import sys
 import types
 import weakref
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -55,6 +58,10 @@ class Snapshot:
         self.shims: dict[StateNode, list[Any]] = defaultdict(list)
         """The shims that the tracer has put in the place of caches, by the part that holds them."""
         self._objects: dict[int, StateNode] = {}
+        self._empty_tables: dict[int, Any] = {}
+        self._places: dict[int, list[tuple[StateNode, str]]] = defaultdict(list)
+        """The attributes that hold each of the empty tables that have no node, by its id."""
+        self._classes: dict[int, type] = {}
         self.namespaces: dict[int, StateNode] = {}
         self._waiting: dict[str, list[StateNode]] = defaultdict(list)
         """The parts that have an attribute which no code has named yet, by that name."""
@@ -72,9 +79,28 @@ class Snapshot:
         self.steps.clear()
         self.edges.clear()
         self.shims.clear()
+        self._empty_tables.clear()
+        self._classes.clear()
 
     def find(self, thing: Any) -> StateNode | None:
+        if id(thing) in self._empty_tables:
+            self._add_table(thing)
         return self._objects.get(id(thing))
+
+    def add_filled_tables(self) -> None:
+        """Gives a node to each table that was empty, and is not any more."""
+        for table in [*filter(None, self._empty_tables.values())]:
+            self._add_table(table)
+
+    def _add_table(self, table: Any) -> None:
+        del self._empty_tables[id(table)]
+        for part, key in self._places.pop(id(table)):
+            path, known = paths.path_of(part, key, self.call, self._labels), self.find(table)
+            node = known or self._object(table, path, part, 0)
+            self._add_edge(Edge(part, key, table, node, path, is_first=not known))
+            if not known:
+                node.name = key
+                self._node(Kind.ITEMS, type(table)(), path, node).thing = table
 
     def note_shim(self, edge: Edge, shim: Any) -> None:
         """Makes `find` take the shim for the object that the edge leads to."""
@@ -188,6 +214,11 @@ class Snapshot:
 
     def _visit(self, part: StateNode, key: Any, thing: Any) -> None:
         """Adds the edge for one key of a part, and a node if it leads to a new object."""
+        if _is_empty_table(part, key, thing) and id(thing) not in self._objects:
+            self._empty_tables[id(thing)] = thing
+            self._places[id(thing)].append((part, key))
+            part.empty_tables += (key,)
+            return
         path = paths.path_of(part, key, self.call, self._labels)
         if objects.is_array(thing) and not self.find(thing):
             self._add_edge(Edge(part, key, thing.copy(), None, path))
@@ -258,6 +289,9 @@ class Snapshot:
 
     def _visit_class(self, kind: type) -> None:
         """Follows the named attributes of a class and its bases, where a user may change them."""
+        if id(kind) in self._classes:
+            return
+        self._classes[id(kind)] = kind
         for base in (*kind.__mro__, *inspect.getmro(type(kind))):
             if base.__module__ == "decimal":
                 self.hold(references.DECIMAL_CONTEXT, "the context of decimal")
@@ -266,6 +300,11 @@ class Snapshot:
             is_followed = is_user_class(base) or (is_torchs and "_traced_fields" not in vars(base))
             if id(base) not in self.namespaces and is_followed:
                 self._follow_by_name(self.namespace(base))
+
+
+def _is_empty_table(part: StateNode, key: Any, thing: Any) -> bool:
+    is_table = type(thing) in (OrderedDict, dict, set) and part.kind is Kind.ATTRIBUTES
+    return is_table and not thing and key in compat.MODULE_CONTAINERS
 
 
 def _is_small_dict(part: StateNode) -> bool:
