@@ -340,3 +340,89 @@ def test_a_small_result_of_a_large_frozen_op_is_kept_when_gradients_leave_no_roo
     actual, peaks = trained(models[0], fast, steps=5)
     assert_identical(actual, trained(models[1], models[1], steps=5)[0])
     assert max(peaks) <= budget
+
+
+class Mlp(nn.Module):
+    def __init__(self, wrap=lambda layer: layer):
+        super().__init__()
+        self.norm, self.a = nn.LayerNorm(WIDTH), wrap(nn.Linear(WIDTH, 4 * WIDTH))
+        self.b = nn.Linear(4 * WIDTH, WIDTH)
+
+    def forward(self, x):
+        return x + F.dropout(self.b(F.gelu(self.a(self.norm(x)))), 0.1)
+
+
+class HeavyMlp(Mlp):
+    """Its gradients are large beside its activations."""
+
+    def __init__(self):
+        super().__init__()
+        self.wide = nn.Sequential(nn.Linear(WIDTH, ROWS), nn.Tanh(), nn.Linear(ROWS, WIDTH))
+
+    def forward(self, x):
+        return super().forward(x) + self.wide(x.mean(0))
+
+
+class Stack(nn.Module):
+    def __init__(self, block, call=lambda block, x: block(x)):
+        super().__init__()
+        self.first, self.call = nn.Linear(WIDTH, WIDTH), call
+        self.blocks = nn.ModuleList(block() for _ in range(3))
+
+    def forward(self, x):
+        hidden = self.first(x)
+        for block in self.blocks:
+            hidden = self.call(block, hidden)
+        return hidden[x[:, 0] > 0].square().mean()
+
+
+def normalised_mlp():
+    return Mlp(nn.utils.parametrizations.spectral_norm)
+
+
+@pytest.mark.parametrize("block", [Mlp, HeavyMlp, normalised_mlp])
+def test_parts_never_lose_a_budget_that_a_wholly_live_call_meets(block):
+    def train(**options):
+        model = (torch.manual_seed(0), Stack(block))[1]
+        return trained(model, tracesplit.compile(model, **options), ragged, steps=5)
+
+    expected, least = train(budget="min", mode="live")
+    actual, peaks = train(budget=(budget := int(1.06 * max(least))))
+    assert_identical(actual, expected)
+    assert max(peaks) <= budget
+
+
+class Wrapped(nn.Module):
+    """Runs one large part under autocast."""
+
+    def __init__(self, part):
+        super().__init__()
+        self.part = part
+
+    def forward(self, x):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return self.part(x * random.random()).float().square().mean()
+
+
+@pytest.mark.parametrize("share", [0.7, 0.85, 1.02])
+def test_a_part_leaves_room_for_the_casts_of_its_weights(share):
+    def build():
+        return Wrapped(nn.Sequential(*(HeavyMlp() for _ in range(6))))
+
+    assert_trains_inside(share, build, ragged, steps=5, mode="auto")
+
+
+def test_a_weight_that_is_used_before_its_cast_adds_its_gradients_in_eagers_order():
+    class Tied(Mlp):
+        def forward(self, x):
+            row = self.a.weight[:WIDTH]
+            return super().forward(x * row.sum(0) + self.a.weight.sin().mean(0))
+
+    assert_trains_inside(1.2, lambda: Wrapped(Tied()), ragged, steps=3, mode="auto")
+
+
+def test_a_checkpoint_that_stops_restoring_its_generator_draws_as_in_eager():
+    def call(block, x):
+        return checkpoint(block, x, use_reentrant=False, preserve_rng_state=random.random() > 0.2)
+
+    assert_trains_inside(1.3, lambda: Stack(Mlp, call), ragged, steps=5, mode="auto")

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -9,8 +10,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from tracesplit import compat, live
-from tracesplit.budget import Account, PlanCost
+from tracesplit.budget import Account
 from tracesplit.dispatch.fallback import LiveReason, Miss
+from tracesplit.errors import BudgetError
 from tracesplit.kernels.storages import parts_of, size_of
 from tracesplit.limits import Limit
 from tracesplit.options import Options
@@ -33,7 +35,10 @@ class PartAccount(Account):
         """The live call, unless that has no limit and so nothing to count."""
         self.has_begun = False
         self.sources: list[Tensor] = []
-        self.chosen: tuple[PlanCost, PlanCost, bool] | None = None
+        self.inputs: list[Tensor] = []
+        self.eager_held = 0
+        """The bytes that eager holds between this call's passes, once a trace has told them."""
+        self.chosen: tuple[live.PartPlan, live.PartPlan, bool] | None = None
         """The cost of the chosen plan, that of eager, and whether the plan must stay in memory."""
 
     @contextlib.contextmanager
@@ -62,6 +67,7 @@ class PartAccount(Account):
         self.are_cast = [each.is_cast for each in convention.arguments.differentiable]
         if self.host is None:
             return None
+        self.inputs = [bound[each.position] for each in convention.arguments.plain]
         is_regular = not convention.arguments.subclasses or all(
             isinstance(bound[each.position], nn.Parameter)
             for each in convention.arguments.subclasses
@@ -75,19 +81,42 @@ class PartAccount(Account):
             return super().choose(at_sizes)
         eager, plans = at_sizes
         eager_seconds = eager.search.choice.base_time * eager.peak / (eager.search.eager_peak or 1)
-        lasting, extra = self.gradient_bytes()
+        (lasting, extra), casts, search = self.gradient_bytes(), self.cast_bytes(), eager.search
+        outputs, cotangents = eager.table[search.output_bytes], eager.table[search.cotangent_bytes]
+        counted = 0 if eager.general.candidate.priced.problem.pools else outputs + cotangents
 
-        def cost(plan: SizedPlan) -> PlanCost:
-            peak = min(plan.peak, plan.accumulating_peak + lasting) + extra
-            return PlanCost(plan.held, peak, plan.general.relative_time * eager_seconds)
+        def cost(plan: SizedPlan) -> live.PartPlan:
+            backward = min(plan.peak, plan.accumulating_peak + lasting) - counted
+            seconds = plan.general.relative_time * eager_seconds
+            return live.PartPlan(plan.held, plan.forward_peak, backward, cotangents, seconds)
 
-        by_cost = {cost(plan): plan for plan in plans}
-        plan, is_precious, room = self.host.best(self.key, [*by_cost], in_eager := cost(eager))
-        self.planning_limit = 0 if room == math.inf else max(int(room), 1)
+        by_cost, in_eager = {cost(plan): plan for plan in plans}, cost(eager)
+        room = self.host.room(max(each.forward for each in by_cost), self.inputs, casts, extra)
+        plan, is_precious = live.best_plan([*by_cost], in_eager, self.host.around(self.key), room)
+        self.planning_limit = 0 if room.now == math.inf else max(int(room.now), 1)
+        self.eager_held = in_eager.held
+        if plan is None and self.options.exact:  # Only chunks could make another search worthwhile.
+            raise BudgetError("No plan of the part fits.", min(each.peak for each in plans), "", "")
         if plan is None:
             return None
-        self.chosen, self.spare = (plan, in_eager, is_precious), room - plan.peak
+        self.chosen = plan, in_eager, is_precious
+        self.spare = max(room.now - by_cost[plan].peak, 0)
         return by_cost[plan]
+
+    def cast_bytes(self) -> int:
+        """Returns the bytes of autocast's casts of the weights, which are made just before."""
+        with compat.no_torch_function():
+            cast = {id(each): each for each in itertools.compress(self.sources, self.are_cast)}
+            return sum(map(size_of, cast.values())) // 2
+
+    def is_misfit(self) -> bool:
+        """Returns whether a refusal rests on a measured step, and not on a guess from a smaller."""
+        known = self.host.around(self.key) if self.host else None
+        return not self.eager_held or (known is not None and known.eager_held >= self.eager_held)
+
+    def note_live_run(self) -> None:
+        if self.host is not None and self.eager_held:
+            self.host.note_live_run(self.key, self.eager_held)
 
     def gradient_bytes(self) -> tuple[int, int]:
         """Returns the bytes of the gradients that outlast their hand-over, and those of one sum."""

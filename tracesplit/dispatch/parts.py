@@ -35,6 +35,7 @@ _FEWEST_OPS = 8
 _MOST_MISFITS = 2
 _MOST_NAMED = 6
 _TOO_SMALL = "It is too small to be worth a trace."
+_NO_ROOM = "None of its plans fits the budget."
 
 logger = logging.getLogger("tracesplit")
 
@@ -45,8 +46,8 @@ class Part(TraceCache):
     def __init__(self, options: Options, warn: Warner) -> None:
         super().__init__(options, warn)
         self.first_steps: weakref.WeakKeyDictionary[CachedTrace, int] = weakref.WeakKeyDictionary()
-        self.misfits = 0
-        """How often none of its plans has fitted."""
+        self.misfits: set[int] = set()
+        """The steps in which none of its plans has fitted."""
 
     def traced(self, call: Call, options: Options) -> TracedCall:
         traced = super().traced(call, options)
@@ -73,8 +74,10 @@ class Part(TraceCache):
                 return executor
             if may_run:
                 result = executor.run(call, account)
+            elif isinstance(bound := executor.guard.check(call), int):
+                result = Miss()
             else:
-                result = Miss() if isinstance(executor.guard.check(call), int) else None
+                result, account.eager_held = None, executor.usual.at(bound.sizes).eager.held
             if type(result) is not Miss:
                 # Equal modules use a trace many times in the step that made it.
                 executor.uses = 1 + (self.first_steps.setdefault(executor, step) != step)
@@ -150,14 +153,19 @@ class PartsOfCall:
             if not (self.is_on and self.is_candidate(module)):
                 return original(module, *args, **kwargs)
             call = Call((module, *args), kwargs, original)
-            result = self.as_part(module, call)
+            self.occurrences[id(module)] += 1
+            key = id(module), self.occurrences[id(module)]
+            account = PartAccount(self.parts.options, self.history, key)
+            result = self.as_part(module, call, account)
             if type(result) is LiveReason and result.modules is not None:
                 return call.run()
             if type(result) not in (LiveReason, Miss):
                 return result
             try:  # The module will be a part in a later step, so its submodules are not tried.
                 self.is_on = False
-                return call.run()
+                result = call.run()
+                account.note_live_run()
+                return result
             finally:
                 self.is_on = True
 
@@ -172,12 +180,8 @@ class PartsOfCall:
             return False
         return live.allows_part(self.modes, self.may_run)
 
-    def as_part(self, module: nn.Module, call: Call) -> Any:
+    def as_part(self, module: nn.Module, call: Call, account: PartAccount) -> Any:
         parts = self.parts
-        self.occurrences[id(module)] += 1
-        account = PartAccount(
-            parts.options, self.history, (id(module), self.occurrences[id(module)])
-        )
         with account.unwatched():
             part = parts.part_for(module, call)
             try:
@@ -185,9 +189,10 @@ class PartsOfCall:
             except BudgetError:
                 if account.has_begun:
                     raise
-                part.misfits += 1
-                text = "None of its plans fits the budget."
-                result = LiveReason(text, is_choice=part.misfits < _MOST_MISFITS, modules=())
+                part.misfits.update([parts.steps] * account.is_misfit())
+                has_given_up = len(part.misfits) >= _MOST_MISFITS
+                modules = () if has_given_up or not parts.options.exact else None
+                result = LiveReason(_NO_ROOM, is_choice=not has_given_up, modules=modules)
         if type(result) is not LiveReason:
             self.traced.append(module)
         elif result.modules is not None and (result.is_lasting or not result.is_choice):

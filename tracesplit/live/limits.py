@@ -27,6 +27,7 @@ class LiveHistory:
     eager_correction: float = 1.0
     """The ratio of eager's real peak to its estimate, in the latest step under a shared budget."""
     refusals: int = 0
+    refusals_with_parts: int = 0
     was_audited: bool = False
     has_unseen_writes: bool = False
     """Whether some step's memory was changed without a watched op."""

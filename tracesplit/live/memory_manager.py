@@ -20,6 +20,7 @@ from tracesplit.limits import format_bytes
 from tracesplit.live.eviction import EvictionQueue, Victim
 from tracesplit.live.limits import StepLimits
 from tracesplit.live.log import Entry, StorageVersion
+from tracesplit.live.part_plans import PartCall
 from tracesplit.live.records import RecordedBackward
 from tracesplit.live.refusals import cure, refusal
 from tracesplit.live.store import DeviceBytes, Store
@@ -68,6 +69,9 @@ class MemoryManager:
         """Functions that each drop all that a checkpoint or a large traced part has saved."""
         self.reserved: tuple[torch.device, int] = CPU, 0
         """The bytes that are counted for the traced part whose backward is running."""
+        self.has_parts = False
+        self.awaited_calls: list[tuple[int, PartCall]] = []
+        """The parts that ran live, each after the entry at which backward comes to it."""
         self.peak_at: tuple[str, Origin] = "", Origin()
 
     def counted(self) -> dict[torch.device, DeviceBytes]:
@@ -181,7 +185,13 @@ class MemoryManager:
         return state + _SCALARS * (not (has_numbers and traits_of(memory.op.target).is_pointwise))
 
     def count(
-        self, number: int, beyond: int, fits: bool, surplus: int = 0, is_rerun: bool = False
+        self,
+        number: int,
+        beyond: int,
+        fits: bool,
+        surplus: int = 0,
+        is_rerun: bool = False,
+        is_part: bool = False,
     ) -> None:
         """Logs a run of an entry, which took `beyond` bytes more than it left allocated.
 
@@ -194,7 +204,7 @@ class MemoryManager:
             return
         pool, unseen = self.store.pools[device], self.unseen(device)
         live, eager = pool.live + beyond + unseen, pool.eager
-        if not is_rerun:
+        if not (is_rerun or is_part):
             eager += beyond * (memory.is_measured or memory.varies) - surplus
         if eager > pool.eager_peak:
             pool.eager_peak = eager
@@ -224,6 +234,7 @@ class MemoryManager:
     def refusal(self, needed: int, *details: Any) -> Exception:
         history = self.limits.history
         history.refusals += 1
+        history.refusals_with_parts += self.has_parts
         advice = cure(self.store, needed, history.raw_functions, history.may_chunk)
         return refusal(needed, *details).adding(advice)
 
@@ -385,6 +396,9 @@ class MemoryManager:
     def move_to(self, position: int) -> None:
         """Notes that backward has come to the tensors that were saved at this entry."""
         self.position = position
+        while self.awaited_calls and self.awaited_calls[-1][0] >= position >= 0:
+            call, pool = self.awaited_calls.pop()[1], self.fullest()
+            call.backward, call.beside = len(self.store.log.samples), pool.live - pool.held
         while self.parked and -self.parked[0][0] >= position:
             self.store.spare.append(heapq.heappop(self.parked)[2])
 

@@ -2,16 +2,15 @@
 
 import contextlib
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from tracesplit import compat
-from tracesplit.budget import PlanCost
 from tracesplit.ir import Layout
 from tracesplit.kernels.devices import is_accelerator
-from tracesplit.live import part_plans
+from tracesplit.live.part_plans import PartCall, Room, Surroundings
 from tracesplit.live.patches import current_watcher
 from tracesplit.live.proxies import Proxies
 from tracesplit.live.watcher import OpWatcher
@@ -19,6 +18,8 @@ from tracesplit.tracer.convention import Convention
 
 _KEPT_WHILE_PLANNING = 0.25
 """While a part is traced and measured, saved tensors keep this share of the room that they have."""
+_AFTER_REFUSAL = 0.9
+"""Each refusal of a step with traced parts leaves this share of the limit to later ones."""
 
 
 def allows_part(modes: int, will_run: bool) -> bool:
@@ -32,6 +33,7 @@ def allows_part(modes: int, will_run: bool) -> bool:
         return watcher.has_hooks_on_top()
     # If torch reruns a checkpoint, it must find the same saved tensors as in forward.
     is_safe = history.has_run_backward and not history.has_plain_checkpoints
+    is_safe = is_safe and watcher.checkpoint.restores_generators
     is_on_top = compat.saved_tensor_hooks()[0] == watcher.checkpoint.pack
     return is_on_top and (is_safe or not will_run)
 
@@ -97,20 +99,35 @@ class PartHost:
                 self.manager.clear(device, fixed + max(kept, 0), is_optional=True)
             return self.limits.hard_limit - self.taken()
 
-    def best(
-        self, key: Hashable, plans: Sequence[PlanCost], eager: PlanCost
-    ) -> tuple[PlanCost | None, bool, float]:
-        """Returns the plan to run, whether it counts on keeping what it saves, and the room."""
+    def room(self, wanted: int, inputs: list[Tensor], before: int, beside: int) -> Room:
+        """Returns the room for a part whose forward has no use for more than `wanted` bytes.
+
+        The live call allocates `before` bytes just before the part, and `beside` in its backward.
+        """
         limits, store = self.limits, self.store
         with store.lock, compat.no_torch_function():
-            live = self.taken()
-            target = min(limits.hard_limit, limits.shared_target)
-            room = limits.hard_limit - live if limits.is_bytes else math.inf
-            if room < max(plan.peak for plan in plans):
+            limit = limits.hard_limit if limits.is_bytes else math.inf
+            now = limit - self.taken() - before
+            if now < wanted:
                 can_go = (v for v in store.held if v.can_rebuild and not store.is_busy(v))
-                room += sum(v.size for v in can_go if not (v.is_precious and v.nbytes))
-        if limits.budget is not None and not limits.is_bytes:
-            target = 0
-        share = 0 if limits.budget is None or limits.budget.is_min else limits.share
-        known = limits.history.surroundings.get(key)
-        return *part_plans.best(plans, eager, known, room, target, share), room
+                now += sum(v.size for v in can_go if not (v.is_precious and v.nbytes))
+            made = {store.version_of(tensor.untyped_storage()) for tensor in inputs}
+        is_relative = limits.budget is not None and not limits.is_bytes
+        limit *= _AFTER_REFUSAL**limits.history.refusals_with_parts
+        return Room(
+            now,
+            0 if is_relative else min(limit, limits.shared_target),
+            0 if limits.budget is None or limits.budget.is_min else limits.share,
+            limit - max(map(self.manager.unseen, self.manager.counted()), default=0),
+            limits.budget is not None and limits.budget.share is not None,
+            sum(version.size for version in made if version) + beside,
+        )
+
+    def around(self, key: Hashable) -> Surroundings | None:
+        return self.limits.history.surroundings.get(key)
+
+    def note_live_run(self, key: Hashable, eager_held: int) -> None:
+        """Notes that a part has just run live, so that backward shows what exists beside it."""
+        log = self.store.log
+        self.proxies.watcher.parts.append(call := PartCall(key, eager_held, len(log.samples), False))
+        self.manager.awaited_calls.append((len(log.entries), call))

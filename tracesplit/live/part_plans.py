@@ -2,14 +2,15 @@
 
 A part's plan must fit beside whatever else exists during its backward, and what it saves must leave
 room for the ops between its passes. Neither is known in its forward, so both come from earlier
-steps. The room for saved tensors is shared out in proportion to what eager would save.
+steps, also from those in which the module ran live. The room for saved tensors is shared out in
+proportion to what eager would save.
 """
 
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from tracesplit.budget import PlanCost
 from tracesplit.live.log import Log
 
 FORWARD_SHARE = 1 / 3
@@ -17,6 +18,19 @@ FORWARD_SHARE = 1 / 3
 _SMALL = 0.1
 """A part is small if it has less than this share of what eager saves."""
 _CAUTION = 0.7
+
+
+class PartPlan(NamedTuple):
+    """The bytes and the time of one plan of a part."""
+
+    held: int
+    """The bytes that are live between its passes, outputs included."""
+    forward: int
+    """The peak of its forward."""
+    backward: int
+    """The peak of its backward, without the outputs and cotangents, which the live call counts."""
+    cotangents: int
+    seconds: float
 
 
 @dataclass(eq=False)
@@ -27,8 +41,11 @@ class PartCall:
     eager_held: int
     forward: int
     """The position of the first sample after its forward."""
+    is_traced: bool
+    is_pinned: bool = False
+    """Whether it is traced, and cannot run its forward again."""
     backward: int | None = None
-    """The position of its backward's sample."""
+    """The position of its backward's first sample."""
     beside: int = 0
     """The bytes that were neither held nor its own when its backward began."""
     was_dropped: bool = False
@@ -44,8 +61,9 @@ class Surroundings:
     """The most bytes that any op between its passes has needed, apart from droppable ones."""
     beside: int
     share: float
-    """Its share of all that eager saves."""
+    """Its share of all that eager saves, or 0 if the module ran live."""
     eager_peak: int
+    is_pinned: bool
     caution: float = 1.0
 
 
@@ -53,7 +71,7 @@ def learn(
     known: dict[Hashable, Surroundings], calls: Sequence[PartCall], log: Log, least: int
 ) -> None:
     """Updates `known` from a finished step. At least `least` bytes must stay free of saved ones."""
-    entries, of_parts = log.entries, sum(call.eager_held for call in calls)
+    entries, of_parts = log.entries, sum(call.eager_held for call in calls if call.is_traced)
     operands = [sum(v.size for v in entry.reads if v.was_held and v.nbytes) for entry in entries]
     needs = [live - held + operands[number] for number, live, held, _, _ in log.samples]
     kept = (v for v in log.saved if entries[v.maker].pinned or (v.is_precious and v.nbytes))
@@ -61,48 +79,57 @@ def learn(
     of_others = sum(version.size for version in log.wanted if version.nbytes)
     total = of_parts + max(of_others - max(operands, default=0), 0)
     for call in (each for each in calls if each.backward is not None):
-        own = sum(v.size for v in entries[log.samples[call.forward - 1][0]].made if v.was_held)
-        fixed = pinned - own * bool(entries[log.samples[call.forward - 1][0]].pinned)
+        made = entries[log.samples[call.forward - 1][0]].made if call.is_pinned else ()
+        fixed = pinned - sum(version.size for version in made if version.was_held)
         between = max([least, *needs[call.forward : call.backward]]) + fixed
-        share = call.eager_held / max(total, 1)
-        now = Surroundings(call.eager_held, between, call.beside + fixed, share, log.eager_peak)
+        share, beside = call.is_traced * call.eager_held / max(total, 1), call.beside + fixed
+        now = Surroundings(call.eager_held, between, beside, share, log.eager_peak, call.is_pinned)
         before = known.get(call.key, now)
         now.caution = before.caution = before.caution * (_CAUTION if call.was_dropped else 1)
-        known[call.key] = now if now.eager_held >= before.eager_held else before
+        is_better = now.eager_held >= before.eager_held or (call.is_traced and not before.share)
+        known[call.key] = now if is_better else before
 
 
-def best(
-    plans: Sequence[PlanCost],
-    eager: PlanCost,
-    known: Surroundings | None,
-    room: float,
-    target: float,
-    share: float,
-) -> tuple[PlanCost | None, bool]:
-    """Returns the plan to run, and whether it counts on keeping its saved tensors.
+class Room(NamedTuple):
+    """The memory that a live call can offer to a part."""
 
-    `room` is what the part can get now. The step should stay within `target` bytes, or within
-    `share` of eager's peak if that is not None.
-    """
-    fitting = [plan for plan in plans if plan.peak <= room]
+    now: float
+    """The most bytes that its forward can get."""
+    target: float
+    """The bytes within which the step should stay, or 0 if `share` says that."""
+    share: float
+    limit: float
+    """The bytes that its backward must not pass, together with what exists beside it."""
+    is_share_firm: bool
+    """Whether the share is a limit too, and not only the aim of "min"."""
+    beside: int
+    """The bytes of the part's inputs, and of the sums of their gradients."""
+
+
+def best_plan(
+    plans: Sequence[PartPlan], eager: PartPlan, known: Surroundings | None, room: Room
+) -> tuple[PartPlan | None, bool]:
+    """Returns the plan to run, if any fits, and whether it counts on keeping its saved tensors."""
+    growth = eager.held / max(known.eager_held, 1) if known else 1
+    target = room.target or (room.share * known.eager_peak * growth if known else 0)
+    growth = max(growth, 1) if room.target else growth  # Gradients do not shrink with the batch.
+    beside = room.beside + (growth * known.beside if known else 2 * eager.cotangents)
+    limit = target if room.is_share_firm and known else room.limit
+    fitting = [p for p in plans if p.forward <= room.now and p.backward + beside <= limit]
     if not fitting or target == math.inf:
         return min(fitting, key=lambda plan: plan.seconds, default=None), False
-    smallest = min(fitting, key=lambda plan: plan.peak + plan.held)
-    if known is None or not (target or share):
+    smallest = min(fitting, key=lambda plan: plan.backward + plan.held)
+    if known is None or not (target and known.share):
         return smallest, False
-    growth = eager.held / max(known.eager_held, 1)
-    if not target:
-        target = share * known.eager_peak * growth
-    else:
-        growth = max(growth, 1)  # Gradients do not shrink with the batch.
-    allowance = (target - growth * known.between) * known.share * known.caution
+    allowance = max((target - growth * known.between) * known.share * known.caution, 0)
     is_small, forward = known.share < _SMALL, FORWARD_SHARE * eager.seconds
 
-    def seconds(plan: PlanCost) -> float:
+    def seconds(plan: PartPlan) -> float:
         """Where there are many small parts, only some of them have to run their forward again."""
-        excess = 1 - max(allowance, 0) / plan.held if plan.held > max(allowance, 0) else 0
+        excess = 1 - allowance / plan.held if plan.held > allowance else 0
         return plan.seconds + forward * (excess if is_small else bool(excess))
 
-    fitting = [plan for plan in fitting if plan.peak <= target - growth * known.beside]
-    chosen = min(fitting, key=lambda plan: (seconds(plan), plan.peak), default=smallest)
+    most_held = allowance if known.is_pinned else math.inf
+    fitting = [p for p in fitting if p.backward + beside <= target and p.held <= most_held]
+    chosen = min(fitting, key=lambda plan: (seconds(plan), plan.backward), default=smallest)
     return chosen, not is_small and chosen.held <= allowance

@@ -13,14 +13,13 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from tracesplit import compat
-from tracesplit.budget import PlanCost
 from tracesplit.errors import changed_input
 from tracesplit.ir import Layout, Op
 from tracesplit.kernels.checksums import Checksum, differing
 from tracesplit.kernels.devices import rounded
 from tracesplit.kernels.op_memory import OpMemory
 from tracesplit.live.log import Entry, StorageVersion
-from tracesplit.live.part_plans import FORWARD_SHARE, PartCall
+from tracesplit.live.part_plans import FORWARD_SHARE, PartCall, PartPlan
 from tracesplit.live.proxies import Proxies
 from tracesplit.live.reruns import SLOT, Operand, Rerun
 from tracesplit.live.store import Store
@@ -70,7 +69,7 @@ class PartRun:
     """One call of a part. Only the part's autograd nodes keep this object alive."""
 
     def __init__(
-        self, proxies: Proxies, chain: Chain, plan: PlanCost, eager: PlanCost, key: Hashable
+        self, proxies: Proxies, chain: Chain, plan: PartPlan, eager: PartPlan, key: Hashable
     ) -> None:
         self.proxies, self.watcher, self.chain = proxies, proxies.watcher, chain
         self.store, self.manager = proxies.store, proxies.manager
@@ -90,19 +89,19 @@ class PartRun:
         inputs = [*map(bound.__getitem__, step.positions)]
         with store.lock, compat.no_torch_function():
             again = _RerunOfPart(self, bound, inputs)
-            memory = self.memory(traced_part, self.plan.peak, FORWARD_SHARE * self.eager.seconds)
-            pool = store.pools[step.device]
-            pool.eager_peak = max(pool.eager_peak, pool.eager + self.eager.peak)
+            memory = self.memory(traced_part, self.plan.forward, FORWARD_SHARE * self.eager.seconds)
+            pool, manager.has_parts = store.pools[step.device], True
+            pool.eager_peak = max(pool.eager_peak, pool.eager + self.eager.forward)
             fits = manager.free_for(memory, self.origin, is_eagers=False)
         outputs, saved, reserve, rng = step.forward(bound)
         with store.lock, compat.no_torch_function():
             kept, before = [*saved, *reserve], pool.live
             entry = self.log_forward(memory, again, outputs, kept, is_precious)
-            beyond = max(self.plan.peak - (pool.live - before), 0)
-            manager.count(len(store.log.entries) - 1, beyond, fits, surplus=beyond)
-            self.watcher.parts.append(
-                call := PartCall(self.key, self.eager.held, len(store.log.samples))
-            )
+            beyond = max(self.plan.forward - (pool.live - before), 0)
+            manager.count(len(store.log.entries) - 1, beyond, fits, is_part=True)
+            call = PartCall(self.key, self.eager.held, len(store.log.samples), True)
+            call.is_pinned = not entry.can_rerun
+            self.watcher.parts.append(call)
             self.call, self.position = call, len(store.log.entries)
             self.borrow(again, kept)
             if is_precious and entry.can_rerun:
@@ -185,8 +184,11 @@ class PartRun:
         if self.bundle is not None and self.store.drop(self.bundle.operand[0]):
             self.call.was_dropped = True
 
-    def restore(self, saved: list[Any]) -> list[Tensor]:
-        """Fills the gaps in `saved`, makes room for backward, and returns the reserve."""
+    def restore(self, saved: list[Any], is_planned: bool) -> list[Tensor]:
+        """Fills the gaps in `saved`, makes room for backward, and returns the reserve.
+
+        Unless the cotangents are as planned, backward may copy them, or use their room.
+        """
         store, manager, watcher = self.store, self.manager, self.watcher
         assert self.bundle is not None
         with store.lock, compat.no_torch_function():
@@ -205,7 +207,7 @@ class PartRun:
                 bundle = watcher.recorder.rebuilder.rebuild(version) if bundle is None else bundle
                 for place, tensor in zip(self.own, bundle.tensors, strict=True):  # type: ignore[attr-defined]
                     kept[place] = tensor
-                self.begin_backward(version, bundle)  # type: ignore[arg-type]
+                self.begin_backward(version, bundle, is_planned)  # type: ignore[arg-type]
             finally:
                 store.is_idle = was_idle
         saved[:] = kept[: len(saved)]
@@ -215,18 +217,19 @@ class PartRun:
         self.watcher.unpacked.append(claim.operand[0])
         return self.watcher.recorder.rebuilder.tensor_of(claim.operand, self.position - 1)
 
-    def begin_backward(self, version: StorageVersion, bundle: Bundle) -> None:
+    def begin_backward(self, version: StorageVersion, bundle: Bundle, is_planned: bool) -> None:
         store, manager, pool = self.store, self.manager, self.store.pools[version.device]
         keeps_graph = compat.keeps_graph()
-        need = max(self.plan.peak - (0 if keeps_graph else version.size), 0)
+        peak = self.plan.backward + (0 if is_planned else self.plan.cotangents)
+        need = max(peak - (0 if keeps_graph else version.size), 0)
         seconds = self.plan.seconds - FORWARD_SHARE * self.eager.seconds
         memory, store.in_hand = self.memory(traced_part_backward, need, seconds), (version,)
-        pool.eager_peak = max(pool.eager_peak, pool.eager + self.eager.peak - self.eager_bytes)
+        pool.eager_peak = max(pool.eager_peak, pool.eager + self.eager.backward - self.eager_bytes)
         fits = manager.free_for(memory, self.origin, is_eagers=False)
         reads = (version, *self.watcher.unpacked)
         number = self.watcher.recorder.append(Entry(memory, self.origin, reads, (), "backward"))
         self.call.backward, self.call.beside = len(store.log.samples), pool.live - pool.held
-        manager.count(number, need, fits, surplus=need)
+        manager.count(number, need, fits, is_part=True)
         store.in_hand = ()
         if not keeps_graph:  # The generated code frees the tensors one by one.
             bundle.tensors, self.bundle, self.borrowed = [], None, {}

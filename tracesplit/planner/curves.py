@@ -51,8 +51,10 @@ class Curve(NamedTuple):
     between_passes: tuple[int, ...]
     """What is live between the passes, outputs included."""
 
-    def peak(self, table: Sequence[int]) -> int:
-        return max([max(itertools.accumulate(map(table.__getitem__, c))) for c in self.changes])
+    def peak(self, table: Sequence[int], until: int | None = None) -> int:
+        """Returns the most bytes that are live at any position before `until`."""
+        sums = (itertools.accumulate(map(table.__getitem__, each[:until])) for each in self.changes)
+        return max([max(each, default=0) for each in sums])
 
     def saved(self, table: Sequence[int]) -> int:
         return max(map(table.__getitem__, self.kept))

@@ -72,6 +72,10 @@ class SizedPlan:
         return self.general.curve.peak(self.table)
 
     @cached_property
+    def forward_peak(self) -> int:
+        return self.general.curve.peak(self.table, self.general.scheduled[0].boundary)
+
+    @cached_property
     def saved(self) -> int:
         return self.general.curve.saved(self.table)
 

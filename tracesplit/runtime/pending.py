@@ -55,7 +55,7 @@ class Pending:
         self.anchors: dict[int, Tensor] = {}
         """Tensors without data that lead to a part's inputs, which nobody else may keep."""
 
-    def unpack(self, holder: Any, is_final: bool) -> list[Tensor]:
+    def unpack(self, holder: Any, is_final: bool, is_planned: bool) -> list[Tensor]:
         for each in self.late_reads:
             each.check()
         if self.rng.eviction is not None:
@@ -63,7 +63,7 @@ class Pending:
             self.rng.eviction = None
         saved = list(holder.saved_tensors)
         if self.rng.part is not None:
-            self.reserve = _stamps(self.rng.part.restore(saved))
+            self.reserve = _stamps(self.rng.part.restore(saved, is_planned))
         if is_final:
             holder.maybe_clear_saved_tensors()
         if self.is_hooked:
@@ -88,8 +88,9 @@ class Pending:
                     "Compile the code before and after that tensor separately."
                 )
         is_late = self.is_released and step.convention.lineage.is_divisible
-        saved = None if is_late else self.unpack(holder, is_final)
-        if saved is not None and not torch.is_grad_enabled() and _fit(cotangents, chain.strides):
+        is_planned = not torch.is_grad_enabled() and _fit(cotangents, chain.strides)
+        saved = None if is_late else self.unpack(holder, is_final, is_planned)
+        if saved is not None and is_planned:
             leaves = [c for c in cotangents if c is not None]
             cotangents.clear()
             run: Run | Finished = Run.of(step, saved, leaves, self.rng)

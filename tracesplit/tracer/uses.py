@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from tracesplit import compat
+from tracesplit.errors import Untraceable
 from tracesplit.ir import Layout
 
 
@@ -51,6 +52,9 @@ def by_use(
     cast = cached_cast(stand_in, may_cast=False) if _is_cached_by_autocast(stand_in) else None
     if cast is not None and (cast.grad_fn, 0) in own:
         own = [use for use in own if use[0] is not cast.grad_fn]
+        if any(compat.node_number(node) < compat.node_number(cast.grad_fn) for node, _ in own):
+            # The real cast is made before the part, so its gradient would be added too late.
+            raise Untraceable("It uses a weight both before and after autocast has cast it")
         edge = GradientEdge(cast.grad_fn, 0)  # type: ignore[arg-type]
         of_cast = [Target(edge, None, use, True) for use in uses[cast.grad_fn, 0]]
     if len(own) <= 1 and not of_cast:
