@@ -35,4 +35,4 @@ def test_overrides():
 def test_an_op_with_modes_is_known_by_its_own_name():
     lstm, x = nn.LSTM(8, 8), torch.randn(4, 2, 8)
     split = tracesplit.split(lstm, (x,), recompute=[torch.ops.aten.mkldnn_rnn_layer])
-    assert "with_grad_mode(aten.mkldnn_rnn_layer.default_op" in str(split.backward_trace)
+    assert "with_grad_mode(aten.mkldnn_rnn_layer.default," in str(split.backward_trace)

@@ -30,17 +30,24 @@ _key_for_device = needed("torch._C._dispatch_key_for_device")
 
 _REGISTRY = needed("torch._library.simple_registry.singleton")
 
-_UNARY = "neg abs exp log sqrt rsqrt sin cos tanh sigmoid relu reciprocal"
-_SAME_AS_BINDING = frozenset(
-    {f"aten.{name}.Tensor" for name in ("add", "sub", "mul", "div")}
-    | {f"aten.{name}.default" for name in (*_UNARY.split(), "mm", "bmm", "addmm")}
-    | {"aten.pow.Tensor_Scalar", "aten.mul.Scalar", "aten.div.Scalar"}
+_UNARY = "neg abs exp log sqrt rsqrt sin cos tanh sigmoid reciprocal erf"
+_BINARY = "add sub mul div"
+_OTHERS = (
+    "relu.default mm.default bmm.default addmm.default cat.default mul.Scalar div.Scalar mean.dim "
+    "sum.dim_IntList pow.Tensor_Scalar pow.Tensor_Scalar_out where.self where.self_out"
 )
+SAME_AS_BINDING = frozenset(
+    {f"{name}.{overload}" for name in _BINARY.split() for overload in ("Tensor", "out")}
+    | {f"{name}.{overload}" for name in _UNARY.split() for overload in ("default", "out")}
+    | set(_OTHERS.split())
+)
+"""The ATen overloads whose arguments select the same kernel in torch's function of that name."""
 
 
 def kernel(op: OpOverload) -> Callable[..., Any]:
     """Returns the quickest way to call the op. `torch.add` takes half the time of `torch.ops`."""
-    return getattr(torch, op.overloadpacket.__name__) if str(op) in _SAME_AS_BINDING else op._op
+    has_binding = str(op).removeprefix("aten.") in SAME_AS_BINDING
+    return getattr(torch, op.overloadpacket.__name__) if has_binding else op._op
 
 
 @functools.cache

@@ -59,18 +59,19 @@ _COPY_WARNING = (
 
 def conforming(layouts: Any, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Calls an op, and copies any result whose strides differ from the traced ones."""
+    return _conform(op(*args, **kwargs), layouts)
 
-    def conform(result: Any, layout: Any) -> Any:
-        if isinstance(layout, Layout):
-            held = conformed(result, layout)
-            if held is not result and not Layout.of(result).addresses_like(layout):
-                warnings.warn(_COPY_WARNING, stacklevel=4)
-            return held
-        if layout is None:
-            return result
-        return [conform(*pair) for pair in zip(result, layout, strict=True)]
 
-    return conform(op(*args, **kwargs), layouts)
+def _conform(result: Any, layout: Any) -> Any:
+    if type(layout) is not Layout:
+        return result if layout is None else list(map(_conform, result, layout))
+    flags = result.is_conj(), result.is_neg()
+    if (result.shape, result.stride(), result.dtype, result.device, *flags) == layout:
+        return result
+    held = conformed(result, layout)
+    if not Layout.of(result).addresses_like(layout):
+        warnings.warn(_COPY_WARNING, stacklevel=4)
+    return held
 
 
 def with_grad_mode(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

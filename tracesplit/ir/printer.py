@@ -54,6 +54,8 @@ class _Printer:
         self.symbols, self.leading = symbols, ["sizes"] * bool(symbols)
         self.formulas: dict[Size, str] = {}
         """The variable name of each symbolic size that the current function uses."""
+        self.layouts: dict[str, str] = {}
+        """The variable name of each symbolic layout that the current function uses, by its text."""
         self.floats: dict[int, str] = {}
         """The path of each symbolic float that the current function uses, by its number."""
         self.lines: list[str] = []
@@ -108,9 +110,10 @@ class _Printer:
         """Inserts the lines that compute symbols and formulas after the line numbered `header`."""
         lines = [f"s{i} = sizes[{i}]  # {one_line(name)}" for i, name in enumerate(self.symbols)]
         lines += [f"{name} = {size}" for size, name in self.formulas.items() if name != size.text]
+        lines += [f"{name} = {text}" for text, name in self.layouts.items()]
         lines += [f"f{i} = rng.floats[{i}]  # {one_line(name)}" for i, name in self.floats.items()]
         self.lines[header + 1 : header + 1] = [f"    {line}" for line in lines]
-        self.formulas, self.floats = {}, {}
+        self.formulas, self.layouts, self.floats = {}, {}, {}
 
     def block(self, ops: Sequence[Op], kept: Collection[Value]) -> None:
         for op, following, dead in itertools.zip_longest(ops, ops[1:], dead_after(ops, kept)):
@@ -131,6 +134,9 @@ class _Printer:
             self.emit(f"{new.name} = {self.view(View(old, new.layout))}")
         self.written = dict(op.writes)
         target, args = expanded(op)
+        if isinstance(op.target, compat.OpOverload) and op.modes.draw is None:
+            # Only the wrapper that draws needs the overload itself, for its schema.
+            args = tuple(Variable(self.callable(a)) if a is op.target else a for a in args)
         if isinstance(op.target, Loop):
             at = args.index(op.target) + 1 if target is not op.target else 0
             args = (*args[:at], *map(Variable, self.leading_in(op.target)), *args[at:])
@@ -161,7 +167,8 @@ class _Printer:
             self.floats.update(item.sources)
             return item.text
         if type(item) is Layout and item != item.plain:
-            return f"{self.callable(Layout)}({self.arguments(item, {})})"
+            text = f"{self.callable(Layout)}({self.arguments(item, {})})"
+            return self.layouts.setdefault(text, f"layout__{len(self.layouts)}")
         if type(item) in _LITERALS or (type(item) is float and math.isfinite(item)):
             return repr(item)
         if type(item) is float:

@@ -13,6 +13,9 @@ from tracesplit.runtime.replay import SavedInput
 from tracesplit.runtime.step import Step
 from tracesplit.tracer import Cotangents
 
+_MOST_IN_LINK, _SHARE_IN_LINK = 16, 0.01
+"""Small gradients share a link, up to this many and up to this share of the plan's peak."""
+
 
 class Listener(Protocol):
     """The object that is told when a backward runs outside its plan."""
@@ -38,7 +41,7 @@ class Chain:
         ]
         """The numbers of the outputs in each group. Every group gets an `Exit` node."""
         self.groups, self.is_single = groups, len(groups) == 1
-        self.arrange(passes.stages)
+        self.arrange(_merged_stages(step))
         self.views = [
             (i, o.view_kind)
             for i, o in enumerate(convention.returns.outputs)
@@ -112,6 +115,20 @@ class Chain:
         chain.step = self.step.at(plan, eager_peak)
         chain.strides = _strides(chain.step)
         return chain
+
+
+def _merged_stages(step: Step) -> list[tuple[int, ...]]:
+    """A link takes as long as several small ops. A shared budget counts on prompt hand-overs."""
+    most = 0 if step.choice.options.shared else _SHARE_IN_LINK * step.peak
+    merged: list[tuple[int, ...]] = []
+    total = 0
+    for stage in step.passes.stages:
+        nbytes = sum(int(view.value.nbytes) for slot in stage for view in step.joint.gradients[slot])
+        if merged and total + nbytes < most and len(merged[-1]) < _MOST_IN_LINK:
+            merged[-1], total = merged[-1] + stage, total + nbytes
+        else:
+            merged, total = [*merged, stage], nbytes
+    return merged
 
 
 def _links(

@@ -33,6 +33,12 @@ from tracesplit.tracer.symbols.table import Symbols
 _DESCRIBE = operator.attrgetter("shape", "dtype", "device", "requires_grad", "is_leaf")
 
 
+def _variable_of(part: StateNode) -> str:
+    """Returns the variable that holds a part. Most parts are read from their objects."""
+    is_own = part.kind in (Kind.ATTRIBUTES, Kind.NAMESPACE)
+    return f"n{part.index if is_own or part.parent is None else part.parent.index}"
+
+
 @dataclass(eq=False)
 class GuardWriter:
     snapshot: Snapshot
@@ -163,18 +169,22 @@ class GuardWriter:
                 self.fail_if(f"len(v{node.index}) != {len(table)}", f"{changed} attributes")
         elif node.parent is not None and node.kind is Kind.ATTRIBUTES:
             fetched = f"({name} := n{node.parent.index}.__dict__)"
-            test = f"{fetched}.keys() != {self.shared(frozenset(node.before))}"
-            self.fail_if(test if node.before else fetched, f"{changed} attributes")
+            if len(node.followed) == len(node.before):  # A missing key fails where it is read.
+                self.fail_if(f"len({fetched}) != {len(node.before)}", f"{changed} attributes")
+            else:
+                test = f"{fetched}.keys() != {self.shared(frozenset(node.before))}"
+                self.fail_if(test, f"{changed} attributes")
             if keys := node.empty_tables:  # With one key, `itemgetter` would not give a tuple.
                 getter = self.equal.setdefault((Kind, keys), operator.itemgetter(*keys, keys[0]))
                 self.fail_if(f"any({self.constant(getter)}({name}))", f"{changed} hooks or members")
         elif node.parent is not None:
-            self.emit(f"{name} = n{node.parent.index}")
+            if self.exports.has(node):
+                self.emit(f"{name} = n{node.parent.index}")
             if node.kind is Kind.ITEMS:
                 self.check_items(node, f"{changed} items")
 
     def check_items(self, node: StateNode, reason: str) -> None:
-        name, values, kind = f"n{node.index}", f"v{node.index}", type(node.thing)
+        name, values, kind = _variable_of(node), f"v{node.index}", type(node.thing)
         base = objects.container_type(node.thing)
         exact = self.constant(base)
         if not node.before:
@@ -201,7 +211,7 @@ class GuardWriter:
 
     def fetch(self, edge: Edge) -> str:
         """Returns the expression that reads the edge's value from its part."""
-        part, name = edge.part, f"n{edge.part.index}"
+        part, name = edge.part, _variable_of(edge.part)
         if part.kind is Kind.ITEMS:
             return f"v{part.index}[{part.positions[edge.key]}]"
         if part.kind is Kind.CELLS:
