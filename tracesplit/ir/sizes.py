@@ -73,8 +73,7 @@ class Size(int):
     def __ne__(self, other: object) -> bool:
         return not self == other
 
-    def __hash__(self) -> int:
-        return hash((self.text, int(self)))
+    __hash__ = int.__hash__
 
     def __bool__(self) -> bool:
         return True

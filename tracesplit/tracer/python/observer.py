@@ -17,7 +17,8 @@ from typing import Any
 import torch
 
 from tracesplit import compat
-from tracesplit.tracer.python import objects, references
+from tracesplit.ir import sizes
+from tracesplit.tracer.python import objects, profiling, references
 from tracesplit.tracer.python.c_functions import USES_FILE
 from tracesplit.tracer.python.code import Owner, is_user_class, is_user_code, owner_of
 from tracesplit.tracer.python.following import NameFollower
@@ -33,9 +34,12 @@ from tracesplit.tracer.python.traceability import (
     is_own_code,
     runs_for_user,
 )
+from tracesplit.tracer.symbols import nodes, table
 
 _UNOBSERVED = ("importlib._bootstrap", "logging", "warnings")
 """The modules whose calls are skipped. Their effects happen only while tracing."""
+_IGNORED_FILES = frozenset(each.__file__ for each in (nodes, table, sizes, profiling))
+"""The tracer's own busiest code, which runs none of the program's."""
 _ABC_INSTANCE_CHECK = abc.ABCMeta.__instancecheck__.__code__
 _CHANGES_CONTAINER = frozenset(
     name for kind in objects.CONTAINERS for name in vars(kind) if name not in vars(frozenset)
@@ -84,6 +88,8 @@ class Observer:
 
     def _event(self, frame: types.FrameType, event: str, arg: Any) -> None:
         code = frame.f_code
+        if code.co_filename in _IGNORED_FILES:
+            return
         if self.hooks.running is not None:
             self.hooks.note_event(frame, event, arg, len(self.recorder.ops))
         if self._skipped is not None:
@@ -137,20 +143,20 @@ class Observer:
 
     def _note_growth(self) -> None:
         self.recorder.note_state()
-        nodes, self._nodes = self.snapshot.nodes[self._nodes :], len(self.snapshot.nodes)
+        found, self._nodes = self.snapshot.nodes[self._nodes :], len(self.snapshot.nodes)
         edges, self._edges = self.snapshot.edges[self._edges :], len(self.snapshot.edges)
-        self.checker.note_objects(nodes, edges, self.follower.user_names)
+        self.checker.note_objects(found, edges, self.follower.user_names)
 
     def _first_call(self, frame: types.FrameType) -> Callable[..., None] | None:
         """Follows code that runs for the first time. Returns what to do on each of its calls."""
-        code, table = frame.f_code, frame.f_globals
+        code, names = frame.f_code, frame.f_globals
         owner = owner_of(code.co_filename)
         if id(code) in SHIM_NAMES:
             return self._note_shim_call
         # The methods that dataclasses generates have no file, but they have their class's globals.
-        if Owner.TRACESPLIT in (owner, owner_of(table.get("__file__") or "")):
+        if Owner.TRACESPLIT in (owner, owner_of(names.get("__file__") or "")):
             return None
-        if owner is Owner.PYTHON and str(table.get("__name__")).startswith(_UNOBSERVED):
+        if owner is Owner.PYTHON and str(names.get("__name__")).startswith(_UNOBSERVED):
             return lambda frame: setattr(self, "_skipped", frame)
         if code is torch.save.__code__ and runs_for_user(frame.f_back):
             self.recorder.refuse(USES_FILE)

@@ -104,9 +104,10 @@ class SizeNode:
     @property
     def content(self) -> Any:
         """A number, a `Size` or a `Truth`. A size that has outlived its trace becomes a number."""
-        content = self._content
-        is_stale = type(content) is Size and not self.symbols.is_recording
-        return int(content) if is_stale else self.symbols.current(content)
+        content, symbols = self._content, self.symbols
+        if type(content) is not Size or (symbols.is_recording and symbols.settled is None):
+            return content
+        return symbols.current(content) if symbols.is_recording else int(content)
 
     def wrap(self, content: Any) -> "SizeNode":
         return SizeNode(self.symbols, Truth(content) if type(content) is bool else content)
@@ -124,7 +125,7 @@ class SizeNode:
     guard_size_oblivious = guard_or_false = guard_or_true = statically_known_true = guard
 
     def is_int(self) -> bool:
-        return isinstance(self._content, int)
+        return type(self._content) in (int, Size)
 
     def is_float(self) -> bool:
         return isinstance(self._content, float)
