@@ -1,10 +1,11 @@
 """TRL's SFT with LoRA on SmolLM2-135M-Instruct and ragged text, beside TRL's own defaults.
 
-Each runner has a trainer of its own, and they take each batch in turn. The allocator watches the
-first batches, which include the longest, and all tracing. The clock watches the rest.
+Each runner has a trainer of its own, and they take each batch in turn. The times include all
+tracing. The allocator watches one more step, on the longest batch.
 """
 
 import argparse
+import itertools
 import random
 import statistics
 import tempfile
@@ -21,7 +22,7 @@ import tracesplit
 from benchmarks.memory import peak_of
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_WATCHED = 3
+DEFAULTS = "TRL's defaults"
 
 
 def paragraphs() -> list[str]:
@@ -56,58 +57,54 @@ def step(trainer: trl.SFTTrainer, batch: dict[str, Any]) -> float:
     return time.perf_counter() - start
 
 
-def watched(name: str, trainer: trl.SFTTrainer, batches: list[Any]) -> int:
-    seconds: list[float] = []
-    peaks = []
-    for batch in batches:
-        trainer.model.zero_grad()
-        peaks.append(peak_of(lambda batch=batch: seconds.append(step(trainer, batch))))
-    print(
-        f"{name}: peak {max(peaks) / 2**20:.0f} MiB, first steps",
-        *(f"{s:.0f} s" for s in seconds),
-        flush=True,
-    )
-    return max(peaks)
+def peak_on(trainer: trl.SFTTrainer, batch: dict[str, Any]) -> int:
+    trainer.model.zero_grad()
+    return peak_of(lambda: step(trainer, batch))
+
+
+def overtaken_at(ours: list[float], theirs: list[float]) -> int | None:
+    """Returns the step from which our total time stays below theirs."""
+    leads = itertools.accumulate(b - a for a, b in zip(ours, theirs, strict=True))
+    behind = max((number for number, lead in enumerate(leads, 1) if lead < 0), default=0)
+    return behind + 1 if behind < len(ours) else None
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.fine_tuning", description=__doc__)
-    parser.add_argument("--steps", type=int, default=8, help="timed steps")
+    parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--rows", type=int, default=4)
+    parser.add_argument("--only-their-peak", action="store_true", help="run two trainers, not four")
     options = parser.parse_args()
-    texts = random.Random(0).sample(paragraphs(), options.rows * (options.steps + _WATCHED))
-    runners = {"TRL's defaults": trainer_for(texts, options.rows)}
-    batches = list(runners["TRL's defaults"].get_train_dataloader())
+    texts = random.Random(0).sample(paragraphs(), options.rows * options.steps)
+    runners = {DEFAULTS: trainer_for(texts, options.rows)}
+    batches = list(runners[DEFAULTS].get_train_dataloader())
     longest = max(batches, key=lambda batch: batch["input_ids"].numel())
-    batches = [longest, *(batch for batch in batches if batch is not longest)]
     print("lengths:", [batch["input_ids"].shape[1] for batch in batches])
-    theirs = watched("TRL's defaults", runners["TRL's defaults"], batches[:_WATCHED])
-    runners["no checkpointing"] = trainer_for(texts, options.rows, gradient_checkpointing=False)
-    watched("no checkpointing", runners["no checkpointing"], batches[:_WATCHED])
-    for name, budget in (("at their peak", theirs), ("at half of it", theirs // 2)):
-        trainer = trainer_for(texts, options.rows)
-        for each in (budget, "min"):
-            tracesplit.compile(trainer.model, budget=each, inplace=True)
-            try:
-                watched(f"tracesplit {name}, budget={each}", trainer, batches[:_WATCHED])
-            except tracesplit.BudgetError as error:
-                print(f"tracesplit {name}: {error}")
-            else:
-                runners[f"tracesplit {name}, budget={each}"] = trainer
-                break
+    theirs = peak_on(runners[DEFAULTS], longest)
+    budgets = {"tracesplit at their peak": theirs}
+    if not options.only_their_peak:
+        runners["no checkpointing"] = trainer_for(texts, options.rows, gradient_checkpointing=False)
+        budgets["tracesplit at half of it"] = theirs // 2
+    for name, budget in budgets.items():
+        runners[name] = trainer_for(texts, options.rows)
+        tracesplit.compile(runners[name].model, budget=budget, inplace=True)
     times: dict[str, list[float]] = {name: [] for name in runners}
-    for batch in batches[_WATCHED:]:
+    for batch in batches:
         for name, trainer in runners.items():
             trainer.model.zero_grad()
             times[name].append(step(trainer, batch))
-    expected = [p.grad for p in runners["TRL's defaults"].model.parameters() if p.requires_grad]
+    peaks = {name: peak_on(trainer, longest) for name, trainer in runners.items()}
+    expected = [p.grad for p in runners[DEFAULTS].model.parameters() if p.requires_grad]
     for name, trainer in runners.items():
-        ratios = [a / b for a, b in zip(times[name], times["TRL's defaults"], strict=True)]
+        ratios = [a / b for a, b in zip(times[name], times[DEFAULTS], strict=True)]
         grads = [p.grad for p in trainer.model.parameters() if p.requires_grad]
-        is_same = all(map(torch.equal, grads, expected))
+        low, median, high = statistics.quantiles(ratios)
         print(
-            f"{name}: {sum(times[name]):.1f} s, median {statistics.median(ratios):.2f} of TRL's "
-            f"({min(ratios):.2f} to {max(ratios):.2f}), identical: {is_same}"
+            f"{name}: {peaks[name] / 2**20:.0f} MiB, {sum(times[name]):.0f} s in all, median "
+            f"{median:.2f} of TRL's ({low:.2f} to {high:.2f}), ahead from step "
+            f"{overtaken_at(times[name], times[DEFAULTS])}, identical: "
+            f"{all(map(torch.equal, grads, expected))}. Seconds:",
+            *(f"{each:.1f}" for each in times[name]),
         )
 
 

@@ -1,9 +1,10 @@
 """What tracing and planning cost. Each figure comes from a process of its own.
 
 python -m benchmarks.planning [length | first-call | steadiness | host-memory | live-length
-    | new-sizes]
+    | new-sizes | large | steady-plans]
 """
 
+import contextlib
 import gc
 import itertools
 import multiprocessing
@@ -11,6 +12,7 @@ import os
 import random
 import resource
 import statistics
+import subprocess
 import sys
 import time
 import tracemalloc
@@ -94,6 +96,71 @@ def length() -> None:
                 f"{long[0]:.1f} s ({long[0] / short[0]:.1f}x), which raises the process from "
                 f"{long[1] // MIB} to {long[2] // MIB} MiB"
             )
+
+
+def _chunked_8b(budget: str) -> float:
+    import peft
+
+    model, batch = meta_llama(32)
+    with torch.device("meta"):
+        model = peft.inject_adapter_in_model(peft.LoraConfig(r=16), model)
+    start = time.perf_counter()
+    with contextlib.suppress(tracesplit.BudgetError):
+        tracesplit.split(
+            model, (), batch, device="cpu", budget=budget, exact=False, outputs=["loss"]
+        )
+    return time.perf_counter() - start
+
+
+def _below_the_floor(budget: int | str) -> tuple[float, int]:
+    from benchmarks import workloads
+
+    workload = workloads.build("llama_lora")
+    ids, start = workload.batch["input_ids"][:1], time.perf_counter()
+    try:
+        split = tracesplit.split(
+            workload.loss, (), {"input_ids": ids, "labels": ids}, budget=budget
+        )
+    except tracesplit.BudgetError:
+        return time.perf_counter() - start, 0
+    return time.perf_counter() - start, split.peak_bytes
+
+
+def large() -> None:
+    for budget in ("8GiB", "2GiB", "min"):
+        print(f"8B with LoRA and exact=False at {budget}: {apart(_chunked_8b, budget):.1f} s")
+    planned, least = apart(_below_the_floor, "min")
+    refused, _ = apart(_below_the_floor, int(0.97 * least))
+    print(f'A Llama with LoRA is planned at "min" in {planned:.1f} s, refused in {refused:.1f} s')
+
+
+def _chosen_plan(is_disturbed: bool) -> tuple[float, int]:
+    """The step time of a chunked plan over eager's, and its peak. Only planning is disturbed."""
+    from benchmarks import workloads
+
+    workload = workloads.build("llama_lora")
+    batch = {name: each[:2] for name, each in workload.batch.items()}
+    fast = tracesplit.compile(workload.loss, budget="64MiB", exact=False)
+
+    def seconds(run: Callable[..., torch.Tensor]) -> float:
+        workload.model.zero_grad()
+        start = time.perf_counter()
+        run(**batch).backward()
+        return time.perf_counter() - start
+
+    with subprocess.Popen([sys.executable, "-c", f"while {is_disturbed}: pass"]) as busy:
+        try:
+            seconds(fast)
+        finally:
+            busy.kill()
+    ours, eager = zip(*((seconds(fast), seconds(workload.loss)) for _ in range(5)), strict=True)
+    return min(ours) / min(eager), tracesplit.last_split(fast).peak_bytes
+
+
+def steady_plans() -> None:
+    runs = [apart(_chosen_plan, number == 0) for number in range(10)]
+    print("Time and MiB, the first beside a busy core:", *(f"{t:.2f} {n // MIB};" for t, n in runs))
+    print(f"The slowest plan takes {max(runs)[0] / min(runs)[0] - 1:.0%} longer than the fastest")
 
 
 def _first_call(name: str, budget: str | None) -> tuple[float, float, float]:
@@ -278,6 +345,8 @@ def new_sizes() -> None:
 
 PARTS = {
     "length": length,
+    "large": large,
+    "steady-plans": steady_plans,
     "first-call": first_call,
     "steadiness": steadiness,
     "host-memory": host_memory,

@@ -77,14 +77,16 @@ def main(rounds: int) -> None:
     later = [batch_of(int(length)) for length in torch.randint(24, 49, (rounds,))]
     starts = {name: sum(step(run, batch) for batch in first) for name, run in runs.items()}
     times = [{name: step(run, batch) for name, run in runs.items()} for batch in later]
-    print(f"Eager takes {statistics.median(each['eager'] for each in times) * 1e3:.0f} ms.")
+    eager = statistics.median(each["eager"] for each in times)
+    print(f"Eager takes {eager * 1e3:.0f} ms.")
     for name, run in runs.items():
         low, median, high = statistics.quantiles(each[name] / each["eager"] for each in times)
         model.zero_grad()
         share = peak_of(lambda run=run: step(run, longest)) / budget
         print(
             f"{name}: {median:.2f} (quartiles {low:.2f} and {high:.2f}), "
-            f"{share:.2f} of the budget, {starts[name]:.0f} s for the first five steps"
+            f"{share:.2f} of the budget, {starts[name]:.1f} s for the first five steps "
+            f"({starts[name] / eager:.0f} eager steps)"
         )
 
 

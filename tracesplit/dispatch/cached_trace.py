@@ -31,6 +31,8 @@ from tracesplit.runtime.step import Step
 from tracesplit.tracer import LOCK, Bound, Call, Cotangents
 
 _REJECTED = Miss()
+_OTHER_SIZES = "the call's sizes or its room are far from those of the known plans"
+_OTHER_KIND = "backward was not of the kind that was planned"
 
 
 class _NeedsFixedSizes(Exception):
@@ -164,12 +166,14 @@ class CachedTrace:
             plan_set.measure(bound, account.planning_limit)
             plan = account.choose(plan_set.at(bound.sizes), insists=True)
         if plan_set.needs_search(bound.sizes, plan, account.planning_limit):
-            plan_set.add(self.search(plan_set.cotangents, bound, account))
+            plan_set.add(self.search(plan_set.cotangents, bound, account, _OTHER_SIZES))
             plan = account.choose(plan_set.at(bound.sizes), insists=True)
         return plan
 
-    def search(self, cotangents: Cotangents, bound: Bound, account: Account) -> SearchResult:
-        with planning():
+    def search(
+        self, cotangents: Cotangents, bound: Bound, account: Account, cause: str
+    ) -> SearchResult:
+        with planning(subject="more plans", cause=cause):
             traced = TracedCall.at_sizes(self.program, cotangents, bound)
             options = account.options_for_search()
             if self.listener.saves_least:  # A limit with no bytes and no share stands for "min".
@@ -188,7 +192,7 @@ class CachedTrace:
         self.listener.saves_least |= has_returned and bool(self.listener.overruns)
         if (key := (cotangents, self.listener.saves_least)) not in self.plan_sets:
             try:
-                self.plan_sets[key] = PlanSet(self.search(cotangents, bound, account))
+                self.plan_sets[key] = PlanSet(self.search(cotangents, bound, account, _OTHER_KIND))
             except RecordingFailed as failure:
                 if bound.sizes:
                     raise _NeedsFixedSizes(f"backward raised {failure.error!r:.200}") from None

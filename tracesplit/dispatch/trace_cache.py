@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from tracesplit import kernels, pipeline
+from tracesplit import kernels, pipeline, progress
 from tracesplit.budget import Account
 from tracesplit.dispatch.cached_trace import CachedTrace
 from tracesplit.dispatch.fallback import MOST_UNUSED, Fallback, LiveReason, Miss, kind_of
@@ -102,8 +102,9 @@ class TraceCache:
             return reason
         logger.info("tracing %s: %s", self.name_of(call), cause.text)
         options = account.options_for_search()
+        subject = f"trace {self.times_traced + 1} of {self.name_of(call).rpartition('>.')[2]}"
         try:
-            with planning():
+            with planning(progress.TRACING, subject, cause.text):
                 search = pipeline.plan(self.traced(call, options), options)
         except RecordingFailed as failure:
             return self.fallback.after_refusal(call, failure.error)
@@ -134,7 +135,7 @@ class TraceCache:
         return self.options.is_part or self.fallback.would_fit(call, account, outlooks)
 
     def name_of(self, call: Call) -> str:
-        return getattr(call.function, "__qualname__", "a callable")
+        return getattr(call.function, "__qualname__", type(call.function).__name__)
 
     def traced(self, call: Call, options: Options) -> TracedCall:
         return pipeline.trace(call, options, self.history)

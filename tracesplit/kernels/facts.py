@@ -101,6 +101,11 @@ class Facts:
         if self.get((basis, key)) is None:
             self.put((basis, key), fact)
 
+    def lower_time(self, key: Key, time: float) -> None:
+        """Takes a second measurement into account. No plan may have used the first yet."""
+        cost = self.from_run(key)
+        self.put((Basis.RUN, key), cost._replace(time=min(cost.time, time)))
+
     def from_run(self, key: Key) -> Any:
         return self.get((Basis.RUN, key))
 

@@ -6,6 +6,7 @@ slice of forward that computes an op's indices.
 
 import contextlib
 import math
+import statistics
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracesplit import compat
+from tracesplit import compat, progress
 from tracesplit.errors import is_out_of_memory
 from tracesplit.ir import Layout, Op, Value, View, leaves, primitives
 from tracesplit.ir.inplace import in_place
@@ -36,6 +37,8 @@ _SETTLED = 0.7
 """Repeating stops at a run that takes more than this share of the best time so far."""
 _SUSPECT = 4
 """A time this many times the estimate may be due to page faults, and is repeated for longer."""
+_OUTLIER, _WORTH_CHECKING = 1.4, 2e-4
+"""An op that takes at least so many seconds is timed again if it is this much slower than usual."""
 _LARGE = 2**20
 """From this many bytes on, an op is measured in place even if its layout is then unverified."""
 _OUTSIDE_A_LOOP = {"addmm_": "mm", "baddbmm_": "bmm"}
@@ -67,9 +70,7 @@ def extrapolate(ops: Iterable[Op]) -> None:
     """
     kinds: dict[Any, dict[Any, Op]] = {}
     for op in unrolled(ops):
-        traits = traits_of(op.target)
-        name = _OUTSIDE_A_LOOP.get(traits.name, traits.name)
-        kinds.setdefault((traits.namespace, name, op.origin.source), {})[cost_keys([op])[0]] = op
+        kinds.setdefault((_kernel_of(op), op.origin.source), {})[cost_keys([op])[0]] = op
     for kind in kinds.values():
         guesses = {key: estimate(op) for key, op in kind.items()}
         if measured := [key for key in kind if FACTS.from_run(key)]:
@@ -79,6 +80,11 @@ def extrapolate(ops: Iterable[Op]) -> None:
             for key in guesses.keys() - measured:
                 time = guesses[key].time * real.time / guess.time
                 FACTS.add(key, Cost(time, math.ceil(guesses[key].workspace * share)), Basis.GUESS)
+
+
+def _kernel_of(op: Op) -> tuple[str, str]:
+    traits = traits_of(op.target)
+    return traits.namespace, _OUTSIDE_A_LOOP.get(traits.name, traits.name)
 
 
 def measure(
@@ -105,6 +111,7 @@ def measure(
     fitting = [op for op in new.values() if footprint(op, at_hand) + widened_bytes(op) <= limit]
     with ThreadPoolExecutor(1, "tracesplit-measure") as host:
         measurer = _Measurer(operands, keys, host)
+        progress.set_how_far(progress.MEASURING, lambda: f"{len(measurer.taken)} of {len(fitting)}")
         for piece, group in operands.slices(fitting, limit):
             measurer.measure(piece, group, may_skip)
     return measurer.taken
@@ -140,6 +147,22 @@ class _Measurer:
                 self.taken[op] = max(piece.peak, held + own)
                 if cost.layouts is False:
                     self.unverified.add(self.keys[op])
+        for op in self.outliers([op for op in ops if op in self.taken]):
+            with self.guessing_on_failure([op], may_skip):
+                FACTS.lower_time(self.keys[op], self.call([op], _measure, op, tensors).time)
+
+    def outliers(self, ops: list[Op]) -> list[Op]:
+        """Returns the ops that took much longer, for their estimates, than their kernel usually.
+
+        Noise only adds time, and one slow run of an op in a loop could decide the plan.
+        """
+        ratios: dict[Any, dict[Key, float]] = {}
+        for key, op in {key: op for op, key in self.keys.items()}.items() if ops else ():
+            if (cost := FACTS.from_run(key)) and cost.time > _WORTH_CHECKING:
+                ratios.setdefault(_kernel_of(op), {})[key] = cost.time / estimate(op).time
+        usual = {kernel: statistics.median_low(each.values()) for kernel, each in ratios.items()}
+        found = ((op, ratios.get(_kernel_of(op), {}).get(self.keys[op])) for op in ops)
+        return [op for op, ratio in found if ratio and ratio > _OUTLIER * usual[_kernel_of(op)]]
 
     def reads_unverified(self, op: Op) -> bool:
         makers = map(self.operands.producer.get, op.reads) if self.unverified else ()

@@ -129,5 +129,7 @@ class PartHost:
     def note_live_run(self, key: Hashable, eager_held: int) -> None:
         """Notes that a part has just run live, so that backward shows what exists beside it."""
         log = self.store.log
-        self.proxies.watcher.parts.append(call := PartCall(key, eager_held, len(log.samples), False))
+        self.proxies.watcher.parts.append(
+            call := PartCall(key, eager_held, len(log.samples), False)
+        )
         self.manager.awaited_calls.append((len(log.entries), call))

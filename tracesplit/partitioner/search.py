@@ -41,7 +41,10 @@ def _searched(
         search = Search(problem, caps, limit, lambda: safe_plans(problem))
         return search.run(), search.stopped_at
 
-    return _cached(problem, ("search", limit, caps), run)
+    plans, _ = found = _cached(problem, ("search", limit, caps), run)
+    if limit and all(plan.peak > limit for plan in plans):  # Any lower limit gives the same.
+        _cached(problem, ("search", 0, caps), lambda: found)
+    return found
 
 
 def eager_plan(problem: Problem) -> Plan:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
-from tracesplit import costs, partitioner
+from tracesplit import costs, partitioner, progress
 from tracesplit.costs import PricedTrace
 from tracesplit.errors import BudgetError
 from tracesplit.ir import Op, Value
@@ -68,6 +68,9 @@ class Choice:
 
     def best(self, priced: PricedTrace, limit: int) -> list[Candidate]:
         """Returns the version's fastest plan within the limit, or else its smallest, if any."""
+        if len(self.versions) > 1:
+            text = f"version {self.versions.index(priced) + 1} of {len(self.versions)}"
+            progress.set_how_far(progress.SEARCHING, lambda: text)
         plan = partitioner.best_plan(priced.problem, limit, self.caps(priced))
         return [] if plan is None else [Candidate(plan, priced)]
 

@@ -1,5 +1,6 @@
 """The options that would lower a step's smallest peak. Ops that have not run are estimated."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from tracesplit import costs, partitioner, rewrites
 from tracesplit.ir import Joint
 from tracesplit.ir.resizing import Resizer
+from tracesplit.limits import format_bytes
 from tracesplit.partitioner import Problem
 from tracesplit.partitioner.checkpoints import nested
 from tracesplit.partitioner.frontier import SLOWEST
@@ -20,19 +22,32 @@ _FINEST = 3
 _SHORT = 400
 
 
-def lower_floors(choice: Choice, scalars: Sequence[str]) -> Iterator[tuple[dict[str, Any], int]]:
-    """Yields options and their smallest peak, each below the last. `scalars` name the loss."""
+def lower_floors(
+    choice: Choice, scalars: Sequence[str], limit: float = math.inf
+) -> Iterator[tuple[dict[str, Any], int]]:
+    """Yields options and their smallest peak, each below the last. `scalars` name the loss.
+
+    It yields nothing if the gradients alone pass the `limit`.
+    """
     joint = choice.eager.priced.joint
+    if sum(value.nbytes for value in set(joint.gradient_values)) > limit:
+        return
     joint = joint.replace(backward=tuple(op.replace(reuse=None) for op in joint.backward))
     alone = joint.replace(outputs=tuple(v for v in joint.outputs if not v.layout.shape))
-    is_exact, best = choice.options.exact, min(choice.smallest.plan.peak, choice.chosen.plan.peak)
+    is_exact, best = choice.options.exact, choice.smallest.plan.peak
+    best = min(best, choice.chosen.plan.peak) if limit == math.inf else best
     changes: list[dict[str, Any]] = [{"outputs": list(scalars)}] if scalars else []
     changes += [{"exact": False, **(changes[0] if changes else {})}] if is_exact else []
     for change in changes:
         peak = _smallest(alone if "outputs" in change else joint, change.get("exact", is_exact))
-        if peak < _WORTH_IT * best:
+        if peak < _WORTH_IT * best or peak <= limit < best:
             best = peak
             yield change, peak
+
+
+def described_floor(options: dict[str, Any], peak: int) -> str:
+    spelled = " and ".join(f"{name}={value!r}" for name, value in options.items())
+    return f"With {spelled} the smallest peak would be about {format_bytes(peak)}."
 
 
 def _smallest(joint: Joint, is_exact: bool) -> int:

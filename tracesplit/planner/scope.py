@@ -10,10 +10,10 @@ from tracesplit.tracer.interrupts import RestoredIfInterrupted
 
 
 @contextlib.contextmanager
-def planning(stage: str = progress.MEASURING) -> Iterator[None]:
+def planning(stage: str = progress.MEASURING, subject: str = "", cause: str = "") -> Iterator[None]:
     """Shows progress, pauses the garbage collector, and gives freed memory back afterwards."""
     try:
-        with RestoredIfInterrupted(), no_collections(), progress.shown(stage):
+        with RestoredIfInterrupted(), no_collections(), progress.shown(stage, subject, cause):
             yield
     finally:
         release_host_memory()

@@ -1,11 +1,9 @@
 """Plans a whole step: the rewrites of its trace, and what is measured when."""
 
-import contextlib
-import dataclasses
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -17,10 +15,11 @@ from tracesplit.ir.loops import unrolled
 from tracesplit.ir.resizing import Resizer
 from tracesplit.kernels.devices import warm_up_matmuls
 from tracesplit.kernels.traits import traits_of
-from tracesplit.limits import Limit, format_bytes
+from tracesplit.limits import format_bytes
 from tracesplit.options import Options
 from tracesplit.planner.choice import Candidate, Choice
 from tracesplit.planner.confirming import confirmed
+from tracesplit.planner.floors import described_floor, lower_floors
 from tracesplit.planner.samples import finer
 from tracesplit.planner.trials import Trials
 from tracesplit.tracer import Backward, Bound, Cotangents, Program
@@ -207,25 +206,14 @@ class StepPlanner:
         return None
 
     def way_out(self) -> str:
-        """Names the options with which the limits that were refused would be met."""
-        if self.retrace is None or self.options.is_part:
+        """Names the first options whose smallest peak is estimated to meet the refused budget."""
+        limit = self.choice.limits.get("peak")
+        if self.retrace is None or self.options.is_part or limit is None:
             return ""
-        limits = self.choice.limits
-        in_bytes: dict[str, Any] = {
-            option: Limit(limits[name].target) if name in limits and limits[name].target else old
-            for name, option, old in (
-                ("peak", "budget", self.options.budget),
-                ("saved", "saved_budget", self.options.saved_budget),
-            )
-        }
-        scalars = list(self.program.convention.returns.scalar_fields)
-        changes: list[dict[str, Any]] = [{"outputs": scalars}] if scalars else []
-        if self.options.exact:
-            changes += [{"exact": False}, *({"exact": False, **each} for each in changes)]
-        for change in changes:
-            with contextlib.suppress(BudgetError):
-                options = dataclasses.replace(self.options, **in_bytes, **change)
-                StepPlanner.measured(self.retrace(options), options).choose()
-                spelled = " and ".join(f"{name}={value!r}" for name, value in change.items())
-                return f"It can be met with {spelled}."
+        if self.choice.smallest.plan.peak <= limit.most:
+            return ""  # It is `saved_budget` that cannot be met.
+        scalars = self.program.convention.returns.scalar_fields
+        for change, peak in lower_floors(self.choice, scalars, limit.target):
+            if peak <= limit.target:
+                return described_floor(change, peak)
         return ""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from tracesplit.ir.names import one_line, short_source
 from tracesplit.limits import format_bytes
+from tracesplit.planner.floors import described_floor
 
 _TENTH = 0.1
 _NOTICEABLE = 0.005
@@ -91,7 +92,8 @@ def headlines(facts: dict[str, Any]) -> list[tuple[str, str, str]]:
 
 
 def advice(facts: dict[str, Any]) -> list[str]:
-    return [*_other_budgets(facts), *map(_lower_floor, facts["lower_floors"])]
+    floors = (described_floor(f["options"], f["peak_bytes"]) for f in facts["lower_floors"])
+    return [*_other_budgets(facts), *floors]
 
 
 def _other_budgets(facts: dict[str, Any]) -> Iterator[str]:
@@ -112,8 +114,3 @@ def _other_budgets(facts: dict[str, Any]) -> Iterator[str]:
 
 def _time_change(change: float) -> str:
     return "nothing" if change < _NOTICEABLE else f"{change:.0%} of the step's time"
-
-
-def _lower_floor(floor: dict[str, Any]) -> str:
-    spelled = " and ".join(f"{name}={value!r}" for name, value in floor["options"].items())
-    return f"With {spelled} the smallest peak would be about {format_bytes(floor['peak_bytes'])}."

@@ -123,7 +123,9 @@ def _merged_stages(step: Step) -> list[tuple[int, ...]]:
     merged: list[tuple[int, ...]] = []
     total = 0
     for stage in step.passes.stages:
-        nbytes = sum(int(view.value.nbytes) for slot in stage for view in step.joint.gradients[slot])
+        nbytes = sum(
+            int(view.value.nbytes) for slot in stage for view in step.joint.gradients[slot]
+        )
         if merged and total + nbytes < most and len(merged[-1]) < _MOST_IN_LINK:
             merged[-1], total = merged[-1] + stage, total + nbytes
         else:

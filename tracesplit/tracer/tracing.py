@@ -13,7 +13,7 @@ from dataclasses import replace
 
 import torch
 
-from tracesplit import compat
+from tracesplit import compat, progress
 from tracesplit.errors import (
     Irreversible,
     NotYet,
@@ -114,7 +114,12 @@ class _Tracing:
         self.exports = guards.Exports()
         self.backend_flags = compat.numeric_flags(False)
 
+    def how_far(self) -> str:
+        which = "backward" if self.recorder.origins.in_backward else "forward"
+        return f"{len(self.recorder.ops):,} ops of {which}"
+
     def run(self, call: Call, outputs: Collection[str] | None) -> Program:
+        progress.set_how_far(progress.TRACING, self.how_far)
         try:
             try:
                 with intercepting(self.recorder):
