@@ -205,7 +205,7 @@ def test_one_hot_checks_its_classes_in_a_live_call():
         compiled(rand(3), torch.tensor(3))
 
 
-@pytest.mark.parametrize(("mode", "when"), [("traced", When.TRACING), ("live", When.LIVE_CALLS)])
+@pytest.mark.parametrize(("mode", "when"), [("traced", When.TRACING), ("auto", When.LIVE_CALLS)])
 def test_a_call_patches_the_places_that_the_table_says(mode, when, monkeypatch):
     patched, set_patches = set(), compat.patching.set_patches
 
@@ -213,8 +213,12 @@ def test_a_call_patches_the_places_that_the_table_says(mode, when, monkeypatch):
         patched.update((owner, name) for owner, name, _ in patches)
         set_patches(patches)
 
+    fast = tracesplit.compile(torch.sin if mode == "traced" else lambda x: x[x > 0], mode=mode)
+    if mode == "auto":
+        with pytest.warns(match="runs live"):
+            fast(rand(3))
     monkeypatch.setattr(compat.patching, "set_patches", noting)
-    tracesplit.compile(torch.sin, mode=mode)(rand(3))
+    fast(rand(3))
     assert patched == {p for name, row in PATCHES.items() if when in row.when for p in PLACES[name]}
 
 

@@ -43,6 +43,7 @@ def sine(x: torch.Tensor) -> torch.Tensor:
 sine.register_fake(torch.empty_like)
 
 
+@pytest.mark.filterwarnings("ignore:.*made with torch functions off")
 def test_an_op_that_calls_a_compiled_function_can_be_measured():
     x, found = rand(8), []
     fast = tracesplit.compile(lambda x: x * sine(x.detach()))

@@ -76,7 +76,8 @@ class TraceCache:
                         reason = self.add_trace(call, account, misses)
                         misses.clear()
                 state = global_state()  # A process's first attention may have changed it.
-        yield reason
+        if not kernels.is_measuring():
+            yield reason
 
     def after_miss(self, trace: CachedTrace, miss: Miss, call: Call) -> LiveReason | None:
         if miss.needs_fixed_sizes:

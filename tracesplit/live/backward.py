@@ -18,6 +18,7 @@ from tracesplit.live import part_plans
 from tracesplit.live.records import RecordedBackward, StepRecord
 from tracesplit.live.summary import Summary
 from tracesplit.live.watcher import OpWatcher
+from tracesplit.tracer.recording.autograd_nodes import parents_of
 
 Grads = Sequence[Tensor | None]
 
@@ -66,7 +67,7 @@ class LiveBackward:
         pending, seen, numbers = list(entry_nodes), {None, *entry_nodes}, self.numbers
         users: dict[Any, Any] = {}
         while pending:
-            for parent, _ in (node := pending.pop()).next_functions:
+            for parent in parents_of(node := pending.pop()):
                 if parent not in seen:
                     seen.add(parent)
                     if compat.is_leaf_node(parent):
@@ -239,7 +240,8 @@ class LiveBackward:
             manager.limits.history.has_run_backward = True
             is_first, store.is_idle, log.is_complete = not log.is_complete, True, True
             if self.summary.log is not log:
-                self.summary.log.peak = max(self.summary.log.peak, manager.fullest().peak)
+                most = min(manager.assumed_peak, manager.limits.hard_limit)
+                self.summary.log.peak = max(manager.fullest().peak, int(most))
                 return
             manager.publish()
             has_fitted = manager.limits.end_backward(manager.fullest(), *manager.peak_at)

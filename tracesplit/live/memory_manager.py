@@ -63,7 +63,7 @@ class MemoryManager:
         """The record that this backward is making, if any."""
         self.followed: RecordedBackward | None = None
         """The record that this backward follows, in place of being watched."""
-        self.points_passed = self.assumed = 0
+        self.points_passed = self.assumed = self.assumed_peak = 0
         """`assumed` are the bytes that are counted for a followed backward's own tensors."""
         self.last_resorts: deque[Callable[[], Any]] = deque()
         """Functions that each drop all that a checkpoint or a large traced part has saved."""
@@ -87,6 +87,7 @@ class MemoryManager:
     def reach_point(self, event: Any) -> None:
         """Records a point, or counts the bytes that the followed backward had there."""
         if self.recording is not None:
+            self.store.sweep()
             self.recording.note_point(event)
         if (followed := self.followed) is None:
             return
@@ -111,6 +112,7 @@ class MemoryManager:
             coming = point.most - point.present + self.unseen(device)
             if not self.clear(device, self.limits.target(pool, 0) - coming):
                 followed.can_be_followed = False  # Only watching is precise enough for this limit.
+            self.assumed_peak = max(self.assumed_peak, pool.live + coming)
             pool.peak = max(pool.peak, min(pool.live + coming, followed.log.peak))
 
     def reach_unpack(self, position: int, version: StorageVersion) -> None:
