@@ -7,7 +7,8 @@ from torch import nn
 
 import tracesplit
 from tests.oracles import rand, step_peak
-from tests.timings import measuring, run_with_real_clock
+from tests.timings import measuring, nothing_learnt, run_with_real_clock
+from tracesplit.kernels.estimates import estimate
 from tracesplit.kernels.facts import FACTS, Basis, Cost
 
 
@@ -116,3 +117,25 @@ def test_an_op_is_measured_although_its_indices_follow_a_chunked_region(use, mon
     fast = tracesplit.compile(function, budget=5 * 2**20, exact=False)
     assert step_peak(fast, rand(1024, 64), rand(64, 2048)) <= 5 * 2**20
     assert {"aten.max_pool2d_with_indices_backward.default", "aten.index_put.default"} & measured
+
+
+def test_one_slow_measurement_does_not_decide_the_plan(monkeypatch):
+    head, slowed = nn.Linear(512, 8192), []
+    x, labels = torch.randn(2048, 512), torch.randint(8192, (2048,))
+
+    def plan(spike):
+        def run(op, real):
+            is_slowed = "mm" in op.name and len(slowed) == spike
+            slowed.extend([op] * ("mm" in op.name))
+            cost = estimate(op)
+            return cost._replace(time=cost.time * (30 if is_slowed else 1), layouts=True)
+
+        slowed.clear()
+        with nothing_learnt():
+            monkeypatch.setattr(measuring, "_run", run)
+            loss = lambda x: nn.functional.cross_entropy(head(x), labels)  # noqa: E731
+            split = tracesplit.split(loss, (x,), budget="90MiB", exact=False)
+        return split.peak_bytes, str(split.backward_trace)
+
+    expected, count = plan(-1), len(slowed)
+    assert count > 1 and [plan(spike) for spike in range(count)] == [expected] * count

@@ -16,6 +16,7 @@ from benchmarks import workloads
 from benchmarks.memory import allocations
 from examples.inner_gradients import Burgers
 from tests.oracles import mlp, rand
+from tracesplit import progress
 
 pytestmark = pytest.mark.slow
 
@@ -132,6 +133,23 @@ def test_progress_shows_only_for_slow_planning_in_a_terminal(
     tracesplit.split(function, (rand(3),))
     written = stream.getvalue()
     assert ("tracing" in written and "planned in" in written) if is_shown else not written
+
+
+def test_progress_says_which_trace_it_is_and_why_and_how_far_it_has_come(monkeypatch):
+    def function(x):
+        y = x.sin().cos()
+        time.sleep(0.3)
+        return y
+
+    fast, stream = tracesplit.compile(function), io.StringIO()
+    fast(rand(3))
+    stream.isatty = lambda: True
+    monkeypatch.setattr("sys.stderr", stream)
+    monkeypatch.setattr(progress, "_QUIET_FOR", 0)
+    monkeypatch.setattr(progress, "_TICK", 0.05)
+    monkeypatch.setenv("COLUMNS", "200")
+    fast(rand(4))
+    assert "trace 2 of function: tracing, 2 ops of forward, 0 s (x has another" in stream.getvalue()
 
 
 def test_it_names_the_options_that_lower_the_floor_and_they_do():

@@ -90,3 +90,37 @@ def test_each_copy_of_any_other_hook_runs(hook):
 
 def test_another_hook_after_the_copies_runs():
     same_story(lambda wrap: train(wrap, [needs_gradient] * 3 + [doubles]), None, ["traced"])
+
+
+@pytest.mark.parametrize("is_removed", [False, True])
+def test_a_hook_that_the_call_adds_to_an_empty_table_stays_as_in_eager(is_removed):
+    def story(wrap):
+        layer, handles = nn.Linear(4, 4), []
+
+        def function(x):
+            handles.append(layer.register_forward_hook(lambda module, args, y: y.sin()))
+            y = layer(x)
+            if is_removed:
+                handles.pop().remove()
+            return y
+
+        fast = wrap(function)
+        return [(fast(torch.ones(4)), layer(torch.ones(4))) for _ in range(3)]
+
+    same_story(story, None)
+
+
+def test_a_first_hook_or_buffer_is_noticed_on_any_module():
+    def story(wrap):
+        model, seen = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), []
+        fast = wrap(lambda x: model(x) * len([*model.buffers()]) + model(x))
+        for change in (
+            lambda: None,
+            lambda: model[1].register_forward_pre_hook(lambda module, args: args[0] * 2),
+            lambda: model[1].register_buffer("new", torch.ones(1)),
+        ):
+            change()
+            seen.append(fast(torch.ones(4)))
+        return seen
+
+    same_story(story, None)

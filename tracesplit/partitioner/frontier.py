@@ -18,7 +18,7 @@ from tracesplit.partitioner.blocks import block_policies
 from tracesplit.partitioner.checkpoints import nested, partly_checkpointed
 from tracesplit.partitioner.descent import STEP, lowered, lowest_reachable, step_for
 from tracesplit.partitioner.neighbours import neighbours
-from tracesplit.partitioner.plan import LONG, SHORT, Plan, Trial, undominated
+from tracesplit.partitioner.plan import COARSE, LONG, SHORT, Plan, Trial, undominated
 from tracesplit.partitioner.policy import LazyPolicy, Policy, like_eager
 from tracesplit.partitioner.problem import Problem
 from tracesplit.partitioner.profile import Profile
@@ -40,8 +40,6 @@ _EXPLORATION = 100_000
 """The number of tasks that the local search may simulate."""
 _CLOSE = 1.04
 """The local search goes on from plans within this factor of the best time for their peak."""
-_COARSE = 1000
-"""A step of more tasks is searched in larger rounds, which costs about 1% of its time."""
 _COARSE_STEP = 0.1
 
 
@@ -79,10 +77,10 @@ class Search:
         `nearly_free` returns the plans that a call without a budget chooses from.
         """
         self.nearly_free = nearly_free
-        self.is_coarse = is_coarse or problem.length > _COARSE
+        self.is_coarse = is_coarse or problem.length > COARSE
         self.is_thorough = not is_coarse and problem.length <= LONG
         """Whether the plans below plain checkpoints get a descent of their own."""
-        step = _COARSE_STEP if is_coarse else min(STEP * problem.length / _COARSE, _COARSE_STEP)
+        step = _COARSE_STEP if is_coarse else min(STEP * problem.length / COARSE, _COARSE_STEP)
         self.step = max(step, step_for(problem))
         self.problem, self.caps, self.limit = problem, caps, limit
         self.own_caps = Caps.of(problem, SLOWEST)

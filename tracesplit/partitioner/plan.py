@@ -12,6 +12,8 @@ from tracesplit.partitioner.simulator import Instance, Simulation, simulate
 
 SHORT = 64
 """A step of up to this many tasks also gets a local search, and its search never stops early."""
+COARSE = 1000
+"""A step of more tasks is searched in larger rounds, which makes its plans about 0.2% slower."""
 LONG = 4000
 """A step of more tasks gets coarser and fewer rounds, and its simulations are not cached."""
 

@@ -15,6 +15,7 @@ from tracesplit.partitioner.profile import Profile
 
 NEARLY_FREE = 1.02
 """The time, relative to eager, that the plan of a call without a budget may take."""
+_COARSE_STEP, _COARSE_EFFORT = 0.25, 0.05
 
 Result = TypeVar("Result")
 
@@ -95,25 +96,27 @@ def safe_plans(problem: Problem) -> tuple[Plan, ...]:
     return _cached(problem, "safe", search)
 
 
-def saved_plans(problem: Problem) -> tuple[Plan, ...]:
+def saved_plans(problem: Problem, is_coarse: bool = False) -> tuple[Plan, ...]:
     """Returns plans that trade time against the bytes held between the passes."""
+    is_long = is_coarse or problem.length > LONG
 
     def search() -> tuple[Plan, ...]:
-        step, slowest = step_for(problem, 2 * STEP), SLOWEST * problem.base_time
-        trial = Trial(problem, like_eager(problem), by_saved=True)
-        lazy_policies = starting_policies(Profile(problem), problem.length > LONG)
+        step = _COARSE_STEP if is_coarse else step_for(problem, 2 * STEP)
+        slowest, trial = SLOWEST * problem.base_time, Trial(problem, like_eager(problem), True)
+        lazy_policies = starting_policies(Profile(problem), is_long)
         plans = [trial.plan, *(Trial(problem, lazy.make()).plan for lazy in lazy_policies)]
-        for _ in range(400 if problem.length <= LONG else 20):
+        for _ in range(20 if is_long else 400):
             policy = evict(trial, int(trial.plan.saved * (1 - step)), between_passes=True)
             if policy is None:
                 break
             trial = Trial(problem, policy, by_saved=True)
             plans.append(trial.plan)
         bare = Trial(problem, saving(problem, ()))
-        plans += [bare.plan, *(each.plan for each in lowered(bare, step, slowest))]
+        smaller = lowered(bare, step, slowest, _COARSE_EFFORT if is_coarse else 1)
+        plans += [bare.plan, *(each.plan for each in smaller)]
         return tuple(plan for plan in plans if plan.time <= slowest)
 
-    return _cached(problem, "saved", search)
+    return _cached(problem, ("saved", is_coarse), search)
 
 
 def resume(problem: Problem, limit: int, drops: Mapping[int, tuple[int, ...]]) -> Plan:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from tracesplit import costs, partitioner
+from tracesplit.partitioner.plan import COARSE
 from tracesplit.planner.choice import Candidate, Choice
 
 _FIRST_BAND, _BAND_GROWTH = 0.01, 1.5
@@ -25,11 +26,12 @@ def worth_keeping(choice: Choice, chosen: Candidate) -> list[Candidate]:
     limits = [limit for limit in (options.budget, options.saved_budget) if limit is not None]
     has_min = any(limit.is_min for limit in limits)
     if options.shared is not None:
-        others = _of_nearby_versions(choice, chosen.priced, None)
+        problem = chosen.priced.problem
+        is_coarse = problem.length > COARSE and "peak" in choice.limits
+        limit = choice.limits["peak"].target if is_coarse else None
+        others = _of_nearby_versions(choice, chosen.priced, limit)
         kept += _one_per_band(choice, others, lambda plan: plan.peak)
-        others += [
-            Candidate(p, chosen.priced) for p in partitioner.saved_plans(chosen.priced.problem)
-        ]
+        others += [Candidate(p, chosen.priced) for p in partitioner.saved_plans(problem, is_coarse)]
         kept += _one_per_band(choice, others, lambda plan: plan.saved)
         kept += _one_per_band(choice, others, lambda plan: peak_if_repeated(plan.peak, plan.saved))
     elif options.budget is not None and not has_min:
