@@ -426,3 +426,27 @@ def test_a_checkpoint_that_stops_restoring_its_generator_draws_as_in_eager():
         return checkpoint(block, x, use_reentrant=False, preserve_rng_state=random.random() > 0.2)
 
     assert_trains_inside(1.3, lambda: Stack(Mlp, call), ragged, steps=5, mode="auto")
+
+
+def test_the_hooks_of_weights_that_a_part_would_cast_fire_in_eagers_order():
+    def build():
+        model = Wrapped(nn.Sequential(Mlp(), Mlp()))
+        for weight in model.parameters():
+            weight.register_hook(lambda grad: grad + 0.01 * random.random())
+        return model
+
+    assert_trains_inside(1.2, build, ragged, steps=3, mode="auto")
+
+
+@pytest.mark.parametrize("share", [0.6, 0.7, 0.8])
+def test_a_part_leaves_room_for_the_outputs_that_its_backward_reads(share):
+    class Wide(Mlp):
+        def forward(self, x):
+            wide = self.a(self.norm(x))
+            return x + self.b(wide.sin()), wide.softmax(-1), wide.tanh()
+
+    def call(block, x):
+        x, weights, gate = block(x)
+        return x + (weights * gate)[:, :WIDTH]
+
+    assert_trains_inside(share, lambda: Stack(Wide, call), steps=5, mode="auto")

@@ -444,6 +444,26 @@ def test_the_hooks_of_parameters_fire_in_eagers_order(register, budget):
     same_story(story, budget)
 
 
+def test_hooks_that_come_after_forward_have_eagers_order_after_one_warning():
+    def orders(wrap):
+        model, seen = nn.Sequential(*(nn.Linear(16, 16) for _ in range(4))), []
+        fast = wrap(model)
+        for rows in (640, 600, 700):
+            loss, order = fast(torch.randn(rows, 16)).square().mean(), []
+            with contextlib.ExitStack() as hooks:
+                for name, weight in model.named_parameters():
+                    hooks.enter_context(
+                        weight.register_hook(lambda _, n=name, o=order: o.append(n))
+                    )
+                loss.backward()
+            seen.append(order)
+        return seen[1:]
+
+    with pytest.warns(match="registered after forward") as warned:
+        assert orders(tracesplit.compile) == orders(lambda model: model)
+    assert len(warned) == 1
+
+
 @GOES_LIVE
 @pytest.mark.only_on("cpu")
 def test_an_array_shows_what_an_op_has_written_to_its_tensor():

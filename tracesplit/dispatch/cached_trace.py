@@ -246,6 +246,18 @@ class _Listener:
         self.overruns.add(kind)
         self.warn(key, f"Backward ran {cause}, and may exceed the budget {outlook}")
 
+    @property
+    def expects_hooks(self) -> bool:
+        """Whether any trace of the callable has found hooks in backward that forward had not."""
+        return "hooks" in self.warn.given
+
+    def late_hooks(self) -> None:
+        self.warn(
+            "hooks",
+            "Gradient hooks that were registered after forward fire in another order than in eager "
+            "this once. If their order matters, register them before the call.",
+        )
+
     def unbounded(self, cause: str) -> None:
         self.was_unbounded = self.has_news = True
         self.warn.unbounded(cause)

@@ -18,11 +18,12 @@ from tracesplit.limits import Limit
 from tracesplit.options import Options
 from tracesplit.planner import PlansAtSizes, SizedPlan
 from tracesplit.runtime import bridge
-from tracesplit.runtime.chain import Chain
+from tracesplit.runtime.chain import Chain, has_fixed_order, has_hooks
 from tracesplit.tracer import Bound, Program
 from tracesplit.tracer.uses import cached_cast
 
 _WATCHED = "The program asks for the gradient of a tensor that a trace would hide."
+_HOOKED = "The hooks of its weights, which it casts or uses twice, would fire in another order."
 _IRREGULAR = "It changes an argument in place, or has one that is not a plain tensor."
 
 
@@ -65,6 +66,8 @@ class PartAccount(Account):
             return Miss(live_reason=LiveReason(_WATCHED, modules=()))
         self.sources = [bound[each.position] for each in convention.arguments.differentiable]
         self.are_cast = [each.is_cast for each in convention.arguments.differentiable]
+        if has_fixed_order(convention) and has_hooks(t for t in self.sources if t.is_leaf):
+            return Miss(live_reason=LiveReason(_HOOKED, modules=()))
         if self.host is None:
             return None
         self.inputs = [bound[each.position] for each in convention.arguments.plain]
@@ -91,6 +94,7 @@ class PartAccount(Account):
             return live.PartPlan(plan.held, plan.forward_peak, backward, cotangents, seconds)
 
         by_cost, in_eager = {cost(plan): plan for plan in plans}, cost(eager)
+        extra += eager.table[search.saved_output_bytes]
         room = self.host.room(max(each.forward for each in by_cost), self.inputs, casts, extra)
         plan, is_precious = live.best_plan([*by_cost], in_eager, self.host.around(self.key), room)
         self.planning_limit = 0 if room.now == math.inf else max(int(room.now), 1)

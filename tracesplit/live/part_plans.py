@@ -103,7 +103,7 @@ class Room(NamedTuple):
     is_share_firm: bool
     """Whether the share is a limit too, and not only the aim of "min"."""
     beside: int
-    """The bytes of the part's inputs, and of the sums of their gradients."""
+    """The bytes of the part's inputs, the sums of their gradients, and the outputs it reads."""
 
 
 def best_plan(

@@ -140,8 +140,11 @@ class SearchResult:
         self.eager_peak = self.choice.eager.plan.peak
         limit = self.choice.limits.get("peak")
         self.missed_target = limit is not None and first.plan.peak > limit.target
-        outputs = (priced.problem.sizes[priced.number[value]] for value in priced.joint.outputs)
-        self.output_bytes = self.table.number(sum(outputs))
+        joint = priced.joint
+        outputs = {value: priced.problem.sizes[priced.number[value]] for value in joint.outputs}
+        self.output_bytes = self.table.number(sum(outputs.values()))
+        saved = outputs.keys() & {*joint.protected, *joint.reserve}
+        self.saved_output_bytes = self.table.number(sum(map(outputs.__getitem__, saved)))
         self.cotangent_bytes = self.table.number(priced.problem.incoming)
 
     def _generalised(self, candidate: Candidate, priced: costs.PricedTrace) -> GeneralPlan:

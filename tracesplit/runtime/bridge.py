@@ -17,7 +17,7 @@ from torch import Tensor
 from tracesplit import compat
 from tracesplit.errors import TraceSplitError
 from tracesplit.runtime.backward import Gradient
-from tracesplit.runtime.chain import Chain
+from tracesplit.runtime.chain import Chain, has_hooks
 from tracesplit.runtime.pending import Pending
 from tracesplit.tracer.python.late_reads import noted
 from tracesplit.tracer.recording.autograd_nodes import ancestors
@@ -51,7 +51,7 @@ def _attach(
         bound[position].requires_grad_(flag or bound[position].requires_grad)
     if chain.exits:
         sources = given or [*map(bound.__getitem__, chain.sources)]
-        if any(map(any, map(compat.gradient_hooks, sources))):
+        if chain.listener.expects_hooks or has_hooks(sources):
             chain = chain.in_eager_order
         if chain.checked_inputs:
             rng.take_checksums(saved, chain.checked_inputs)

@@ -2,16 +2,18 @@
 
 import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 import torch
 
+from tracesplit import compat
 from tracesplit.ir import Layout, primitives
 from tracesplit.planner import SizedPlan
 from tracesplit.runtime.replay import SavedInput
 from tracesplit.runtime.step import Step
 from tracesplit.tracer import Cotangents
+from tracesplit.tracer.convention import Convention
 
 _MOST_IN_LINK, _SHARE_IN_LINK = 16, 0.01
 """Small gradients share a link, up to this many and up to this share of the plan's peak."""
@@ -26,10 +28,16 @@ class Listener(Protocol):
 
     def unbounded(self, cause: str) -> None: ...
 
+    def late_hooks(self) -> None: ...
+
+    @property
+    def expects_hooks(self) -> bool: ...
+
 
 class Chain:
     listener: Listener
     """The cached trace sets this on the copy that `at` returns."""
+    is_in_eager_order = False
 
     def __init__(self, step: Step) -> None:
         self.step = step
@@ -103,8 +111,8 @@ class Chain:
         slots = dict.fromkeys(slot for stage in self.step.passes.stages for slot in stage)
         arrivals = [slot for slot in self.step.program.autograd.arrivals if slot in slots]
         chain = copy.copy(self)
-        sources = self.step.convention.arguments.differentiable
-        if any(each.has_later_use or each.is_cast for each in sources):  # Their order is fixed.
+        chain.is_in_eager_order = True
+        if has_fixed_order(self.step.convention):
             arrivals = []
         chain.arrange([(slot,) for slot in dict.fromkeys((*arrivals, *slots))])
         return chain
@@ -115,6 +123,15 @@ class Chain:
         chain.step = self.step.at(plan, eager_peak)
         chain.strides = _strides(chain.step)
         return chain
+
+
+def has_hooks(tensors: Iterable[Any]) -> bool:
+    return any(map(any, map(compat.gradient_hooks, tensors)))
+
+
+def has_fixed_order(convention: Convention) -> bool:
+    """Returns whether a part hands over its gradients in the order that their sums need."""
+    return any(each.has_later_use or each.is_cast for each in convention.arguments.differentiable)
 
 
 def _merged_stages(step: Step) -> list[tuple[int, ...]]:

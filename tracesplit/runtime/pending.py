@@ -87,6 +87,10 @@ class Pending:
                     "from it inside the compiled function, where its gradient cannot be seen. "
                     "Compile the code before and after that tensor separately."
                 )
+        if len(self.sources) > 1 and not chain.is_in_eager_order:
+            weights = (reference() for reference, node in self.sources if node is None)
+            if sum(any(compat.gradient_hooks(each)) for each in weights if each is not None) > 1:
+                chain.listener.late_hooks()
         is_late = self.is_released and step.convention.lineage.is_divisible
         is_planned = not torch.is_grad_enabled() and _fit(cotangents, chain.strides)
         saved = None if is_late else self.unpack(holder, is_final, is_planned)

@@ -7,6 +7,7 @@ a loop over a table, and their variables live in the list `n`.
 """
 
 import re
+from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -103,25 +104,25 @@ class _Code:
         ]
 
     def add_loop(self, form: _Form, rows: _Rows) -> None:
-        values = self.slots.get
-        table = f"rows{len(self.text)}"
-        self.namespace[table] = [
-            (number, *[values(name, self.value_of(name)) for name in names])
-            for number, names in rows
-        ]
+        table, columns = f"columns{len(self.text)}", zip(*(names for _, names in rows), strict=True)
+        numbers = array("I", [number for number, _ in rows])
+        self.namespace[table] = [numbers, *map(self.column, form.roles, columns)]
         spellings = {_READ: "r", _WRITTEN: "w", _CONSTANT: "a"}
         names = [f"{spellings[r]}{i}" if r in spellings else r for i, r in enumerate(form.roles)]
         texts = (*map(names.__getitem__, form.order), "")
-        columns = "".join(f", a{index}" for index in range(len(names)))
+        targets = "".join(f", a{index}" for index in range(len(names)))
         self.text += [
-            f"   for number{columns} in {table}:",
+            f"   for number{targets} in zip(*{table}):",
             *(f"    r{i} = n[a{i}]" for i, role in enumerate(form.roles) if role == _READ),
             "    " + "".join(map(str.__add__, form.between, texts)),
             *(f"    n[a{i}] = w{i}" for i, role in enumerate(form.roles) if role == _WRITTEN),
         ]
 
-    def value_of(self, name: str) -> Any:
-        return int(name) if name.isdigit() else self.constants.get(name)
+    def column(self, role: str, names: Sequence[str]) -> Sequence[Any]:
+        """An array is quicker to read than a list, whose integers are scattered over memory."""
+        if role in (_READ, _WRITTEN):
+            return array("I", map(self.slots.__getitem__, names))
+        return [int(name) if name.isdigit() else self.constants.get(name) for name in names]
 
     def function(self) -> Callable[..., Any]:
         names: dict[str, Any] = self.namespace | {"inline": self.inline, "slots": len(self.slots)}
