@@ -438,15 +438,15 @@ def test_the_hooks_of_weights_that_a_part_would_cast_fire_in_eagers_order():
     assert_trains_inside(1.2, build, ragged, steps=3, mode="auto")
 
 
-@pytest.mark.parametrize("share", [0.6, 0.7, 0.8])
+@pytest.mark.parametrize("share", [0.45, 0.55, 0.65])
 def test_a_part_leaves_room_for_the_outputs_that_its_backward_reads(share):
     class Wide(Mlp):
         def forward(self, x):
-            wide = self.a(self.norm(x))
-            return x + self.b(wide.sin()), wide.softmax(-1), wide.tanh()
+            wide = F.gelu(self.a(self.norm(x)))
+            return x + self.b(wide * wide.sigmoid()), wide.softmax(-1), wide.tanh()
 
     def call(block, x):
         x, weights, gate = block(x)
-        return x + (weights * gate)[:, :WIDTH]
+        return x + weights[:, 0].sum() * 1e-3 + gate.mean()
 
     assert_trains_inside(share, lambda: Stack(Wide, call), steps=5, mode="auto")

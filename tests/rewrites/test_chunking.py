@@ -294,7 +294,7 @@ def test_logits_that_are_returned_are_right_and_can_be_differentiated():
 @pytest.mark.parametrize(
     ("logits", "advice"),
     [
-        (2.2, "with exact=False[.]|with outputs=.'loss'.[.]"),
+        (2.2, "With exact=False the|With outputs=.'loss'. the"),
         (0.6, "exact=False and outputs=.'loss'."),
         (0.001, r"smaller batch\.$"),
     ],
