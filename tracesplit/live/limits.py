@@ -116,10 +116,10 @@ class StepLimits:
         is_first = not history.largest_forward
         history.largest_forward = max(history.largest_forward, self.forward_peak)
         if pool.peak > max(largest, self._share_at_most(pool.eager_peak)):
-            error = refusal(pool.peak, largest, op, origin)
-            if not is_first:
+            if not is_first:  # An error in a variable would form a cycle that holds the batch.
                 history.refusals += 1
-                raise error
+                raise refusal(pool.peak, largest, op, origin)
+            error = refusal(pool.peak, largest, op, origin)
             history.warn("share", f"{error} The first live step runs on, and later ones raise.")
         elif (excess := pool.peak - largest - self.unseen - self.copies) > 0:
             history.warn(

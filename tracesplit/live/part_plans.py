@@ -115,7 +115,10 @@ def best_plan(
     growth = max(growth, 1) if room.target else growth  # Gradients do not shrink with the batch.
     beside = room.beside + (growth * known.beside if known else 2 * eager.cotangents)
     limit = target if room.is_share_firm and known else room.limit
-    fitting = [p for p in plans if p.forward <= room.now and p.backward + beside <= limit]
+    needs = {
+        p: max(p.forward + room.beside * (not room.target), p.backward + beside) for p in plans
+    }
+    fitting = [p for p in plans if p.forward <= room.now and needs[p] <= limit]
     if not fitting or target == math.inf:
         return min(fitting, key=lambda plan: plan.seconds, default=None), False
     smallest = min(fitting, key=lambda plan: plan.backward + plan.held)
@@ -130,6 +133,6 @@ def best_plan(
         return plan.seconds + forward * (excess if is_small else bool(excess))
 
     most_held = allowance if known.is_pinned else math.inf
-    fitting = [p for p in fitting if p.backward + beside <= target and p.held <= most_held]
+    fitting = [p for p in fitting if needs[p] <= target and p.held <= most_held]
     chosen = min(fitting, key=lambda plan: (seconds(plan), plan.backward), default=smallest)
     return chosen, not is_small and chosen.held <= allowance

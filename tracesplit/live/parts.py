@@ -91,6 +91,7 @@ class PartRun:
             again = _RerunOfPart(self, bound, inputs)
             memory = self.memory(traced_part, self.plan.forward, FORWARD_SHARE * self.eager.seconds)
             pool, manager.has_parts = store.pools[step.device], True
+            store.sweep()
             pool.eager_peak = max(pool.eager_peak, pool.eager + self.eager.forward)
             fits = manager.free_for(memory, self.origin, is_eagers=False)
         outputs, saved, reserve, rng = step.forward(bound)
@@ -224,6 +225,7 @@ class PartRun:
         need = max(peak - (0 if keeps_graph else version.size), 0)
         seconds = self.plan.seconds - FORWARD_SHARE * self.eager.seconds
         memory, store.in_hand = self.memory(traced_part_backward, need, seconds), (version,)
+        store.sweep()
         pool.eager_peak = max(pool.eager_peak, pool.eager + self.eager.backward - self.eager_bytes)
         fits = manager.free_for(memory, self.origin, is_eagers=False)
         reads = (version, *self.watcher.unpacked)
