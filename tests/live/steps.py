@@ -49,11 +49,11 @@ def trained(model, run, batch=rows, steps=3):
     return seen, peaks
 
 
-def assert_trains_inside(share, build, batch=rows, steps=3, **options):
-    """In a budget of that share of eager's measured peak. Returns the compiled model."""
+def assert_trains_inside(share, build, batch=rows, steps=3, extra=0, **options):
+    """In a budget of that share of eager's measured peak, plus `extra`. Returns the model."""
     models = [(torch.manual_seed(0), build())[1] for _ in range(2)]
     expected, eager_peaks = trained(models[0], models[0], batch, steps)
-    budget = int(share * max(eager_peaks))
+    budget = int(share * max(eager_peaks)) + extra
     fast = tracesplit.compile(models[1], budget=budget, **{"mode": "live"} | options)
     actual, peaks = trained(models[1], fast, batch, steps)
     assert_identical(actual, expected)

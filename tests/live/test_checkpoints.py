@@ -11,6 +11,7 @@ import tracesplit
 from benchmarks.raw_kernels import Gate, Norm, Rotation, raw
 from tests.live.steps import ROWS, WIDTH, assert_trains_inside, rows, trained
 from tests.oracles import assert_identical, rand, same_story
+from tracesplit.kernels.checksums import WORKSPACE
 
 ON_HOST_MEMORY = pytest.mark.only_on("cpu", "standin")
 
@@ -74,7 +75,9 @@ def test_a_checkpoint_is_not_rerun_when_there_is_room(body):
 @pytest.mark.parametrize("body", BODIES)
 @pytest.mark.filterwarnings("ignore:.*This call runs live")
 def test_a_checkpointed_model_fits_its_own_peak(body, mode):
-    assert_trains_inside(1.0, lambda: Stack(body), steps=4, mode=mode)
+    """On an accelerator, a live call also keeps room for taking a checksum."""
+    extra = WORKSPACE * (torch.get_default_device().type != "cpu")
+    assert_trains_inside(1.0, lambda: Stack(body), steps=4, extra=extra, mode=mode)
 
 
 @ON_HOST_MEMORY

@@ -218,3 +218,12 @@ def test_a_loop_whose_state_autograd_does_not_save_keeps_a_share():
     run, batch = simulation(100)
     eager = step_peak(run, **batch)
     assert step_peak(tracesplit.compile(run, budget="30%", mode="live"), **batch) <= 0.31 * eager
+
+
+def test_what_a_mask_took_in_one_step_does_not_bound_the_next():
+    fast = tracesplit.compile(lambda x, mask: x[mask].sum(), budget="1GiB", mode="live")
+    for rows_, share in ((ROWS, 0.01), (ROWS, 0.01), (ROWS - 1, 0.99), (ROWS, 0.99)):
+        x, mask, losses = rand(rows_, WIDTH), torch.rand(rows_, WIDTH) < share, []
+        peak = peak_of(lambda x=x, mask=mask, losses=losses: losses.append(fast(x, mask)))
+        assert peak <= tracesplit.last_split(fast).peak_bytes
+        losses.pop().backward()

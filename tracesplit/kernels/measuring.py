@@ -39,6 +39,8 @@ _SUSPECT = 4
 """A time this many times the estimate may be due to page faults, and is repeated for longer."""
 _OUTLIER, _WORTH_CHECKING = 1.4, 2e-4
 """An op that takes at least so many seconds is timed again if it is this much slower than usual."""
+_COMPARABLE = 20
+"""An op is not compared with one that is this many times smaller, which is mostly overhead."""
 _LARGE = 2**20
 """From this many bytes on, an op is measured in place even if its layout is then unverified."""
 _OUTSIDE_A_LOOP = {"addmm_": "mm", "baddbmm_": "bmm"}
@@ -156,13 +158,17 @@ class _Measurer:
 
         Noise only adds time, and one slow run of an op in a loop could decide the plan.
         """
-        ratios: dict[Any, dict[Key, float]] = {}
+        times: dict[Any, dict[Key, tuple[float, float]]] = {}
         for key, op in {key: op for op, key in self.keys.items()}.items() if ops else ():
-            if (cost := FACTS.from_run(key)) and cost.time > _WORTH_CHECKING:
-                ratios.setdefault(_kernel_of(op), {})[key] = cost.time / estimate(op).time
-        usual = {kernel: statistics.median_low(each.values()) for kernel, each in ratios.items()}
-        found = ((op, ratios.get(_kernel_of(op), {}).get(self.keys[op])) for op in ops)
-        return [op for op, ratio in found if ratio and ratio > _OUTLIER * usual[_kernel_of(op)]]
+            if cost := FACTS.from_run(key):
+                times.setdefault(_kernel_of(op), {})[key] = cost.time, estimate(op).time
+
+        def is_outlier(op: Op) -> bool:
+            time, guess = times[_kernel_of(op)][self.keys[op]]
+            ratios = [a / b for a, b in times[_kernel_of(op)].values() if b * _COMPARABLE > guess]
+            return time > max(_WORTH_CHECKING, _OUTLIER * guess * statistics.median_low(ratios))
+
+        return list(filter(is_outlier, ops))
 
     def reads_unverified(self, op: Op) -> bool:
         makers = map(self.operands.producer.get, op.reads) if self.unverified else ()

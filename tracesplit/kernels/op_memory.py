@@ -59,6 +59,8 @@ class OpMemory:
     time: float = 0.0
     varies: bool = False
     """Whether the memory depends on the data, so that one measurement does not bound the next."""
+    is_for_its_data: bool = False
+    """Whether this is the copy for one run of such an op, which holds only for its reruns."""
     is_predicted: bool = False
     is_measured: bool = False
     has_run: bool = False
@@ -185,7 +187,11 @@ def _is_no_larger(a: Any, b: Any, may_shrink: bool) -> bool:
 
 def bound_by(memory: OpMemory, large: OpMemory) -> bool:
     """Takes the figures of a call at larger sizes, if they apply, in place of a prediction."""
-    if large.varies or not (large.is_measured and is_within(memory, large)):
+    if (
+        large.varies
+        or large.is_for_its_data
+        or not (large.is_measured and is_within(memory, large))
+    ):
         return False
     if not memory.is_predicted:
         memory.most, memory.time = large.most, large.time
@@ -333,4 +339,6 @@ def learn(memory: OpMemory, returned: Any, made: int, taken: int | None) -> OpMe
         memory.is_measured = memory.is_predicted = True
     if not memory.varies or taken is None:
         return memory
-    return dataclasses.replace(memory, least=taken, most=taken, varies=False, is_measured=True)
+    own = dataclasses.replace(memory, least=taken, most=taken, varies=False)
+    own.is_measured = own.is_for_its_data = True
+    return own
