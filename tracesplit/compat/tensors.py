@@ -53,8 +53,15 @@ _META = needed("torch._C.DispatchKey.Meta")
 
 _ORDINARY_KEYS: set[int] = set()
 """The dispatch keys of a plain tensor on each device that has been seen."""
+
+
+def _note_keys_of(device: torch.device) -> None:
+    with torch.inference_mode(False):
+        _ORDINARY_KEYS.add(dispatch_keys(torch.empty(0, device=device)).raw_repr())
+
+
 if not missing_for_live_calls:
-    _ORDINARY_KEYS.add(dispatch_keys(torch.empty(0, device="cpu")).raw_repr())
+    _note_keys_of(torch.device("cpu"))
 
 
 def is_parameter(tensor: torch.Tensor) -> bool:
@@ -93,7 +100,7 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     """Returns whether a tensor is plain and dense: no subclass, batch, or lazy conj or neg."""
     keys = dispatch_keys(tensor).raw_repr()
     if keys not in _ORDINARY_KEYS and not tensor.is_cpu:
-        _ORDINARY_KEYS.add(dispatch_keys(torch.empty(0, device=tensor.device)).raw_repr())
+        _note_keys_of(tensor.device)
     return keys in _ORDINARY_KEYS
 
 

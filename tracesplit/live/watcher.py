@@ -16,7 +16,6 @@ from tracesplit import compat
 from tracesplit.ir import Origin, Value, leaves
 from tracesplit.ir.modes import with_autocast
 from tracesplit.kernels import arguments, op_memory
-from tracesplit.kernels.checksums import counter_of
 from tracesplit.kernels.devices import is_accelerator
 from tracesplit.kernels.op_memory import OpMemory
 from tracesplit.kernels.storages import storages_of
@@ -231,7 +230,7 @@ class OpWatcher(compat.DispatchMode):
             storage = returned.untyped_storage()
             if storage.nbytes() == usual.nbytes:
                 version = new_version(usual.layout, usual.nbytes, len(store.log.entries))
-                version.counter, entry.made = counter_of(returned), (version,)
+                version.counter, entry.made = compat.version(returned), (version,)
                 store.adopt(storage, version)
                 if rerun is not None:
                     rerun.results = entry.made
