@@ -102,7 +102,7 @@ class Facts:
             self.put((basis, key), fact)
 
     def lower_time(self, key: Key, time: float) -> None:
-        """Takes a second measurement into account. No plan may have used the first yet."""
+        """Corrects a measured time that noise has made too long."""
         cost = self.from_run(key)
         self.put((Basis.RUN, key), cost._replace(time=min(cost.time, time)))
 

@@ -5,6 +5,7 @@ slice of forward that computes an op's indices.
 """
 
 import contextlib
+import itertools
 import math
 import statistics
 import threading
@@ -69,6 +70,9 @@ def extrapolate(ops: Iterable[Op]) -> None:
 
     Each estimate is scaled by how wrong the estimate was for the largest measured op of the same
     kind from the same source line, which is usually one chunk of it.
+
+    A matmul is also taken to be as efficient as any smaller one of its kind. A busy machine slows
+    the large ones most, which would otherwise favour chunks that are too small.
     """
     kinds: dict[Any, dict[Any, Op]] = {}
     for op in unrolled(ops):
@@ -76,7 +80,11 @@ def extrapolate(ops: Iterable[Op]) -> None:
     for kind in kinds.values():
         guesses = {key: estimate(op) for key, op in kind.items()}
         if measured := [key for key in kind if FACTS.from_run(key)]:
-            largest = max(measured, key=lambda key: guesses[key].time)
+            measured.sort(key=lambda key: guesses[key].time)
+            if traits_of(kind[largest := measured[-1]].target).uses_blas:
+                ratios = (FACTS.from_run(key).time / guesses[key].time for key in measured)
+                for key, ratio in zip(measured, itertools.accumulate(ratios, min), strict=True):
+                    FACTS.lower_time(key, ratio * guesses[key].time)
             real, guess = FACTS.from_run(largest), guesses[largest]
             share = min(real.workspace / max(guess.workspace, 1), 1)
             for key in guesses.keys() - measured:
