@@ -157,6 +157,10 @@ def warm_up_matmuls(device: torch.device) -> int:
         torch.inference_mode(False),  # Turns autograd and its threads on, even inside an op.
     ):
         _matmuls_in_both_passes(device)
+        # The device's thread lets go of a backward's tensors before it starts the next one.
+        with torch.enable_grad():
+            empty = torch.empty(0, device=device, requires_grad=True)
+            torch.autograd.grad(empty.neg(), empty, empty.detach())
     return max(torch.accelerator.memory_allocated(device) - before, 0)
 
 
