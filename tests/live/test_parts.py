@@ -432,8 +432,8 @@ def test_a_checkpoint_that_stops_restoring_its_generator_draws_as_in_eager():
 def test_a_share_with_parts_is_of_eagers_measured_peak(model):
     eager, compiled = ((torch.manual_seed(0), model())[1] for _ in range(2))
     fast = tracesplit.compile(compiled, budget="70%")
-    _, eager_peaks = trained(eager, eager, ragged, steps=5)
     _, peaks = trained(compiled, fast, ragged, steps=5)
+    _, eager_peaks = trained(eager, eager, ragged, steps=5)
     assert all(peak <= 0.7 * max(eager_peaks[: n + 1]) for n, peak in enumerate(peaks))
     assert tracesplit.last_split(fast).eager_peak_bytes == pytest.approx(eager_peaks[-1], rel=0.03)
 

@@ -189,7 +189,8 @@ class PartsOfCall:
             except BudgetError:
                 if account.has_begun:
                     raise
-                part.misfits.update([parts.steps] * account.is_misfit())
+                if account.is_misfit():
+                    part.misfits.add(parts.steps)
                 has_given_up = len(part.misfits) >= _MOST_MISFITS
                 modules = () if has_given_up or not parts.options.exact else None
                 result = LiveReason(_NO_ROOM, is_choice=not has_given_up, modules=modules)

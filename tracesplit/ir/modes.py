@@ -63,15 +63,14 @@ def conforming(layouts: Any, op: Callable[..., Any], /, *args: Any, **kwargs: An
 
 
 def _conform(result: Any, layout: Any) -> Any:
-    if type(layout) is not Layout:
-        return result if layout is None else list(map(_conform, result, layout))
-    flags = result.is_conj(), result.is_neg()
-    if (result.shape, result.stride(), result.dtype, result.device, *flags) == layout:
+    if type(layout) is Layout:
+        held = conformed(result, layout)
+        if held is not result and not Layout.of(result).addresses_like(layout):
+            warnings.warn(_COPY_WARNING, stacklevel=4)
+        return held
+    if layout is None:
         return result
-    held = conformed(result, layout)
-    if not Layout.of(result).addresses_like(layout):
-        warnings.warn(_COPY_WARNING, stacklevel=4)
-    return held
+    return [_conform(*pair) for pair in zip(result, layout, strict=True)]
 
 
 def with_grad_mode(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -86,10 +86,10 @@ def relaid(tensor: Tensor, stride: Sequence[int], conj: bool = False, neg: bool 
 
 def conformed(tensor: Tensor, layout: Layout) -> Tensor:
     """Returns the tensor in the traced layout, which takes a copy if its own is different."""
-    shape, flags = tuple(tensor.shape), (tensor.is_conj(), tensor.is_neg())
-    actual = Layout(shape, tensor.stride(), tensor.dtype, tensor.device, *flags)  # Not cached.
-    if actual == layout:
+    rest = tensor.stride(), tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg()
+    if (tensor.shape, *rest) == layout:  # A plain tuple is quicker to make than a `Layout`.
         return tensor
+    actual = Layout(tuple(tensor.shape), *rest)
     if (actual.shape, actual.dtype) != (layout.shape, layout.dtype):
         raise TraceError(
             f"An op returned {actual} where its fake kernel promised {layout}. "

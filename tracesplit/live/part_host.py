@@ -115,12 +115,12 @@ class PartHost:
         is_relative = limits.budget is not None and not limits.is_bytes
         limit *= _AFTER_REFUSAL**limits.history.refusals_with_parts
         return Room(
-            now,
-            0 if is_relative else min(limit, limits.shared_target),
-            0 if limits.budget is None or limits.budget.is_min else limits.share,
-            limit - max(map(self.manager.unseen, self.manager.counted()), default=0),
-            limits.budget is not None and limits.budget.share is not None,
-            sum(version.size for version in made if version) + beside,
+            now=now,
+            target=0 if is_relative else min(limit, limits.shared_target),
+            share=0 if limits.budget is None or limits.budget.is_min else limits.share,
+            limit=limit - max(map(self.manager.unseen, self.manager.counted()), default=0),
+            is_share_firm=limits.budget is not None and limits.budget.share is not None,
+            beside=sum(version.size for version in made if version) + beside,
         )
 
     def around(self, key: Hashable) -> Surroundings | None:

@@ -61,7 +61,7 @@ class Surroundings:
     """The most bytes that any op between its passes has needed, apart from droppable ones."""
     beside: int
     share: float
-    """Its share of all that eager saves, or 0 if the module ran live."""
+    """The part's share of all that eager saves. It is 0 if the module ran live."""
     eager_peak: int
     is_pinned: bool
     caution: float = 1.0

@@ -100,10 +100,11 @@ class Search:
         if self.limit is not None and eager.plan.peak <= self.limit and self.is_free(eager.plan):
             return tuple(self.plans)
         profile = Profile(problem)
+        lazy_policies = starting_policies(profile, self.is_coarse)
         checkpointed = Trial(problem, nested(profile, 1)).compacted()
         self.add(checkpointed.plan)
         if self.limit is None or self.best_time(self.limit) > checkpointed.plan.time:
-            self.add_smallest(profile, checkpointed)
+            self.add_smallest(profile, checkpointed, lazy_policies)
         self.refine(checkpointed)
         del checkpointed
         if self.could_fit(lowest_reachable(eager)):
@@ -111,7 +112,7 @@ class Search:
             if self.limit is None or self.best_time(self.limit) < _RECOVERY * eager.plan.time:
                 for plan in self.nearly_free():
                     self.add(plan)
-        for lazy in starting_policies(profile, self.is_coarse):
+        for lazy in lazy_policies:
             if self.could_fit(lazy.needs):
                 self.refine(Trial(problem, lazy.make()))
         if problem.length <= SHORT and not self.is_coarse:
@@ -126,7 +127,9 @@ class Search:
             self.add(trial.plan)
         return tuple(self.plans)
 
-    def add_smallest(self, profile: Profile, checkpointed: Trial) -> None:
+    def add_smallest(
+        self, profile: Profile, checkpointed: Trial, lazy_policies: list[LazyPolicy]
+    ) -> None:
         """Adds the plans that are smaller than plain checkpoints.
 
         None of them counts as faster than plain checkpoints, so this work can be left out where
@@ -142,7 +145,9 @@ class Search:
         while trials:
             self.refine(trials.pop(), fastest)
         has_gained = not self.plans or self.plans[0].peak < checkpointed.plan.peak
-        if has_gained and self.is_thorough and (lazy_policies := starting_policies(profile, False)):
+        if not (has_gained and self.is_thorough):
+            return
+        if lazy_policies := starting_policies(profile, False) if self.is_coarse else lazy_policies:
             smallest = heapq.nsmallest(3, lazy_policies, key=lambda lazy: lazy.needs)
             starts = (Trial(problem, lazy.make()) for lazy in smallest)
             self.descend(min(starts, key=lambda trial: trial.plan[:2]), STEP, fastest)

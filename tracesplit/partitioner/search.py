@@ -15,7 +15,8 @@ from tracesplit.partitioner.profile import Profile
 
 NEARLY_FREE = 1.02
 """The time, relative to eager, that the plan of a call without a budget may take."""
-_COARSE_STEP, _COARSE_EFFORT = 0.25, 0.05
+_SAVED_STEP, _SAVED_EFFORT = 0.25, 0.05
+"""The size of a round, and the share of the usual work, in a coarse `saved_plans`."""
 
 Result = TypeVar("Result")
 
@@ -101,7 +102,7 @@ def saved_plans(problem: Problem, is_coarse: bool = False) -> tuple[Plan, ...]:
     is_long = is_coarse or problem.length > LONG
 
     def search() -> tuple[Plan, ...]:
-        step = _COARSE_STEP if is_coarse else step_for(problem, 2 * STEP)
+        step = _SAVED_STEP if is_coarse else step_for(problem, 2 * STEP)
         slowest, trial = SLOWEST * problem.base_time, Trial(problem, like_eager(problem), True)
         lazy_policies = starting_policies(Profile(problem), is_long)
         plans = [trial.plan, *(Trial(problem, lazy.make()).plan for lazy in lazy_policies)]
@@ -112,7 +113,7 @@ def saved_plans(problem: Problem, is_coarse: bool = False) -> tuple[Plan, ...]:
             trial = Trial(problem, policy, by_saved=True)
             plans.append(trial.plan)
         bare = Trial(problem, saving(problem, ()))
-        smaller = lowered(bare, step, slowest, _COARSE_EFFORT if is_coarse else 1)
+        smaller = lowered(bare, step, slowest, _SAVED_EFFORT if is_coarse else 1)
         plans += [bare.plan, *(each.plan for each in smaller)]
         return tuple(plan for plan in plans if plan.time <= slowest)
 

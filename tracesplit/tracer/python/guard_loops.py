@@ -33,7 +33,7 @@ class _Form(NamedTuple):
     between: tuple[str, ...]
     """The text around the names."""
     order: tuple[int, ...]
-    """For each name in the text, its index among the line's distinct names."""
+    """The index of each name in the text among the line's distinct names."""
     roles: tuple[str, ...]
     """The role of each distinct name. A symbol or a counter stays as it is, and is its own role."""
 
