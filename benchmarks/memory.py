@@ -57,3 +57,16 @@ def peak_of(step: Callable[[], Any], device: torch.device | str | None = None) -
     before = torch.accelerator.memory_allocated(device)
     step()
     return torch.accelerator.max_memory_allocated(device) - before
+
+
+def storage_bytes(things: Any) -> int:
+    """The bytes of the distinct storages in nested containers, with subclasses' inner tensors."""
+    pending, storages = list(things), set()
+    for thing in pending:
+        if isinstance(thing, dict):
+            pending += thing.values()
+        elif hasattr(thing, "__tensor_flatten__"):
+            pending += [getattr(thing, name) for name in thing.__tensor_flatten__()[0]]
+        elif isinstance(thing, torch.Tensor):
+            storages.add(thing.untyped_storage())
+    return sum(storage.nbytes() for storage in storages)

@@ -2,7 +2,7 @@
 
 from tracesplit.api import pickles as _pickles
 from tracesplit.api.callables import _load_compiled as _load_compiled
-from tracesplit.api.functions import compile, last_split, split
+from tracesplit.api.functions import compile, last_split, split, train_step
 from tracesplit.api.results import FrontierPlan as FrontierPlan
 from tracesplit.api.results import Split
 from tracesplit.api.verification import Verification, verify
@@ -31,5 +31,6 @@ __all__ = [
     "compile",
     "last_split",
     "split",
+    "train_step",
     "verify",
 ]

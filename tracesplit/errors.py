@@ -49,6 +49,10 @@ class BudgetError(TraceSplitError):
         return type(self), (str(self), self.min_peak_bytes, self.op, self.source)
 
 
+class NoLoss(TypeError):
+    """A `train_step`'s target has returned nothing that backward could start from."""
+
+
 class Untraceable(Exception):
     """Something cannot be recorded. The recorder makes it a `TraceError`, with the user's line."""
 

@@ -33,6 +33,9 @@ class Limit:
     share: Fraction | None = None
     largest_eager: int = 0
     """Eager's bytes for the largest call that has been admitted under this limit."""
+    resident: int = 0
+    """The bytes of a `train_step`'s parameters and optimizer state. The user's limit counts them,
+    so they have been taken off `nbytes`, and off all that this object returns."""
 
     @property
     def is_min(self) -> bool:
@@ -41,7 +44,15 @@ class Limit:
     @property
     def largest(self) -> int:
         """The most bytes that a share has come to so far."""
-        return int((self.share or 0) * self.largest_eager)
+        return self.share_of(self.largest_eager) if self.largest_eager else 0
+
+    def share_of(self, eager: float) -> int:
+        return int((self.share or 0) * (int(eager) + self.resident)) - self.resident
+
+    def beside(self, resident: int) -> "Limit":
+        """Returns what is left of the limit for a call, if it counts `resident` bytes as well."""
+        nbytes = None if self.nbytes is None else self.nbytes - resident
+        return Limit(nbytes, self.share, resident=resident)
 
     def at(self, eager: float) -> ByteLimit:
         """Returns the limit for a call that takes `eager` bytes without tracesplit.
@@ -50,8 +61,8 @@ class Limit:
         user has had the memory for the largest call so far, so the small one may take that much.
         """
         if self.share is not None:
-            target = int(self.share * int(eager))
-            return ByteLimit(target, max(target, self.largest))
+            target = self.share_of(eager)
+            return ByteLimit(target, max(target, self.largest) if self.largest_eager else target)
         return ByteLimit(0, math.inf) if self.nbytes is None else ByteLimit(*[self.nbytes] * 2)
 
     def admit(self, eager: int) -> None:

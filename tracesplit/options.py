@@ -1,6 +1,8 @@
 """The options of `compile` and `split`, checked when they are given."""
 
 import difflib
+import enum
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -50,6 +52,38 @@ class Footprint(Protocol):
     def saved(self) -> int: ...
 
 
+class Way(enum.Enum):
+    """When a `train_step` runs its optimizer. Reports show the values."""
+
+    AFTER_BACKWARD = "after backward"
+    IN_BACKWARD = "in backward"
+    IN_SECOND_BACKWARD = "in a second backward"
+
+
+@dataclass(frozen=True, eq=False)
+class Training:
+    """What a plan must know of a `train_step`'s optimizer. All sizes are bytes on one device."""
+
+    parameters: int
+    state: int
+    workspaces: Mapping[int, int]
+    """The optimizer's temporaries while it steps one parameter alone, by that parameter's id."""
+    eager_workspace: int
+    """Its temporaries while it steps all parameters in one call."""
+    least_workspace: int
+    """Its temporaries after backward, if it steps as few parameters at a time as it may."""
+    norms: int
+    """The memory of the gradients' norms, if they are clipped."""
+    batch: int
+    """In backward, small gradients wait for others until they and their temporaries take this."""
+    early_way: Way | None
+    """The way that needs less memory than keeping all gradients, if it may be used."""
+
+    @property
+    def resident(self) -> int:
+        return self.parameters + self.state
+
+
 @dataclass(frozen=True)
 class Options:
     budget: Limit | None = None
@@ -65,6 +99,7 @@ class Options:
     """A `Budget` that was given as `budget`. A search then gets the call's room as its `budget`."""
     is_part: bool = False
     """Whether these are the options of a module that is traced inside a live call."""
+    training: Training | None = None
 
     def __post_init__(self) -> None:
         if self.executor == "inductor" and self.exact:
@@ -89,6 +124,11 @@ class Options:
     @property
     def has_limit(self) -> bool:
         return any(each is not None for each in (self.budget, self.saved_budget, self.shared))
+
+    @property
+    def resident(self) -> int:
+        """The bytes that the user's budget and reports count, beside those of the call."""
+        return 0 if self.training is None else self.training.resident
 
     def limits(self, eager: Footprint) -> dict[str, ByteLimit]:
         """Returns the limits in bytes, by the figure that they bound. "min" comes last."""

@@ -12,7 +12,9 @@ import torch
 from tracesplit import compat, fusion, planner, progress, tracer
 from tracesplit.errors import TraceError, as_recording_failure
 from tracesplit.ir.resizing import Resizer
-from tracesplit.kernels import Operands
+from tracesplit.kernels import Operands, devices_of
+from tracesplit.kernels.devices import CPU
+from tracesplit.kernels.host_memory import is_worth_trimming
 from tracesplit.options import Options
 from tracesplit.planner import SearchResult, SizedPlan, TracedCall
 from tracesplit.reconstructor import reconstruct
@@ -35,7 +37,12 @@ def trace(
     may_go_live = history is not None and options.mode == "auto"
     shrink = functools.partial(planner.shrunk, options) if options.budget else None
     trace_options = tracer.TraceOptions(
-        options.outputs, may_go_live, shrink, not options.exact, options.is_part and options.exact
+        options.outputs,
+        may_go_live,
+        shrink,
+        needs_trace=not options.exact,
+        splits_uses=options.is_part and options.exact,
+        only_loss=options.training is not None,
     )
     with as_recording_failure():
         if problem := compat.why_no_traces():
@@ -74,7 +81,8 @@ def lower(plan: SizedPlan, bound: Bound) -> Callable[[SizedPlan, int], Chain]:
     """
     search, (schedule, priced) = plan.search, plan.general.scheduled
     arguments, symbols = search.program.convention.arguments, search.program.symbols
-    passes = reconstruct(priced, schedule, arguments.labels, tuple(symbols.sources))
+    trims = is_worth_trimming(search.options.budget) and devices_of(priced.joint.forward) == (CPU,)
+    passes = reconstruct(priced, schedule, arguments.labels, tuple(symbols.sources), trims)
     step = functools.partial(
         Step, search.program, search.cotangents, search.structures, plan.choice()
     )

@@ -16,6 +16,7 @@ from tracesplit.errors import TraceError, as_original_error, is_out_of_memory
 from tracesplit.options import Options
 from tracesplit.planner import planning
 from tracesplit.tracer import Call
+from tracesplit.training import TrainStep, refuse_distributed
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 
@@ -99,9 +100,36 @@ def split(
         return Split(pipeline.lower(plan, traced.bound)(plan, eager.peak).step, call.function)
 
 
+def train_step(
+    target: Callable[..., Any],
+    optimizer: torch.optim.Optimizer,
+    *,
+    max_grad_norm: float | None = None,
+    **options: Any,
+) -> TrainStep:
+    """Returns a callable that runs one whole training step inside a memory budget.
+
+    A call runs `target`, backward from its loss, `clip_grad_norm_` if `max_grad_norm` is given,
+    `optimizer.step()` and `optimizer.zero_grad()`. It returns the target's result, detached. The
+    loss is that result, or its field `loss`.
+
+    It takes the options of `compile`, but its `budget` counts parameters and optimizer state too.
+    """
+    refuse_distributed(target.modules() if isinstance(target, nn.Module) else ())
+    _check_target(target)
+    plain = uncompiled(target)
+    if options.get("inplace"):
+        raise TypeError("train_step leaves the model as it is, so it has no option inplace.")
+    parsed = Options.parse(options if plain is target else parts_of(target)[2] | options)
+    return TrainStep(plain, optimizer, max_grad_norm, parsed)
+
+
 def last_split(compiled: Callable[..., Any]) -> Split | None:
     """Returns the split of the latest call that had one, or None if there has been no such call."""
-    dispatcher, function, _ = parts_of(compiled)
+    if isinstance(compiled, TrainStep):
+        dispatcher, function = compiled._dispatcher, compiled.target
+    else:
+        dispatcher, function, _ = parts_of(compiled)
     if (last := dispatcher.last) is None:
         return None
     if (split := _splits.get(id(last))) is None:

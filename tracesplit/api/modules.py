@@ -184,11 +184,11 @@ def has_used_weights(result: Any, first: int, module: nn.Module) -> bool:
 
 def _uses_weights_itself(call: tracer.Call, module: nn.Module, compiled: CompiledState) -> bool:
     """Traces the call as far as the compiled forward, and looks for ops that read a weight."""
-    used: set[int] = set()
+    found = tracer.DryRun()
     _dry_run.compiled = compiled
     try:
         with contextlib.suppress(_Reached):
-            tracer.dry_run(call, used)
+            tracer.dry_run(call, found)
     finally:
         _dry_run.compiled = None
-    return any(id(weight) in used for weight in module.parameters())
+    return any(id(weight) in found.used for weight in module.parameters())

@@ -39,6 +39,9 @@ class Split:
     def __init__(self, ran: Step | Summary, function: Callable[..., Any]) -> None:
         self._ran, self._function = ran, function
         self.mode = "live" if isinstance(ran, Summary) else "traced"
+        self._training = ran.training if isinstance(ran, Summary) else ran.choice.options.training
+        self._resident = self._training.resident if self._training else 0
+        """A `train_step`'s peaks count its parameters and its optimizer's state."""
 
     @property
     def _step(self) -> Step:
@@ -71,15 +74,15 @@ class Split:
 
     @property
     def peak_bytes(self) -> int:
-        return self._ran.peak
+        return self._ran.peak + self._resident
 
     @property
     def eager_peak_bytes(self) -> int:
-        return self._ran.eager_peak
+        return self._ran.eager_peak + self._resident
 
     @property
     def min_peak_bytes(self) -> int:
-        return self._source.smallest().peak
+        return self._source.smallest().peak + self._resident
 
     @property
     def saved_bytes(self) -> int:
@@ -92,7 +95,7 @@ class Split:
     @property
     def frontier(self) -> tuple[FrontierPlan, ...]:
         """The undominated plans, from the smallest to the fastest."""
-        return tuple(FrontierPlan(*plan) for plan in self._source.frontier())
+        return tuple(FrontierPlan(n + self._resident, time) for n, time in self._source.frontier())
 
     @property
     def optimality_gap(self) -> float:
@@ -102,7 +105,7 @@ class Split:
     def report(self) -> Report:
         """Returns a report of where the memory goes, to read as text, as a page or as data."""
         with progress.shown("searching the other plans"):
-            return Report(facts_of(self._source))
+            return Report(facts_of(self._source, self._training))
 
     def __repr__(self) -> str:
         return (

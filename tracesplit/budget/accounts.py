@@ -11,6 +11,7 @@ from tracesplit import compat
 from tracesplit.budget.hooks import BackwardHook
 from tracesplit.budget.records import CallRecord
 from tracesplit.errors import Warner
+from tracesplit.kernels.host_memory import begin_step
 from tracesplit.limits import format_bytes
 from tracesplit.options import Options
 from tracesplit.planner import PlansAtSizes, SizedPlan
@@ -106,9 +107,11 @@ class OwnBudget:
     def __init__(self, options: Options, warn: Warner) -> None:
         has_bytes = options.budget is not None and options.budget.nbytes is not None
         self.options = options
-        self.warn = warn if has_bytes and options.saved_budget is None else None
+        may_be_several = has_bytes and options.saved_budget is None and options.training is None
+        self.warn = warn if may_be_several else None
 
     def admit(self, call: Call, module: torch.nn.Module | None) -> Account:
+        begin_step(self.options.budget)
         return Account(self.options, self.warn)
 
 

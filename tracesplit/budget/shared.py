@@ -21,7 +21,8 @@ from tracesplit.budget.profiles import (
 )
 from tracesplit.budget.records import CallKeys, CallRecord
 from tracesplit.kernels.availability import Reserve, available_bytes
-from tracesplit.kernels.devices import CPU, release_host_memory
+from tracesplit.kernels.devices import CPU
+from tracesplit.kernels.host_memory import begin_step, release_host_memory
 from tracesplit.limits import Limit
 
 _MOST_PROFILES = 8
@@ -67,7 +68,10 @@ class SharedBudget:
         if not self.open:
             self.gradients.clear()
             self.target = self.guess = 0.0
-        return CallRecord(self, caller, arguments, sharded)
+        record = CallRecord(self, caller, arguments, sharded)
+        if not self.open and not record.is_rerun and CPU in self.devices:
+            begin_step(self.limit or Limit(int(record.target)))
+        return record
 
     def settle(self, running: CallRecord | None = None) -> None:
         """Books the gradients of backwards, and gives later calls the room of finished ones.

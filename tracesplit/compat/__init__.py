@@ -12,6 +12,7 @@ from tracesplit.compat.compilers import *
 from tracesplit.compat.modes import *
 from tracesplit.compat.modules import *
 from tracesplit.compat.operators import *
+from tracesplit.compat.optimizers import *
 from tracesplit.compat.patch_table import *
 from tracesplit.compat.patching import *
 from tracesplit.compat.tensors import *

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from tracesplit.costs.formulas import Costs
+from tracesplit.costs.stepping import with_optimizer
 from tracesplit.ir import Joint, Op, Resizer, Value, dataflow, leaves, primitives, surely_at_most
 from tracesplit.ir.dataflow import dead_after
 from tracesplit.ir.loops import Loop, unrolled
@@ -137,6 +138,8 @@ def price(
         packings=_packings(joint, number),
         pools=pools if len(pools) > 1 else (),
     )
+    if joint.stepping is not None:
+        problem = with_optimizer(problem, joint, number)
     return PricedTrace(joint, problem, ops, costs, values, number)
 
 

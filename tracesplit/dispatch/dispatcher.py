@@ -1,41 +1,66 @@
 """The loop that offers a call to each executor in turn, and the live call that ends it."""
 
+import dataclasses
+import functools
 import os
 from typing import Any
 
 import torch
 
-from tracesplit import budget, compat, live
+from tracesplit import budget, compat, kernels, live
 from tracesplit.budget import Account
+from tracesplit.dispatch.evaluation import Outline, PlainPeaks
 from tracesplit.dispatch.fallback import LiveReason, Miss
 from tracesplit.dispatch.parts import Parts, PartsOfCall
 from tracesplit.dispatch.trace_cache import TraceCache
 from tracesplit.errors import BudgetError, TraceError, Warner
+from tracesplit.limits import Limit
 from tracesplit.options import Options
 from tracesplit.runtime.step import Step
 from tracesplit.tracer import Call, active, global_state
+
+_UNKNOWN_PEAK = LiveReason("It cannot be traced.", is_choice=True, modules=())
+_IS_EVALUATION = "This call has gradients off. To run it with no budget, call the original."
 
 
 class Dispatcher(TraceCache):
     """Runs the calls of one compiled callable."""
 
-    def __init__(self, options: Options) -> None:
-        super().__init__(options, Warner())
+    def __init__(self, options: Options, warn: Warner | None = None) -> None:
+        super().__init__(options, warn or Warner())
         self.budget = budget.for_options(options, self.warn)
         self.runner = live.Runner(options, self.warn)
         self.parts = Parts(options, self.runner.history)
         self.last: Step | live.Summary | None = None
         """What ran the latest call."""
 
+    @functools.cached_property
+    def evaluator(self) -> "Evaluator | None":
+        """Runs the calls with gradients off, if the budget is in bytes."""
+        options = self.options
+        limit = options.budget if options.shared is None else options.shared._limit
+        if limit is None or limit.nbytes is None:
+            return None
+        mode = "live" if options.mode == "live" else "auto"
+        own = Options(Limit(limit.nbytes), exact=options.exact, outputs=options.outputs, mode=mode)
+        return Evaluator(own, self.warn)
+
     def call(self, call: Call, module: torch.nn.Module | None = None) -> Any:
         if compat.is_tracing_with_dynamo():
             return torch.compiler.disable(self.call)(call, module)
+        if not torch.is_grad_enabled() and (evaluator := self.evaluator) and _is_evaluation():
+            result, ran = evaluator.evaluate(call)
+            self.last = ran or self.last
+            return result
         if is_plain_call():
             if (problem := compat.why_no_live_calls()) and not _is_switched_off():
                 if self.options.mode == "traced":
                     raise TraceError(problem)
                 self.warn("missing", f"The budget does not apply to this call. {problem}")
             return call.run()
+        return self.run(call, module)
+
+    def run(self, call: Call, module: torch.nn.Module | None) -> Any:
         state = global_state()
         if state.vmap is None or compat.forward_ad_active():
             self.warn.unbounded("torch.func transforms other than vmap, or forward AD")
@@ -69,9 +94,35 @@ class Dispatcher(TraceCache):
         if not (reason.is_certain or reason.is_choice):
             self.fallback.refuse(call, reason)
         account.ran.cause = reason.text + parts.description(call)
-        if self.options.mode != "live":
+        if self.options.mode != "live" and torch.is_grad_enabled():
             self.warn("live", _live_warning(self.options, account.ran.cause))
         return result
+
+
+class Evaluator(Dispatcher):
+    """Runs calls with gradients off. They are planned only if they would pass the budget."""
+
+    def __init__(self, options: Options, warn: Warner) -> None:
+        super().__init__(options, warn)
+        self.peaks = PlainPeaks(options)
+        # A live call may turn out to fit, and must then have returned all its fields.
+        self.runner.options = dataclasses.replace(options, outputs=None)
+        self.parts.are_possible &= not options.exact
+
+    def evaluate(self, call: Call) -> tuple[Any, Step | live.Summary | None]:
+        """Returns the result, and what ran the call unless it fits as plain PyTorch."""
+        outline = Outline.of(call)
+        if fits := self.peaks.fits(call, outline):
+            return call.run(), None
+        try:
+            if fits is not None:
+                return self.run(call, None), self.last
+            account = self.budget.admit(call, None)
+            result = self.run_live(call, account, _UNKNOWN_PEAK)
+        except BudgetError as error:
+            raise error.adding(_IS_EVALUATION) from None
+        self.peaks.note(outline, peak := account.ran.eager_peak)
+        return result, account.ran if peak > self.peaks.limit else None
 
 
 def _live_warning(options: Options, cause: str) -> str:
@@ -85,10 +136,27 @@ def _live_warning(options: Options, cause: str) -> str:
 
 def is_plain_call() -> bool:
     """Whether a compiled callable just runs. Inside another one, that one's limits apply."""
-    if _is_switched_off() or active.recorder is not None or compat.why_no_live_calls():
+    return _is_switched_off() or _cannot_be_planned()
+
+
+def _is_evaluation() -> bool:
+    """A call that a custom Function or a backward makes with gradients off is part of training."""
+    if compat.in_custom_forward() or compat.backward_id() != -1 or _is_disabled():
+        return False
+    is_observed = compat.dispatch_mode_count() or torch.jit.is_tracing()
+    is_transformed = compat.transforms_active() or compat.forward_ad_active()
+    return not (is_observed or is_transformed or kernels.is_measuring() or _cannot_be_planned())
+
+
+def _cannot_be_planned() -> bool:
+    if active.recorder is not None or compat.why_no_live_calls():
         return True
     return bool(compat.dispatch_mode_count()) and live.is_watched()
 
 
 def _is_switched_off() -> bool:
-    return not torch.is_grad_enabled() or os.environ.get("TRACESPLIT_DISABLE", "0") not in ("", "0")
+    return not torch.is_grad_enabled() or _is_disabled()
+
+
+def _is_disabled() -> bool:
+    return os.environ.get("TRACESPLIT_DISABLE", "0") not in ("", "0")

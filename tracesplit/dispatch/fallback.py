@@ -11,6 +11,7 @@ from tracesplit.budget import Account
 from tracesplit.errors import (
     ColdCache,
     Irreversible,
+    NoLoss,
     NotYet,
     TraceError,
     raise_original,
@@ -140,7 +141,7 @@ class Fallback:
 
     def after_refusal(self, call: Call, error: Exception) -> LiveReason:
         """Returns the reason for a call whose tracing raised `error`, or raises if none may run."""
-        if self.options.mode == "traced" or isinstance(error, Irreversible):
+        if self.options.mode == "traced" or isinstance(error, Irreversible | NoLoss):
             raise_original(error)
         modules = modules_in(traceback.walk_tb(error.__traceback__))
         if not isinstance(error, TraceError):

@@ -157,5 +157,5 @@ class PartAccount(Account):
         first = compat.sequence_number()
         result = bridge.attached(chain, bound, results, self.sources)
         if self.watcher is not None:
-            self.watcher.note_part(range(first, compat.sequence_number()), results[0])
+            self.watcher.note_part(range(first, compat.sequence_number()), self.inputs, results[0])
         return result

@@ -54,7 +54,8 @@ class Part(TraceCache):
         program = traced.program
         effects, lineage = program.convention.effects, program.convention.lineage
         backward = program.autograd.backward(traced.cotangents).ops
-        if not backward or len(program.forward.forward) + len(backward) < _FEWEST_OPS:
+        is_small = len(program.forward.forward) + len(backward) < _FEWEST_OPS
+        if torch.is_grad_enabled() and (is_small or not backward):
             raise TraceError(_TOO_SMALL)
         if effects.updates or effects.flags or lineage.is_divisible:
             raise TraceError("It changes an argument, or its outputs have separate backwards.")
@@ -139,7 +140,7 @@ class PartsOfCall:
         self.traced: list[nn.Module] = []
         self.occurrences = Counter[int]()
         self.modes = compat.dispatch_mode_count()
-        self.hooks = compat.saved_tensor_hooks()
+        self.hooks, self.has_gradients = compat.saved_tensor_hooks(), torch.is_grad_enabled()
         parts.steps += 1
         parts.rule_out(reason.modules or ())
 
@@ -172,7 +173,9 @@ class PartsOfCall:
         return call_module
 
     def is_candidate(self, module: nn.Module) -> bool:
-        if not _is_hashable(module) or not torch.is_grad_enabled() or compat.transforms_active():
+        if not _is_hashable(module) or compat.transforms_active():
+            return False
+        if torch.is_grad_enabled() != self.has_gradients:
             return False
         if self.parts.structure_of(module) in self.parts.live:
             return False

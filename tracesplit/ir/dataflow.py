@@ -1,7 +1,7 @@
 """Tables of which op defines each value, which ops read it, and where it is last needed."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from tracesplit.ir.nodes import Joint, Op, Value
 
@@ -43,16 +43,40 @@ def needed_for(ops: Sequence[Op], wanted: Iterable[Value]) -> list[Op]:
     return kept[::-1]
 
 
-def hand_over_positions(
-    joint: Joint, last_use: Callable[[Value], int]
-) -> Iterator[tuple[int, int]]:
-    """Yields each gradient's number, and the position after which autograd may have it.
+def hand_overs(joint: Joint) -> dict[int, int]:
+    """Maps each gradient's number to the index of the backward op after which autograd gets it.
 
-    A gradient goes out once no later op reads it or its input, since a hook may change both.
-    Several gradients of one input go out in their order.
+    A hook or an optimizer may then change the gradient and its input. So no later op reads either,
+    or reads a value that a plan could rerun from that input. The index is -1 if no op comes first.
     """
-    position = -1
-    for slot, (views, owned) in enumerate(zip(joint.gradients, joint.owners, strict=True)):
-        position = max([position, *map(last_use, (*(view.value for view in views), *owned))])
-        yield slot, position
-        position = -1 if owned else position
+    last = last_uses(joint.backward)
+    for op in reversed(joint.forward):
+        needed = -1 if op.pinned else max([last.get(value, -1) for value in op.defines], default=-1)
+        for value in op.reads if needed >= 0 else ():
+            last[value] = max(needed, last.get(value, -1))
+    order = joint.stepping.order if joint.stepping else ()
+    indices, index = {}, -1
+    for slot in order or range(len(joint.gradients)):
+        views, owned = joint.gradients[slot], joint.owners[slot]
+        index = max([index, *(last.get(v, -1) for v in (*(each.value for each in views), *owned))])
+        if views:
+            indices[slot] = index
+        if owned and not order:  # Several gradients of one input go out in their order.
+            index = -1
+    return indices
+
+
+def freed_after(joint: Joint, slots: Collection[int]) -> dict[Value, int]:
+    """Maps gradient values to the index after which they die, if these gradients are used at once.
+
+    A value stays if it is also an output, or holds another gradient.
+    """
+    freed: dict[Value, int] = {}
+    kept = {*joint.outputs, *joint.cotangents}
+    for slot, index in hand_overs(joint).items():
+        for value in (view.value for view in joint.gradients[slot]):
+            if slot in slots:
+                freed[value] = max(index, freed.get(value, 0))
+            else:
+                kept.add(value)
+    return {value: index for value, index in freed.items() if value not in kept}

@@ -227,6 +227,23 @@ class Form:
         return self.pack.defines[0]
 
 
+class Stepping(NamedTuple):
+    """How an optimizer uses a step's gradients. Gradients are known by their number."""
+
+    overhead: int
+    """The bytes that the optimizer may hold at any time."""
+    after_backward: int
+    """The optimizer's workspace once backward has ended."""
+    early: tuple[tuple[int, int], ...] = ()
+    """The gradients that it uses and frees at their hand-over, each with its workspace."""
+    late: frozenset[int] = frozenset()
+    """The ids of the parameters that must wait, since another input shares their memory."""
+    order: tuple[int, ...] = ()
+    """If any are used early, the order in which all gradients are handed over."""
+    backwards: int = 1
+    """With 2, a first backward only measures the gradients, and frees nothing that was saved."""
+
+
 @dataclass(frozen=True, eq=False)
 class Joint:
     """One step: a forward and a backward that reads its values."""
@@ -251,6 +268,8 @@ class Joint:
     scalar_bytes: int = 0
     """The bytes of the Python numbers that autograd saved as host tensors, which count there too.
     """
+    stepping: Stepping | None = None
+    """This is set in a `train_step`. Otherwise all gradients are kept."""
 
     @property
     def ops(self) -> tuple[Op, ...]:

@@ -1,11 +1,9 @@
 """A step's devices, with their clocks and allocators."""
 
 import contextlib
-import ctypes
 import functools
 import itertools
 import os
-import platform
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 
@@ -67,15 +65,6 @@ def free_bytes(device: torch.device) -> int:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
     except (AttributeError, ValueError):
         return 2**33
-
-
-def release_host_memory() -> None:
-    """Gives the system back what glibc has kept of the blocks that measuring freed.
-
-    Other C libraries have no such call, and a user who has set when to trim is left alone.
-    """
-    if platform.libc_ver()[0] == "glibc" and "MALLOC_TRIM_THRESHOLD_" not in os.environ:
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def has_statistics(device: torch.device) -> bool:

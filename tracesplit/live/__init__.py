@@ -18,4 +18,5 @@ from tracesplit.live.part_plans import PartPlan, best_plan
 from tracesplit.live.parts import PartRun
 from tracesplit.live.patches import is_watched
 from tracesplit.live.runner import Runner
+from tracesplit.live.stepping import LiveStepping
 from tracesplit.live.summary import Summary

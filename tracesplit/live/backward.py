@@ -18,6 +18,7 @@ from tracesplit.live import part_plans
 from tracesplit.live.records import RecordedBackward, StepRecord
 from tracesplit.live.summary import Summary
 from tracesplit.live.watcher import OpWatcher
+from tracesplit.options import Way
 from tracesplit.tracer.recording.autograd_nodes import parents_of
 
 Grads = Sequence[Tensor | None]
@@ -190,6 +191,7 @@ class LiveBackward:
         )
         is_alone = len(manager.counted()) == 1
         is_alone = is_alone and not (self.watcher.is_irregular or self.watcher.parts)
+        is_usual = is_usual and self.summary.way is Way.AFTER_BACKWARD
         if is_usual and is_alone and compat.wants_all_gradients():
             are_new = tuple([leaf.grad is None for leaf in self.leaves])
             key = event, are_new, compat.numeric_flags(False), limits.share

@@ -62,6 +62,7 @@ class StepLimits:
         """Lets a shared budget set the limits for a backward that is about to begin."""
         self.report_eager_peak: Callable[[int], None] = lambda nbytes: None
         self.share = float(budget.share) if budget and budget.share else history.least_share
+        self.resident = budget.resident if budget and not budget.is_min else 0
         self.gradients = 0
         """The bytes of the leaves' gradients, below which no step ends."""
         self.surplus = 0
@@ -73,6 +74,8 @@ class StepLimits:
         self.working = 0
         """The bytes that a shared budget wants free of saved tensors, for backward to work in."""
         self.forward_peak = 0
+        self.for_optimizer = 0
+        """The most bytes that an optimizer may take during backward."""
 
     def set_bytes(self, nbytes: int) -> None:
         self.budget, self.hard_limit, self.is_bytes = Limit(nbytes), nbytes, True
@@ -81,7 +84,7 @@ class StepLimits:
         """Returns the most bytes that should be live. A share is of eager's peak so far."""
         if self.budget is None or self.is_bytes:
             return min(self.hard_limit, self.shared_target)
-        share = self.share * max(pool.eager_peak, pool.eager + coming)
+        share = self._share_of(max(pool.eager_peak, pool.eager + coming))
         return max(share, pool.peak, self.gradients + coming)
 
     def step_limit(self, pool: DeviceBytes) -> int | None:
@@ -96,14 +99,17 @@ class StepLimits:
         eager = max(pool.eager_peak, pool.eager + coming)
         return max(self.hard_limit, self._share_at_most(eager)) + self.persistent
 
+    def _share_of(self, eager: int) -> float:
+        return self.share * (eager + self.resident) - self.resident
+
     def _share_at_most(self, eager: int) -> int:
-        return int(self.share * (eager + self.surplus)) + self.unseen + self.copies
+        return int(self._share_of(eager + self.surplus)) + self.unseen + self.copies
 
     def end_forward(self, pool: DeviceBytes) -> None:
         """Sets a hard limit for a call that is no larger than an earlier one."""
         budget = self.budget
         if budget and budget.share and 0 < pool.eager_peak <= self.history.largest_forward:
-            self.hard_limit = budget.largest + self._share_at_most(0)
+            self.hard_limit = self._share_at_most(budget.largest_eager)
         self.forward_peak = pool.eager_peak
 
     def end_backward(self, pool: DeviceBytes, op: str, origin: Origin) -> bool:
@@ -118,8 +124,8 @@ class StepLimits:
         if pool.peak > max(largest, self._share_at_most(pool.eager_peak)):
             if not is_first:  # An error in a variable would form a cycle that holds the batch.
                 history.refusals += 1
-                raise refusal(pool.peak, largest, op, origin)
-            error = refusal(pool.peak, largest, op, origin)
+                raise refusal(pool.peak, largest, op, origin, resident=self.resident)
+            error = refusal(pool.peak, largest, op, origin, resident=self.resident)
             history.warn("share", f"{error} The first live step runs on, and later ones raise.")
         elif (excess := pool.peak - largest - self.unseen - self.copies) > 0:
             history.warn(

@@ -14,6 +14,7 @@ from tracesplit.ir import Op, Origin
 from tracesplit.ir.randomness import GENERATOR_STATE
 from tracesplit.kernels.checksums import WORKSPACE
 from tracesplit.kernels.devices import CPU, is_accelerator, warm_up_matmuls
+from tracesplit.kernels.host_memory import trim_if_grown
 from tracesplit.kernels.op_memory import OpMemory
 from tracesplit.kernels.traits import traits_of
 from tracesplit.limits import format_bytes
@@ -28,6 +29,8 @@ from tracesplit.live.store import DeviceBytes, Store
 _SCALARS = 64
 """The bytes allowed for tensors that torch makes of Python numbers, which no op shows."""
 _SPARES_FOR_EACH_OP = 8
+_WORTH_A_CHECK = 2**19
+"""The size of the process is checked after each op that takes more bytes than this."""
 _MOST_FOR_BLAS = 0.5
 """A step makes room for the workspace of BLAS only up to this share of its budget."""
 _PATIENCE = 6
@@ -125,6 +128,8 @@ class MemoryManager:
         self.tidy(thoroughly=True)
         self.leave_point()
         self.store.in_hand = ()
+        if version.size > _WORTH_A_CHECK and version.device == CPU:
+            trim_if_grown()
 
     def begin_part(self, device: torch.device, nbytes: int) -> None:
         self.reserved = device, nbytes
@@ -216,6 +221,8 @@ class MemoryManager:
         if live > limits.hard_limit:
             live = self.check_limit(entry, live, fits)
         log.samples.append((number, live, pool.held, eager, is_rerun))
+        if memory.most > _WORTH_A_CHECK and device == CPU:
+            trim_if_grown()
         if live > pool.peak:
             pool.peak, self.peak_at = live, (memory.op.name, entry.origin)
 
@@ -238,7 +245,7 @@ class MemoryManager:
         history.refusals += 1
         history.refusals_with_parts += self.has_parts
         advice = cure(self.store, needed, history.raw_functions, history.may_chunk)
-        return refusal(needed, *details).adding(advice)
+        return refusal(needed, *details, resident=self.limits.resident).adding(advice)
 
     def publish(self) -> None:
         """Brings the log's figures up to date."""

@@ -114,11 +114,12 @@ class PartHost:
             made = {store.version_of(tensor.untyped_storage()) for tensor in inputs}
         is_relative = limits.budget is not None and not limits.is_bytes
         limit *= _AFTER_REFUSAL**limits.history.refusals_with_parts
+        unseen = max(map(self.manager.unseen, self.manager.counted()), default=0)
         return Room(
             now=now,
             target=0 if is_relative else min(limit, limits.shared_target),
             share=0 if limits.budget is None or limits.budget.is_min else limits.share,
-            limit=limit - max(map(self.manager.unseen, self.manager.counted()), default=0),
+            limit=limit - unseen - limits.for_optimizer,
             is_share_firm=limits.budget is not None and limits.budget.share is not None,
             beside=sum(version.size for version in made if version) + beside,
         )

@@ -39,6 +39,7 @@ def _exposing(original: Callable[..., Any]) -> Callable[..., Any]:
         if watcher is not None and not watcher.only_reads:
             with watcher.store.lock, compat.no_torch_function():
                 watcher.recorder.raw_accesses += 1
+                watcher.recorder.note_reads([self] if isinstance(self, Tensor) else [])
                 if watcher.inside is not None and not watcher.inside.cause:
                     watcher.inside = regions.Inside(FUNCTION, False)
                 for storage in storages_of([self]) if isinstance(self, Tensor) else [self]:

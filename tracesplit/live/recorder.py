@@ -15,7 +15,7 @@ from tracesplit.ir import Layout, Op, Origin, primitives
 from tracesplit.ir.randomness import Draws
 from tracesplit.kernels.checksums import ALIGNMENT, SMALL, counter_of
 from tracesplit.kernels.op_memory import OpMemory
-from tracesplit.kernels.storages import parts_of
+from tracesplit.kernels.storages import parts_of, storages_of
 from tracesplit.live.log import INPUT, NAMED_BY_SAVE, UNSEEN, Entry, StorageVersion
 from tracesplit.live.memory_manager import MemoryManager
 from tracesplit.live.reruns import Operand, Rebuilder, Rerun
@@ -38,7 +38,7 @@ class LiveRecorder:
     def __init__(self, manager: MemoryManager, options: Options) -> None:
         self.manager, self.store, self.options = manager, manager.store, options
         self.entries, self.has_limit = manager.store.log.entries, options.has_limit
-        self.may_drop = options.has_limit or bool(options.recompute)
+        self.may_drop = (options.has_limit or bool(options.recompute)) and torch.is_grad_enabled()
         self.has_patterns = bool(options.save or options.recompute)
         self.unseen_writes = UnseenWrites(self.store, manager.limits.history)
         self.rebuilder = Rebuilder(manager, self.unseen_writes)
@@ -62,6 +62,17 @@ class LiveRecorder:
         self.has_ended = False
         self.origin = Origin()
         """The origin of the op that is running."""
+        self.first_reads: dict[int, int] | None = None
+        """If weights may be stepped in backward: autograd's next sequence number at the time when
+        forward first read each storage, by the storage's id."""
+        if (training := options.training) is not None and training.early_way is not None:
+            self.first_reads = {}
+            manager.limits.for_optimizer = training.least_workspace + training.batch
+
+    def note_reads(self, tensors: list[Tensor]) -> None:
+        if self.first_reads is not None and not self.has_ended:
+            for storage in storages_of(tensors):
+                self.first_reads.setdefault(id(storage), compat.sequence_number())
 
     def expose(self, storage: UntypedStorage) -> None:
         self.exposed.add(storage)

@@ -13,7 +13,11 @@ _WORTH_NAMING = 0.05
 """Memory that cannot be dropped is named if it takes this share of what the step needs."""
 
 
-def refusal(needed: int, limit: float, op: str, origin: Origin, cause: str = "") -> BudgetError:
+def refusal(
+    needed: int, limit: float, op: str, origin: Origin, cause: str = "", resident: int = 0
+) -> BudgetError:
+    """The user's budget counts `resident` bytes more than `needed` and `limit` do."""
+    needed, limit = needed + resident, limit + resident
     place = " in ".join(filter(None, (op, origin.module)))
     place += f" at {origin.source}" if origin.source else ""
     cause = cause or "with all dropped that can be rebuilt"

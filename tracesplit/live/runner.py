@@ -80,7 +80,7 @@ class Runner:
         finally:
             origins.close()
         result = fields.selected(result, options.outputs)
-        summary = Summary(watcher.store.log)
+        summary = Summary(watcher.store.log, options.training)
         with watcher.store.lock, compat.no_torch_function():
             self.check_patterns(watcher, names)
             _end_forward(watcher, summary, first, result, record)
@@ -139,6 +139,7 @@ def _end_forward(
     nodes = [tensor.grad_fn for tensor in (*outputs, *survivors)]
     backward = LiveBackward(watcher, summary, range(first, compat.sequence_number()))
     backward.attach(nodes, roots)
+    summary.backward = weakref.ref(backward)
     backward.survivors = [weakref.ref(tensor) for tensor in survivors if tensor.requires_grad]
     del survivors, nodes
     watcher.recorder.end_forward()

@@ -1,6 +1,7 @@
 """Turns the log of a live step into the figures and the timeline that a report shows."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from tracesplit import partitioner, progress
 from tracesplit.kernels.devices import CPU
 from tracesplit.live.log import NAMED_BY_SAVE, Entry, Log
 from tracesplit.live.problem import lasts, problem_of
+from tracesplit.options import Training, Way
 from tracesplit.partitioner import Problem
 from tracesplit.report.saved_values import SavedValue
 from tracesplit.report.timeline import Allocation, Sample, Site, SmallestPlan, Timeline
@@ -17,10 +19,13 @@ from tracesplit.report.timeline import Allocation, Sample, Site, SmallestPlan, T
 class Summary:
     """A live call's figures. Peaks are counted from its storages, and times are estimates."""
 
-    def __init__(self, log: Log) -> None:
+    def __init__(self, log: Log, training: Training | None) -> None:
         self.log = log
         self.cause = ""
         """The sentences that say why the call ran live, and which of its parts were traced."""
+        self.training, self.way = training, Way.AFTER_BACKWARD
+        self.backward: Callable[[], Any] = lambda: None
+        """This returns the call's `LiveBackward` for as long as its graph exists."""
         self._problem: tuple[Log, int, Problem] | None = None
 
     @property
@@ -70,6 +75,7 @@ class Summary:
             eager_boundary=log.first_of_backward,
             eager_peak=log.eager_peak,
             eager_saved=sum(version.size for version in log.wanted),
+            way=self.way,
             why_live=self.cause,
         )
 

@@ -77,7 +77,8 @@ class OpWatcher(compat.DispatchMode):
     def is_on_side_stream(self) -> bool:
         return any(torch.accelerator.current_stream(d) != own for d, own in self.streams.items())
 
-    def note_part(self, nodes: range, outputs: list[Tensor]) -> None:
+    def note_part(self, nodes: range, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        self.recorder.note_reads(inputs)
         self.part_nodes.update(nodes)
         self.results += map(weakref.ref, outputs)
 
@@ -95,6 +96,8 @@ class OpWatcher(compat.DispatchMode):
             return NotImplemented  # The subclass goes first, and we see its ops on plain tensors.
         traits, kwargs, is_plain = traits_of(func), kwargs or {}, types in ((), (Tensor,))
         with compat.no_torch_function():
+            if self.recorder.first_reads is not None and not traits.touches_no_data:
+                self.recorder.note_reads(leaves((*args, *kwargs.values()), Tensor))
             if traits.touches_no_data and is_plain:
                 returned = func(*args, **kwargs)
                 if traits.is_inplace_view and not traits.is_metadata_only:

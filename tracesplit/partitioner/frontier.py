@@ -96,7 +96,7 @@ class Search:
         problem = self.problem
         eager = Trial(problem, like_eager(problem)).compacted()
         if self.caps.allow(problem, eager.plan):
-            self.plans = [eager.plan]
+            self.plans = undominated([eager.plan, *self.plans], lambda plan: plan)
         if self.limit is not None and eager.plan.peak <= self.limit and self.is_free(eager.plan):
             return tuple(self.plans)
         profile = Profile(problem)

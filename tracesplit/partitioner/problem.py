@@ -100,6 +100,8 @@ class Problem:
     """The storages that forward has left, if it has run already and only backward is planned."""
     pools: tuple[Pool, ...] = ()
     """The devices, if there are several. A schedule's peak is then the highest of theirs."""
+    backwards: int = 1
+    """How often backward runs. Until the last one, all that forward has saved stays live."""
 
     @cached_property
     def by_pool(self) -> tuple["Problem", ...]:
@@ -130,7 +132,8 @@ class Problem:
     @cached_property
     def base_time(self) -> float:
         """The time of a schedule without reruns."""
-        return sum(task.time for task in self.tasks[self.start : self.length]) - self.unchecked
+        again = (self.backwards - 1) * sum(t.time for t in self.tasks[self.boundary : self.length])
+        return sum(t.time for t in self.tasks[self.start : self.length]) + again - self.unchecked
 
     @cached_property
     def unchecked(self) -> float:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from tracesplit.partitioner.descent import STEP, lowered, step_for
 from tracesplit.partitioner.eviction import evict
 from tracesplit.partitioner.frontier import SLOWEST, Caps, Search, starting_policies
-from tracesplit.partitioner.plan import LONG, SHORT, Plan, Trial, undominated
+from tracesplit.partitioner.plan import COARSE, LONG, SHORT, Plan, Trial, undominated
 from tracesplit.partitioner.policy import Policy, like_eager, saving
 from tracesplit.partitioner.problem import Problem
 from tracesplit.partitioner.profile import Profile
@@ -41,12 +41,21 @@ def _searched(
 
     def run() -> tuple[tuple[Plan, ...], Policy | None]:
         search = Search(problem, caps, limit, lambda: safe_plans(problem))
+        for plan in _for_repeated_backward(problem, limit):
+            search.add(plan)
         return search.run(), search.stopped_at
 
     plans, _ = found = _cached(problem, ("search", limit, caps), run)
     if limit and all(plan.peak > limit for plan in plans):  # Any lower limit gives the same.
         _cached(problem, ("search", 0, caps), lambda: found)
     return found
+
+
+def _for_repeated_backward(problem: Problem, limit: int | None) -> tuple[Plan, ...]:
+    """Eviction gains nothing by dropping a saved storage during a backward that will run again."""
+    if problem.backwards == 1 or eager_plan(problem).peak <= (limit or 0):
+        return ()
+    return saved_plans(problem, problem.length > COARSE)
 
 
 def eager_plan(problem: Problem) -> Plan:

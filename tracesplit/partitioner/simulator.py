@@ -49,7 +49,9 @@ def simulate(problem: Problem, schedule: Schedule, by_saved: bool = False) -> Si
     order, boundary = schedule
     sizes, end = problem.sizes, len(order)
     instances, kept, chances = _instances(problem, order)
-    between = [i.storage for i in instances if i.birth < boundary <= i.death]
+    carried = [instance for instance in instances if instance.birth < boundary <= instance.death]
+    between = [instance.storage for instance in carried]
+    kept += carried if problem.backwards > 1 else ()
     for instance in kept:
         if instance.storage in problem.reserved and instance.death < boundary:
             between.append(instance.storage)
@@ -66,6 +68,10 @@ def simulate(problem: Problem, schedule: Schedule, by_saved: bool = False) -> Si
     memory = list(map(operator.add, totals, map(problem.columns.workspace.__getitem__, order)))
 
     time = sum(map(problem.columns.time.__getitem__, order)) - problem.unchecked
+    if problem.backwards > 1:
+        time += (problem.backwards - 1) * sum(
+            map(problem.columns.time.__getitem__, order[boundary:])
+        )
     reused = set()
     for position, instance, target in chances:
         # A saved tensor is never overwritten: `retain_graph` or a hook may want it again.

@@ -59,9 +59,21 @@ def _of_nearby_versions(
 
     by_time = sorted(choice.versions, key=lambda priced: priced.problem.base_time)
     finer = [priced for priced in by_time if 2 * priced.problem.floor <= chosen.problem.floor]
-    found = [Candidate(plan, each) for each in (chosen, *finer[:1]) for plan in plans_of(each)]
+    # In a `train_step`, the same ops with the optimizer's other way may serve other sizes.
+    others = [
+        priced
+        for priced in by_time
+        if priced.joint.backward is chosen.joint.backward and _may_fit(priced.problem, limit)
+    ]
+    nearby = dict.fromkeys((chosen, *finer[:1], *others))
+    found = [Candidate(plan, each) for each in nearby for plan in plans_of(each)]
     faster = by_time[: by_time.index(chosen)]
     return found + [Candidate(partitioner.eager_plan(each.problem), each) for each in faster]
+
+
+def _may_fit(problem: partitioner.Problem, limit: int | None) -> bool:
+    """Whether a smaller batch could fit. The gradients that are kept do not shrink with it."""
+    return limit is None or sum(problem.sizes[storage] for storage in problem.held) < limit
 
 
 def _one_per_band(

@@ -190,11 +190,13 @@ class Choice:
         kernel, source = (op.name, op.origin.source) if op else ("", "")
         least = min(getattr(each.plan, name) for each in pool)
         option = "budget" if name == "peak" else "saved_budget"
-        message = shortfall(option, limit, least)
+        resident = self.options.resident
+        counted = resident * (name == "peak")
+        message = shortfall(option, limit + counted, least + counted)
         if name == "peak" and op:
             place = " in ".join(filter(None, (kernel, op.origin.module)))
             message += f" That peak is set by {place}{f' at {source}' if source else ''}."
-        return BudgetError(message + remedy(option), smallest.plan.peak, kernel, source)
+        return BudgetError(message + remedy(option), smallest.plan.peak + resident, kernel, source)
 
 
 def within(

@@ -29,8 +29,9 @@ def lower_floors(
 
     It yields nothing if the gradients alone pass the `limit`.
     """
-    joint = choice.eager.priced.joint
-    if sum(value.nbytes for value in set(joint.gradient_values)) > limit:
+    joint = choice.eager.priced.joint.replace(stepping=choice.versions[-1].joint.stepping)
+    are_kept = not (joint.stepping and joint.stepping.early)
+    if are_kept and sum(value.nbytes for value in set(joint.gradient_values)) > limit:
         return
     joint = joint.replace(backward=tuple(op.replace(reuse=None) for op in joint.backward))
     alone = joint.replace(outputs=tuple(v for v in joint.outputs if not v.layout.shape))

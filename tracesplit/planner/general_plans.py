@@ -13,7 +13,7 @@ from functools import cached_property
 
 from tracesplit import costs, kernels, partitioner
 from tracesplit.errors import BudgetError
-from tracesplit.ir.dataflow import hand_over_positions, last_uses
+from tracesplit.ir.dataflow import freed_after
 from tracesplit.ir.loops import Loop
 from tracesplit.ir.resizing import Resizer
 from tracesplit.kernels.devices import CPU, devices_of
@@ -83,6 +83,11 @@ class SizedPlan:
     def held(self) -> int:
         """The bytes that are live between the passes, outputs included."""
         return max(map(self.table.__getitem__, self.general.curve.between_passes))
+
+    @cached_property
+    def left(self) -> int:
+        """The bytes that are live when backward has ended."""
+        return max(sum(map(self.table.__getitem__, each)) for each in self.general.curve.changes)
 
     @cached_property
     def accumulating_peak(self) -> int:
@@ -205,11 +210,10 @@ class SearchResult:
 
 def _handed_over(candidate: Candidate) -> dict[int, int]:
     """Returns, for the storage of each gradient, the position after which autograd owns it."""
-    (order, boundary), priced = candidate.plan.schedule, candidate.priced
-    joint, last = priced.joint, last_uses(priced.ops[index] for index in order)
-    positions: dict[int, int] = {}
-    for slot, position in hand_over_positions(joint, lambda value: last.get(value, 0)):
-        values, position = [view.value for view in joint.gradients[slot]], max(position, boundary)
-        for value in set(values).intersection(priced.number).difference(joint.outputs):
-            positions[priced.number[value]] = max(position, positions.get(priced.number[value], 0))
-    return positions
+    priced, positions = (
+        candidate.priced,
+        {t: p for p, t in enumerate(candidate.plan.schedule.order)},
+    )
+    freed = freed_after(priced.joint, range(len(priced.joint.gradients)))
+    first = priced.problem.boundary
+    return {priced.number[value]: positions[first + index] for value, index in freed.items()}

@@ -9,7 +9,7 @@ import torch
 
 from tracesplit import costs, kernels, partitioner, progress, rewrites
 from tracesplit.errors import BudgetError
-from tracesplit.ir import Joint, Op
+from tracesplit.ir import Joint, Op, Stepping
 from tracesplit.ir.dataflow import producers
 from tracesplit.ir.loops import unrolled
 from tracesplit.ir.resizing import Resizer
@@ -21,6 +21,7 @@ from tracesplit.planner.choice import Candidate, Choice
 from tracesplit.planner.confirming import confirmed
 from tracesplit.planner.floors import described_floor, lower_floors
 from tracesplit.planner.samples import finer
+from tracesplit.planner.stepping import steppings
 from tracesplit.planner.trials import Trials
 from tracesplit.tracer import Backward, Bound, Cotangents, Program
 
@@ -62,7 +63,7 @@ class StepPlanner:
             return StepPlanner(traced.retrace(options), options, persistent)
 
         planner, limit = confirmed(record), options.budget.nbytes if options.budget else None
-        if traced.retrace is None or planner.trials.are_pure(limit):
+        if traced.retrace is None or planner.trials.are_pure(limit and max(limit, 0)):
             return planner
         return confirmed(lambda again: record(True))
 
@@ -89,10 +90,17 @@ class StepPlanner:
             self.trials.find_rows()
         self.general_versions = self.rewritten()
         self.as_eager = rewrites.as_eager_sums(self.general_step)
-        self.recorded, self.versions = self.settled((self.general_step, self.general_versions))
-        self.ops = [op for joint in self.versions for op in costs.all_ops(joint)]
-        self.operands = kernels.Operands(self.versions, self.at_hand)
+        self.recorded, distinct = self.settled((self.general_step, self.general_versions))
+        self.ops = [op for joint in distinct for op in costs.all_ops(joint)]
+        self.operands = kernels.Operands(distinct, self.at_hand)
         self.persistent = persistent
+        if (training := options.training) is not None:
+            ways = steppings(training, self.general_step, program, bound)
+            versions = self.general_versions
+            self.general_versions = [each.replace(stepping=w) for w in ways for each in versions]
+            by_hand = Stepping(training.norms, training.eager_workspace)
+            self.as_eager = self.as_eager.replace(stepping=by_hand)
+        self.versions = self.settled(self.general_versions)
 
     def rewritten(self) -> list[Joint]:
         """Returns the recorded trace, and then its versions that can reach a lower peak."""
@@ -215,5 +223,5 @@ class StepPlanner:
         scalars = self.program.convention.returns.scalar_fields
         for change, peak in lower_floors(self.choice, scalars, limit.target):
             if peak <= limit.target:
-                return described_floor(change, peak)
+                return described_floor(change, peak + self.options.resident)
         return ""

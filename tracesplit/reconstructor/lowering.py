@@ -2,25 +2,30 @@
 
 import dataclasses
 import functools
+import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from tracesplit.costs import PricedTrace
 from tracesplit.ir import Op, Trace, Value, Variable, leaves, map_leaves, primitives
 from tracesplit.ir.checker import check
-from tracesplit.ir.dataflow import hand_over_positions, last_uses, producers
+from tracesplit.ir.dataflow import hand_overs, producers
 from tracesplit.ir.inplace import in_place
 from tracesplit.ir.loops import Loop, Sweep
 from tracesplit.ir.nodes import rebased
 from tracesplit.ir.operators import is_pointwise
 from tracesplit.ir.randomness import RNG, keyed
 from tracesplit.kernels import Cost, cost_of
+from tracesplit.kernels.host_memory import trim_if_grown
 from tracesplit.partitioner import Schedule, simulate
 from tracesplit.reconstructor.saved import Saved, environment, proxify
 
 GRADS = Variable("grads")
+
+_CHECKS_FOR_EACH_PEAK = 12
+"""The process's size is checked this often while the ops allocate as much as the plan's peak."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,10 +85,14 @@ def reconstruct(
     schedule: Schedule,
     labels: Mapping[Value, str],
     symbols: tuple[str, ...] = (),
+    trims: bool = False,
 ) -> Passes:
-    """Writes both passes. `labels` names the saved inputs, and `symbols` describes the symbols."""
+    """Writes both passes. `labels` names the saved inputs, and `symbols` describes the symbols.
+
+    With `trims`, the passes give freed memory back to the system if the process grows too much.
+    """
     joint = priced.joint
-    writer = _Writer(priced, schedule)
+    writer = _Writer(priced, schedule, trims)
     forward = writer.ops(range(schedule.boundary))
     at_boundary = dict(writer.env)
 
@@ -94,8 +103,7 @@ def reconstruct(
     )
     writer.env = environment(spec, proxify(spec))
     saved, proxies = tuple(writer.env), tuple(writer.env.values())
-    backward = writer.ops(range(schedule.boundary, len(schedule.order)))
-    backward, stages = _with_hand_overs(backward, priced, writer.env)
+    backward, stages = writer.backward(schedule.boundary)
 
     returns = (
         joint.outputs,
@@ -137,10 +145,13 @@ def _read_before_made(priced: PricedTrace, schedule: Schedule) -> set[Value]:
 class _Writer:
     """Writes out tasks. Each run of an op after the first defines values of its own."""
 
-    def __init__(self, priced: PricedTrace, schedule: Schedule) -> None:
+    def __init__(self, priced: PricedTrace, schedule: Schedule, trims: bool = False) -> None:
         self.priced = priced
         self.order = schedule.order
-        self.reused = simulate(priced.problem, schedule).reused
+        simulation = simulate(priced.problem, schedule)
+        self.reused = simulation.reused
+        self.between_checks = int(simulation.peak) / _CHECKS_FOR_EACH_PEAK if trims else math.inf
+        self.allocated = 0
         self.starts: list[Op] = []
         self.reruns: list[Op] = []
         self.loops: dict[Loop, Loop] = {}
@@ -151,6 +162,24 @@ class _Writer:
 
     def ops(self, positions: range) -> list[Op]:
         return [op for position in positions for op in self.task(position)]
+
+    def backward(self, boundary: int) -> tuple[list[Op], tuple[tuple[int, ...], ...]]:
+        """Returns backward's ops with their hand-overs, and the gradients of each hand-over."""
+        joint, due = self.priced.joint, defaultdict(list)
+        for slot, index in hand_overs(joint).items():
+            due[index].append(slot)
+
+        def handing_over(index: int) -> Iterator[Op]:
+            for slot in due.get(index, ()):
+                views = (rebased(view, self.env) for view in joint.gradients[slot])
+                yield Op(primitives.hand_over, (slot, *views))
+
+        ops = list(handing_over(-1))
+        for position in range(boundary, len(self.order)):
+            ops += self.task(position)
+            if (index := self.order[position] - len(joint.forward)) >= 0:
+                ops += handing_over(index)
+        return ops, tuple(tuple(due[index]) for index in sorted(due))
 
     def is_reused(self, position: int, value: Value) -> bool:
         return (position, self.priced.number.get(value)) in self.reused
@@ -186,6 +215,9 @@ class _Writer:
         ops.append(op)
         self.starts.append(ops[0])
         self.reruns += ops if is_rerun and not isinstance(op.target, Loop) else ()
+        if self.allocated > self.between_checks:
+            ops, self.allocated = [Op(trim_if_grown, (), origin=op.origin), *ops], 0
+        self.allocated += sum(int(value.nbytes) for value in leaves(op.results, Value))
         return ops
 
     def loop(self, loop: Loop) -> Loop:
@@ -208,20 +240,3 @@ def _with_layout_check(op: Op, cost: Cost) -> Op:
     if cost.layouts or not leaves(op.results, Value):
         return op
     return op.with_modes(checks_layouts=True)
-
-
-def _with_hand_overs(
-    ops: Sequence[Op], priced: PricedTrace, env: Mapping[Value, Value]
-) -> tuple[list[Op], tuple[tuple[int, ...], ...]]:
-    """Inserts the ops that hand gradients to autograd, and lists the inputs of each hand-over."""
-    joint = priced.joint
-    last = last_uses(ops)
-    due: dict[int, list[Op]] = defaultdict(list)
-    for slot, position in hand_over_positions(joint, lambda v: last.get(env.get(v, v), -1)):
-        if views := joint.gradients[slot]:
-            args: tuple[Any, ...] = (slot, *(rebased(view, env) for view in views))
-            due[position].append(Op(primitives.hand_over, args))
-    lines = list(due.get(-1, ()))
-    for position, op in enumerate(ops):
-        lines += [op, *due.get(position, ())]
-    return lines, tuple(tuple(op.args[0] for op in due[position]) for position in sorted(due))

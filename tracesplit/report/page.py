@@ -8,7 +8,16 @@ from typing import Any
 from tracesplit.ir.names import short_source
 from tracesplit.limits import format_bytes
 from tracesplit.report.charts import frontier_chart, memory_chart
-from tracesplit.report.wording import Row, advice, folded, headlines, large, place, total
+from tracesplit.report.wording import (
+    Row,
+    advice,
+    folded,
+    headlines,
+    large,
+    place,
+    total,
+    whole_step,
+)
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; img-src data:"
 _MOST_ALIVE = 8
@@ -34,6 +43,7 @@ def as_page(facts: dict[str, Any]) -> str:
 <meta http-equiv="Content-Security-Policy" content="{_POLICY}">
 <link rel="icon" href="data:,"><title>tracesplit report</title><style>{style}</style></head>
 <body><h1>tracesplit report</h1><dl>{cards}</dl>
+{"".join(f"<p>{escape(line)}</p>" for line in whole_step(facts))}
 <h2>What to try next</h2><ul>{"".join(f"<li>{escape(line)}</li>" for line in advice(facts))}</ul>
 <div class="charts">
 <section><h2>Memory over the step</h2>{memory_chart(facts)}

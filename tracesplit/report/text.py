@@ -5,7 +5,16 @@ from typing import Any
 
 from tracesplit.ir.names import one_line, short_source
 from tracesplit.limits import format_bytes
-from tracesplit.report.wording import Row, advice, folded, headlines, large, place, total
+from tracesplit.report.wording import (
+    Row,
+    advice,
+    folded,
+    headlines,
+    large,
+    place,
+    total,
+    whole_step,
+)
 
 _MOST_ALIVE = 6
 _MOST_SAVED = 12
@@ -14,6 +23,8 @@ _MOST_SAVED = 12
 def as_text(facts: dict[str, Any]) -> str:
     peak = facts["at_peak"]
     lines = [f"{label:<14}{figure:>10}  {remark}" for label, figure, remark in headlines(facts)]
+    if sentences := whole_step(facts):
+        lines += ["", *sentences]
     if facts["mode"] == "live":
         lines += ["", f"It ran live. {one_line(facts['why_live'])}"]
     lines += ["", *map(one_line, advice(facts))]

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from tracesplit.ir import Value
+from tracesplit.options import Way
 from tracesplit.report.saved_values import SavedValue
 
 
@@ -67,6 +68,8 @@ class Timeline:
     eager_boundary: int
     eager_peak: int
     eager_saved: int
+    way: Way
+    """When the optimizer runs, if the call is a `train_step`."""
     why_live: str | None = None
     code: tuple[object, object] | None = None
     """The forward and backward traces, which print as the code that runs."""

@@ -9,6 +9,7 @@ from tracesplit.ir import Op
 from tracesplit.partitioner.simulator import Instance
 from tracesplit.planner.choice import Candidate, Choice
 from tracesplit.planner.floors import lower_floors
+from tracesplit.planner.stepping import way_of
 from tracesplit.reconstructor import Passes, Saved
 from tracesplit.report.saved_values import saved_values
 from tracesplit.report.timeline import Allocation, Sample, Site, SmallestPlan, Timeline
@@ -44,6 +45,7 @@ class TracedSource:
             eager_boundary=eager.plan.schedule.boundary,
             eager_peak=eager.plan.peak,
             eager_saved=eager.plan.saved,
+            way=way_of(chosen.priced.joint),
             code=(self.passes.forward, self.passes.backward),
         )
 

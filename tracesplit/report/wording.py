@@ -6,10 +6,22 @@ from typing import Any, NamedTuple
 
 from tracesplit.ir.names import one_line, short_source
 from tracesplit.limits import format_bytes
+from tracesplit.options import Way
 from tracesplit.planner.floors import described_floor
 
 _TENTH = 0.1
 _NOTICEABLE = 0.005
+_PARTS = {
+    "parameter": "parameters",
+    "state": "optimizer state",
+    "gradient": "gradients",
+    "activation": "activations and temporaries",
+}
+_WAYS = {
+    Way.AFTER_BACKWARD: "All gradients are kept until then.",
+    Way.IN_BACKWARD: "Each gradient is used and freed as soon as it is final.",
+    Way.IN_SECOND_BACKWARD: "The first only finds the norm for clipping, and keeps no gradient.",
+}
 
 
 class Row(NamedTuple):
@@ -89,6 +101,15 @@ def headlines(facts: dict[str, Any]) -> list[tuple[str, str, str]]:
             f"at {smallest['relative_time']:.2f}x eager's time; set by {place(smallest)}",
         ),
     ]
+
+
+def whole_step(facts: dict[str, Any]) -> list[str]:
+    """Returns, for a `train_step`, the parts of its peak and the way that its optimizer runs."""
+    if not (step := facts.get("train_step")):
+        return []
+    parts = (f"{name} {format_bytes(step[f'{key}_bytes'])}" for key, name in _PARTS.items())
+    way = step["optimizer_runs"]
+    return [f"At the peak: {', '.join(parts)}.", f"The optimizer runs {way}. {_WAYS[Way(way)]}"]
 
 
 def advice(facts: dict[str, Any]) -> list[str]:

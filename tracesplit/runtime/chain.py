@@ -9,7 +9,9 @@ import torch
 
 from tracesplit import compat
 from tracesplit.ir import Layout, primitives
+from tracesplit.options import Way
 from tracesplit.planner import SizedPlan
+from tracesplit.planner.stepping import way_of
 from tracesplit.runtime.replay import SavedInput
 from tracesplit.runtime.step import Step
 from tracesplit.tracer import Cotangents
@@ -135,8 +137,9 @@ def has_fixed_order(convention: Convention) -> bool:
 
 
 def _merged_stages(step: Step) -> list[tuple[int, ...]]:
-    """A link takes as long as several small ops. A shared budget counts on prompt hand-overs."""
-    most = 0 if step.choice.options.shared else _SHARE_IN_LINK * step.peak
+    """A link takes as long as several small ops. Some plans count on prompt hand-overs."""
+    is_prompt = step.choice.options.shared or way_of(step.joint) is not Way.AFTER_BACKWARD
+    most = 0 if is_prompt else _SHARE_IN_LINK * step.peak
     merged: list[tuple[int, ...]] = []
     total = 0
     for stage in step.passes.stages:

@@ -98,7 +98,7 @@ class Pending:
             leaves = [c for c in cotangents if c is not None]
             cotangents.clear()
             run: Run | Finished = Run.of(step, saved, leaves, self.rng)
-            if compat.keeps_graph():
+            if compat.keeps_graph() and step.joint.stepping is None:
                 chain.listener.retained(step)
         else:
             run = self.start_unplanned(saved, cotangents, is_final)

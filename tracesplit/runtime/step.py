@@ -65,7 +65,8 @@ class Step:
         self.choice = choice
         self.passes = passes
         self.peak, self.eager_peak = choice.chosen.plan.peak, choice.eager.plan.peak
-        self.held = choice.chosen.plan.saved
+        self.held, self.left = choice.chosen.plan.saved, self.peak
+        """`left` is at least the bytes that are live when backward has ended."""
         self.device = devices_of(choice.chosen.priced.joint.forward)[0]
         self.is_repeatable = not any(
             op.pinned and isinstance(op.target, compat.OpOverload) and op.defines
@@ -89,6 +90,7 @@ class Step:
         """Returns a copy for one call's sizes, which shares the generated code."""
         step = self._sized(Resizer(plan.sizes))
         step.peak, step.held, step.eager_peak = plan.peak, plan.saved, eager_peak
+        step.left = plan.left
         if plan.sizes:
             step._settle = functools.cache(functools.partial(self._without_formulas, plan.values))
         return step

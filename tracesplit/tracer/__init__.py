@@ -18,4 +18,4 @@ from tracesplit.tracer.python.global_state import GlobalState, global_state
 from tracesplit.tracer.recording.interception import LOCK
 from tracesplit.tracer.recording.trace_options import TraceOptions
 from tracesplit.tracer.symbols.table import SizeHistory
-from tracesplit.tracer.tracing import dry_run, trace
+from tracesplit.tracer.tracing import DryRun, dry_run, trace

@@ -8,8 +8,7 @@ import contextlib
 import contextvars
 import functools
 import sys
-from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -44,7 +43,8 @@ from tracesplit.tracer.recording import questions
 from tracesplit.tracer.recording.inputs import Inputs, overrides_functions
 from tracesplit.tracer.recording.interception import LOCK, intercepting
 from tracesplit.tracer.recording.recorder import Recorder
-from tracesplit.tracer.recording.trace_options import TraceOptions
+from tracesplit.tracer.recording.storages import EagerMemory
+from tracesplit.tracer.recording.trace_options import Shrink, TraceOptions
 from tracesplit.tracer.recording.value_guards import ValueGuards
 from tracesplit.tracer.symbols.table import SizeHistory, Symbols
 from tracesplit.tracer.templates import TemplateEncoder
@@ -75,24 +75,38 @@ def trace(
         options, symbols = options or TraceOptions(), symbols or Symbols(SizeHistory())
         start = functools.partial(_Tracing, call, device, symbols, options)
         with contextlib.suppress(_Reordered):
-            return without_profiler(start().run, call, options.outputs)
-        return without_profiler(start().run, call, options.outputs)
+            return without_profiler(start().run, call, options)
+        return without_profiler(start().run, call, options)
 
 
-def dry_run(call: Call, used: set[int]) -> None:
-    """Traces forward as far as it can, and adds to `used` the id of each input that an op read."""
+@dataclass
+class DryRun:
+    """What tracing a forward has shown, as far as it got."""
+
+    used: set[int] = field(default_factory=set)
+    """The ids of the inputs that some op read."""
+    weights: list[torch.nn.Module | torch.nn.Parameter] = field(default_factory=list)
+    """The modules and parameters that the call can reach, with the outer ones first."""
+    peak: int | None = None
+    """The most memory that eager's forward would take. It is None if tracing has failed."""
+
+
+def dry_run(call: Call, found: DryRun, shrink: Shrink | None = None) -> DryRun:
+    """Fills in `found`, even if the call ends with an exception that is no `Exception`."""
     with LOCK, contextlib.suppress(TraceError), RestoredIfInterrupted():
-        tracing = _Tracing(call, None, Symbols(SizeHistory()), TraceOptions(may_go_live=True))
+        options = TraceOptions(may_go_live=True, shrink=shrink)
+        tracing = _Tracing(call, None, Symbols(SizeHistory()), options)
         inputs = tracing.recorder.inputs.by_real
         try:
             if can_borrow_hook():
-                without_profiler(tracing.dry_run, call)
+                without_profiler(tracing.dry_run, call, found)
         except Exception as error:  # The real call raises it again.
             if isinstance(error, Irreversible):
                 raise TraceSplitError(str(error)) from error
         finally:
             read = {value for op in tracing.recorder.ops for value in op.reads}
-            used.update(key for key, each in inputs.items() if not read.isdisjoint(each.values))
+            found.used.update(k for k, each in inputs.items() if not read.isdisjoint(each.values))
+    return found
 
 
 class _Tracing:
@@ -118,12 +132,12 @@ class _Tracing:
         which = "backward" if self.recorder.origins.in_backward else "forward"
         return f"{len(self.recorder.ops):,} ops of {which}"
 
-    def run(self, call: Call, outputs: Collection[str] | None) -> Program:
+    def run(self, call: Call, options: TraceOptions) -> Program:
         progress.set_how_far(progress.TRACING, self.how_far)
         try:
             try:
                 with intercepting(self.recorder):
-                    contextvars.copy_context().run(self.forward, call, outputs)
+                    contextvars.copy_context().run(self.forward, call, options)
                     self.backward()
             finally:
                 try:  # Ctrl-C must not leave the user's objects half restored.
@@ -136,12 +150,17 @@ class _Tracing:
         finally:
             self.close()
 
-    def dry_run(self, call: Call) -> None:
+    def dry_run(self, call: Call, found: DryRun) -> None:
         self.recorder.origins.top = sys._getframe()
+        self.recorder.memory = memory = EagerMemory(self.recorder.storages)
         try:
             with intercepting(self.recorder), self.observer.watching():
                 contextvars.copy_context().run(call.run)
+            found.peak = None if self.recorder.refusal else memory.peak
         finally:
+            kinds = torch.nn.Module, torch.nn.Parameter
+            things = (node.thing for node in self.snapshot.nodes)
+            found.weights = [thing for thing in things if issubclass(type(thing), kinds)]
             self.undo()
             self.close()
 
@@ -161,7 +180,7 @@ class _Tracing:
             effects.undo(self.snapshot)
             self.observer.hidden_changes.undo_and_refuse(self.snapshot)
 
-    def forward(self, call: Call, outputs: Collection[str] | None) -> None:
+    def forward(self, call: Call, options: TraceOptions) -> None:
         """Runs the call, and describes its result and its effects while those are in place."""
         recorder, numbers = self.recorder, self.numbers
         recorder.on_new_state.append(numbers.catch_up)
@@ -186,7 +205,8 @@ class _Tracing:
             self.counters = self.observer.follower.counters(self.changes)
             numbers.forget(self.counters)
             encoder = TemplateEncoder(self.snapshot, recorder.inputs, self.exports)
-            result = fields.selected(result, outputs)
+            result = fields.selected(result, options.outputs)
+            loss = fields.loss_of(result) if options.only_loss else None
             self.scalar_fields = fields.scalars_among_others(result)
             self.result = encoder.encode(result)
             self.replays = [
@@ -198,7 +218,8 @@ class _Tracing:
             self.escaping = encoder.tensors
             self.collector = OutputCollector(recorder, self.exports)
             with compat.no_transforms():
-                self.used = self.collector.collect(encoder.tensors)
+                tensors = [t if loss is None or t is loss else t.detach() for t in encoder.tensors]
+                self.used = self.collector.collect(tensors)
                 self.lineage, self.autograd, self.differentiable = lineage_of(self.collector)
 
     def backward(self) -> None:

@@ -4,10 +4,12 @@ import dataclasses
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
 from tracesplit import compat
+from tracesplit.errors import NoLoss
 from tracesplit.tracer.python import objects, writing
 
 _LONGEST_PATH = 500
@@ -71,6 +73,8 @@ def selected(result: Any, names: Collection[str] | None) -> Any:
     if names is None:
         return result
     fields = fields_of(result)
+    if not torch.is_grad_enabled() and all(fields.get(name) is None for name in names):
+        return result  # An evaluation with no labels has no loss.
     if not fields:
         raise TypeError(
             f"outputs names fields, but the call returned a {type(result).__name__}. "
@@ -94,4 +98,44 @@ def selected(result: Any, names: Collection[str] | None) -> Any:
             made[name] = None
         else:
             object.__setattr__(made, name, None)
+    return made
+
+
+def loss_of(result: Any) -> Tensor:
+    """Returns the result itself, or its field `loss`."""
+    loss = result if isinstance(result, Tensor) else fields_of(result).get("loss")
+    if not isinstance(loss, Tensor):
+        present = [name for name, item in fields_of(result).items() if item is not None]
+        raise NoLoss(
+            f"train_step needs a loss, and the call returned a {type(result).__name__}"
+            f"{f' with {present}' * bool(present)}. Return the loss, or a result with a field "
+            "`loss`. A transformers model needs `labels` for that."
+        )
+    if loss.numel() != 1:
+        raise NoLoss(
+            "train_step needs a loss with one element, and the call returned the shape "
+            f"{[*map(int, loss.shape)]}. Pass a function that computes the loss from that."
+        )
+    if not loss.requires_grad:
+        raise NoLoss("The loss does not require grad: it depends on no trainable parameter.")
+    return loss
+
+
+def detached(thing: Any, copies: dict[int, Any] | None = None) -> Any:
+    """Returns a result without gradient history. Whatever holds a tensor with history is copied."""
+    copies = {} if copies is None else copies
+    if id(thing) in copies or not any(tensor.grad_fn for _, tensor in tensors_in(thing)):
+        return copies.get(id(thing), thing)
+    if isinstance(thing, Tensor):
+        return copies.setdefault(id(thing), thing.detach())
+    if isinstance(thing, tuple):
+        return getattr(thing, "_make", type(thing))([detached(item, copies) for item in thing])
+    made = copies[id(thing)] = writing.shallow_copy(thing)
+    if objects.container_type(thing):
+        writing.set_items(made, [(k, detached(v, copies)) for k, v in objects.items(thing).items()])
+    for name in objects.field_names(type(thing)):
+        if (item := objects.field(thing, name)) is not objects.MISSING:
+            writing.set_field(made, name, detached(item, copies))
+    for name, item in (objects.attributes(thing) or {}).items():
+        objects.field(made, "__dict__")[name] = detached(item, copies)
     return made

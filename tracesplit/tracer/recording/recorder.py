@@ -23,7 +23,7 @@ from tracesplit.tracer.python.profiling import ProfileHook
 from tracesplit.tracer.recording import calls
 from tracesplit.tracer.recording.inputs import Inputs
 from tracesplit.tracer.recording.shapes import Shapes
-from tracesplit.tracer.recording.storages import Slot
+from tracesplit.tracer.recording.storages import EagerMemory, Slot
 from tracesplit.tracer.recording.streams import METHODS, SYNCHRONIZE, Streams
 from tracesplit.tracer.recording.trace_options import TraceOptions
 from tracesplit.tracer.recording.value_guards import ValueGuards
@@ -71,6 +71,7 @@ class Recorder:
         """Tensors on the memory of NumPy arrays, each with its op and its storage in the trace."""
         self.checks_for_nan = checks_for_nan()
         self.refusal: Exception | None = None
+        self.memory: EagerMemory | None = None
 
     def refuse(self, problem: str, kind: type[TraceError] = TraceError) -> NoReturn:
         """Raises a TraceError, and remembers it in case the traced code catches it."""
@@ -99,6 +100,8 @@ class Recorder:
         op = op.replace(origin=self.origins.current())
         self.streams.check(op)
         self.ops.append(op)
+        if self.memory is not None:
+            self.memory.note(op)
 
     @contextlib.contextmanager
     def kept_whole(self, is_checkpoint: bool = False) -> Iterator[None]:

@@ -20,3 +20,5 @@ class TraceOptions(NamedTuple):
     """Whether the options ask for what only a trace can do. A trace may then be longer."""
     splits_uses: bool = False
     """Whether backward returns a gradient for each use of an input, as `uses.py` explains."""
+    only_loss: bool = False
+    """Whether all results but the loss are detached."""
