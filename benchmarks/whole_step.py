@@ -52,12 +52,15 @@ def by_hand(model, kind, max_norm):
 
 def with_hooks(model, kind, max_norm):
     """`checkpoint` on each block, and one optimizer for each parameter. It cannot clip."""
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
     optimizers = {each: kind([each], lr=1e-4) for each in model.parameters()}
+
+    def step(parameter):
+        optimizers[parameter].step()
+        optimizers[parameter].zero_grad()
+
     for each in optimizers:
-        each.register_post_accumulate_grad_hook(
-            lambda p: (optimizers[p].step(), optimizers[p].zero_grad()) and None
-        )
+        each.register_post_accumulate_grad_hook(step)
     return lambda ids: model(ids, labels=ids).loss.backward(), list(optimizers.values())
 
 
@@ -99,27 +102,27 @@ def rows_for(kind, max_norm):
         )
 
 
-def process_growth(mode, budget, layers=8):
+def process_growth(mode, budget):
     """Returns the most bytes by which ten ragged steps raise the process, and later steps' time."""
     torch.manual_seed(0)
-    model = llama(layers, 384, 8192)
+    model = llama(12, 512, 4096)
     model(torch.zeros(1, 8, dtype=torch.long)).logits.sum().backward()
     model.zero_grad()
     fast = tracesplit.compile(model, budget=budget, mode=mode)
     before, seconds = psutil.Process().memory_info().rss, []
     for length in (200, 256, 180, 231, 256, 140, 247, 219, 252, 238):
-        ids = torch.randint(8192, (4, length))
+        ids = torch.randint(4096, (4, length))
         seconds.append(seconds_of(lambda ids: fast(ids, labels=ids).loss.backward(), ids))
         model.zero_grad()
     return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before, sum(seconds[3:])
 
 
-def in_own_process(mode, budget, trims=True, layers=8):
+def in_own_process(mode, budget, trims=True):
     code = (
         "from benchmarks.whole_step import process_growth;"
         "from tracesplit.kernels import host_memory;"
         f"host_memory._SMALLEST *= {1 if trims else 2**20};"
-        f"print(*process_growth({mode!r}, {budget}, {layers}))"
+        f"print(*process_growth({mode!r}, {budget}))"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     return [*map(float, done.stdout.split())]

@@ -22,6 +22,7 @@ PARTS = {
     "sizes": ["sizes", "test_generated.py"],
     "live": ["live"],
     "budgets": ["budget", "planner"],
+    "training": ["training"],
     "rewrites": ["rewrites"],
     "tracer": ["tracer"],
 }

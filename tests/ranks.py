@@ -61,6 +61,12 @@ def ddp():
     model = same_losses(distributed.ddp)
     with pytest.raises(TypeError, match="Compile first"):
         tracesplit.compile(model)
+    optimizer = torch.optim.SGD(model.parameters())
+    model.zero_grad()
+    with pytest.raises(TypeError, match="does not support DistributedDataParallel"):
+        tracesplit.train_step(model, optimizer)
+    with pytest.raises(TypeError, match="does not support DistributedDataParallel"):
+        tracesplit.train_step(lambda: model(**batch()), optimizer)()
     peak = step_peak(model)  # DDP's buckets exist before the step.
     assert peak <= 0.6 * tracesplit.last_split(model.module).eager_peak_bytes
 

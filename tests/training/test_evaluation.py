@@ -6,10 +6,11 @@ from torch import nn
 
 import tracesplit
 from benchmarks.memory import peak_of
-from tests.oracles import assert_identical, distance, mlp
+from tests.oracles import assert_identical, distance, mlp, on_cpu_only
 
 MIB = 2**20
-OFF = pytest.mark.parametrize("off", [torch.no_grad, torch.inference_mode])
+OFF = pytest.mark.parametrize("off", [torch.no_grad, on_cpu_only(torch.inference_mode)])
+"""The stand-in cannot take views of weights in inference mode."""
 
 
 class Head(nn.Module):

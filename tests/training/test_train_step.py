@@ -55,13 +55,24 @@ def test_only_forward_runs_under_autocast(way, mode, device):
     assert way_of(step) == way.partition(",")[0]
 
 
+@MODES
+def test_16_bit_weights_are_clipped_and_stepped_as_by_hand(mode):
+    model = Net().bfloat16()
+    model.blocks[0].float()
+    model.blocks[0].register_forward_pre_hook(lambda _, args: args[0].float())
+    model.blocks[0].register_forward_hook(lambda _, args, result: result.bfloat16())
+    budget = budget_for(model, ADAMW, 0.9, *batches(4))
+    step = assert_trains_as_by_hand(model, ADAMW, batches(4, 4), 0.05, budget, mode=mode)
+    assert way_of(step) == "in a second backward"
+
+
 @EARLY
 def test_the_way_follows_the_size_of_the_batch(max_norm):
-    model, inputs = Net(), batches(4, 6, 1000, 5)
+    model, inputs = Net(), batches(4, 6, 130, 5)
     budget, ways = budget_for(model, ADAMW, 1.5, inputs[0]), []
     for count in (3, 4):
-        rows = [(ids[:n],) for (ids,), n in zip(inputs, (4, 6, 130, 5)[:count], strict=False)]
-        ways.append(way_of(assert_trains_as_by_hand(model, ADAMW, rows, max_norm, budget)))
+        step = assert_trains_as_by_hand(model, ADAMW, inputs[:count], max_norm, budget)
+        ways.append(way_of(step))
     assert ways[1] == "after backward"
     assert max_norm is not None or ways[0] == "in backward"
 
@@ -132,7 +143,8 @@ def test_another_optimizer_runs_after_backward(kind, mode):
 @pytest.mark.parametrize("budget", [None, "min", "auto", "90%", tracesplit.Budget("1GiB")], ids=str)
 @MODES
 def test_any_spelling_of_a_budget_serves(budget, mode):
-    step = assert_trains_as_by_hand(Net(), ADAMW, batches(4, 4, 4), None, budget, mode=mode)
+    make = grouped(torch.optim.AdamW, foreach=False)
+    step = assert_trains_as_by_hand(Net(), make, batches(4, 4, 4), None, budget, mode=mode)
     split = tracesplit.last_split(step)
     assert (way_of(step) == "in backward") == (budget in ("min", "90%"))
     assert budget != "90%" or split.peak_bytes <= 0.9 * split.eager_peak_bytes
@@ -301,7 +313,7 @@ def test_a_step_hook_gets_its_gradients_or_an_error():
     model = Net()
     assert_trains_as_by_hand(model, with_hook, batches(4), None, "min")
     before = copy.deepcopy(list(model.parameters()))
-    with pytest.raises(tracesplit.TraceSplitError, match="step hook .* reads the gradients"):
+    with pytest.raises(tracesplit.TraceSplitError, match=r"step hook .* reads the gradients"):
         tracesplit.train_step(model, with_hook(model), budget=tight(model))(*batches(4)[0])
     assert_identical(list(model.parameters()), before)
 
@@ -316,7 +328,9 @@ def test_the_result_is_detached(mode):
         return Result(y.sum()[None], (y[0], {"other": y.square().mean()}))
 
     result = tracesplit.train_step(target, ADAMW(model), budget="1MiB", mode=mode)(torch.ones(2, 4))
-    assert not any(t.requires_grad for t in (result.loss, result.extra[0], result.extra[1]["other"]))
+    assert not any(
+        t.requires_grad for t in (result.loss, result.extra[0], result.extra[1]["other"])
+    )
 
 
 @pytest.mark.parametrize("value", [0, -1.0, float("nan"), "1", True, torch.tensor([1.0, 2.0])])
@@ -372,7 +386,9 @@ def test_a_backward_that_cannot_run_twice_is_noticed():
 
     model = Net()
     options = {"max_grad_norm": 1.0, "budget": "min", "mode": "live"}
-    step = tracesplit.train_step(lambda x: Overwrites.apply(model(x)["loss"]), ADAMW(model), **options)
+    step = tracesplit.train_step(
+        lambda x: Overwrites.apply(model(x)["loss"]), ADAMW(model), **options
+    )
     with pytest.raises(tracesplit.TraceSplitError, match="cannot run twice"):
         step(*batches(4)[0])
 

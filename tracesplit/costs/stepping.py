@@ -47,4 +47,5 @@ def with_optimizer(problem: Problem, joint: Joint, number: Mapping[Value, int]) 
         overhead=problem.overhead + stepping.overhead,
         pools=tuple(pools),
         backwards=stepping.backwards,
+        first_workspaces=tuple(t.workspace for t in problem.tasks if stepping.backwards > 1),
     )

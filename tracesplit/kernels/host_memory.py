@@ -19,8 +19,8 @@ from tracesplit.limits import Limit
 
 _SMALLEST = 16 * 2**20
 """Below this budget, what glibc keeps is negligible beside torch's own code."""
-_SLACK = 1.1
-"""The process may grow by this multiple of the budget, since some free bytes share used pages."""
+_SLACK, _EXTRA = 1.1, 48 * 2**20
+"""The process may grow by this multiple of the budget and these bytes, or each peak would trim."""
 _LEAST_GAIN = 1 / 8
 """After a trim, the process must grow by this share of the budget before the next one."""
 
@@ -47,6 +47,10 @@ class _Growth:
     """Whether a trim has left the process too large, which means that other data has grown."""
 
 
+def _allowed() -> float:
+    return _Growth.base + _SLACK * _Growth.budget + _EXTRA
+
+
 def release_host_memory() -> None:
     if trim := _malloc_trim():
         trim(0)
@@ -68,12 +72,12 @@ def begin_step(limit: Limit | None) -> None:
         trim(0)
         _Growth.base, _Growth.is_base_stale = math.inf, False
     _Growth.base, _Growth.budget = min(_Growth.base, _resident()), max(limit.nbytes or 0, _SMALLEST)
-    _Growth.ceiling = _Growth.base + _SLACK * _Growth.budget
+    _Growth.ceiling = _allowed()
 
 
 def trim_if_grown() -> None:
     if _Growth.ceiling < math.inf and _resident() > _Growth.ceiling and (trim := _malloc_trim()):
         trim(0)
-        size, allowed = _resident(), _Growth.base + _SLACK * _Growth.budget
+        size, allowed = _resident(), _allowed()
         _Growth.is_base_stale |= size > allowed
         _Growth.ceiling = max(allowed, size + _LEAST_GAIN * _Growth.budget)

@@ -240,12 +240,12 @@ class MemoryManager:
             self.warn_of_blas(limits.persistent)
         return live
 
-    def refusal(self, needed: int, *details: Any) -> Exception:
+    def refusal(self, needed: int, limit: float, op: str, at: Origin, cause: str = "") -> Exception:
         history = self.limits.history
         history.refusals += 1
         history.refusals_with_parts += self.has_parts
         advice = cure(self.store, needed, history.raw_functions, history.may_chunk)
-        return refusal(needed, *details, resident=self.limits.resident).adding(advice)
+        return refusal(needed, limit, op, at, cause, self.limits.resident).adding(advice)
 
     def publish(self) -> None:
         """Brings the log's figures up to date."""

@@ -5,6 +5,7 @@ import math
 from collections.abc import Hashable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from tracesplit import compat
@@ -50,6 +51,12 @@ def watcher_lifted() -> Iterator[OpWatcher | None]:
         compat.push_dispatch_mode(watcher)
 
 
+def _is_plain(tensor: Tensor) -> bool:
+    """An inference tensor will do where no backward follows."""
+    is_inference = type(tensor) is Tensor and tensor.is_inference() and not torch.is_grad_enabled()
+    return is_inference or compat.is_ordinary(tensor)
+
+
 class PartHost:
     def __init__(self, proxies: Proxies) -> None:
         self.proxies, self.store, self.manager = proxies, proxies.store, proxies.manager
@@ -71,7 +78,7 @@ class PartHost:
                 )
                 if isinstance(tensor, nn.Parameter) and not is_mutated:
                     continue
-                if not compat.is_ordinary(tensor) or isinstance(tensor, nn.Parameter):
+                if not _is_plain(tensor) or isinstance(tensor, nn.Parameter):
                     return False
                 if is_mutated and self.store.version_of(tensor.untyped_storage()):
                     return False

@@ -106,7 +106,7 @@ class LiveRecorder:
             if lifetime is not None and lifetime() is storage:
                 version = lifetime.version
                 is_doubtful = is_audited or version.is_blank or not storage.resizable()
-                if is_doubtful or compat.version(tensor) > version.counter:
+                if is_doubtful or (self.may_drop and compat.version(tensor) > version.counter):
                     if not (version.is_blank and version is overwritten):
                         version = self.current(version, tensor)
                     if not (storage.resizable() or tensor.requires_grad):

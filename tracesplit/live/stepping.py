@@ -30,6 +30,8 @@ class LiveStepping:
     differentiable use on. The weight may then be stepped, unless forward has read it even earlier.
     """
 
+    is_repeatable = False
+
     def __init__(self, backward: LiveBackward, loss: Tensor, training: Training) -> None:
         self.manager, self.store, self.training = backward.manager, backward.store, training
         self.recorder, self.leaves = backward.watcher.recorder, backward.leaves

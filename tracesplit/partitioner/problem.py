@@ -101,11 +101,24 @@ class Problem:
     pools: tuple[Pool, ...] = ()
     """The devices, if there are several. A schedule's peak is then the highest of theirs."""
     backwards: int = 1
-    """How often backward runs. Until the last one, all that forward has saved stays live."""
+    """How often backward runs."""
+    first_workspaces: tuple[int, ...] = ()
+    """If it runs twice, each task's workspace in the first run, which retains the graph."""
+    retains: bool = False
+    """Whether all that forward has saved stays live to the end."""
 
     @cached_property
     def by_pool(self) -> tuple["Problem", ...]:
-        """The problem as each device sees it, in which other devices' storages take no bytes."""
+        """The problem as each device sees it, in which other devices' storages take no bytes.
+
+        If backward runs twice, each run has a view of its own. A plan must fit all the views.
+        """
+        if self.first_workspaces:
+            second = dataclasses.replace(self, first_workspaces=())
+            pairs = zip(self.tasks, self.first_workspaces, strict=True)
+            tasks = tuple(task._replace(workspace=nbytes) for task, nbytes in pairs)
+            first = dataclasses.replace(second, tasks=tasks, retains=True)
+            return (*(first.by_pool or [first]), *(second.by_pool or [second]))
 
         def seen_by(pool: Pool) -> Problem:
             tasks = enumerate(self.tasks)

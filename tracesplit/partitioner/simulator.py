@@ -41,7 +41,7 @@ def simulate(problem: Problem, schedule: Schedule, by_saved: bool = False) -> Si
 
     The fullest is the one with the highest peak, or with `by_saved` the one that saves most.
     """
-    if problem.pools:
+    if problem.by_pool:
         parts = [simulate(part, schedule) for part in problem.by_pool]
         fullest = max(parts, key=lambda part: part.saved if by_saved else part.peak)
         peak, saved = max(part.peak for part in parts), max(part.saved for part in parts)
@@ -51,7 +51,7 @@ def simulate(problem: Problem, schedule: Schedule, by_saved: bool = False) -> Si
     instances, kept, chances = _instances(problem, order)
     carried = [instance for instance in instances if instance.birth < boundary <= instance.death]
     between = [instance.storage for instance in carried]
-    kept += carried if problem.backwards > 1 else ()
+    kept += carried if problem.retains else ()
     for instance in kept:
         if instance.storage in problem.reserved and instance.death < boundary:
             between.append(instance.storage)

@@ -36,7 +36,9 @@ def worth_keeping(choice: Choice, chosen: Candidate) -> list[Candidate]:
         kept += _one_per_band(choice, others, lambda plan: peak_if_repeated(plan.peak, plan.saved))
     elif options.budget is not None and not has_min:
         others = _of_nearby_versions(choice, chosen.priced, choice.limits["peak"].target)
-        kept += _one_per_band(choice, others, lambda plan: plan.peak)
+        for backwards in (1, 2):
+            alike = [each for each in others if each.priced.problem.backwards == backwards]
+            kept += _one_per_band(choice, alike, lambda plan: plan.peak)
     if options.saved_budget is not None and not has_min:
         kept += _one_per_band(choice, choice.for_both_limits, lambda plan: plan.saved)
     distinct = {id(each.plan): each for each in kept}
@@ -82,7 +84,10 @@ def _one_per_band(
     """Returns the smallest plan in each band of time, if it is smaller than all faster ones."""
 
     def band(each: Candidate) -> int:
+        problem = each.priced.problem
         extra = choice.relative_time(each.plan) - 1
+        if problem.backwards > 1:  # The second backward would put all plans into a few wide bands.
+            extra = each.plan.time / problem.base_time - 1
         return (
             -1 if extra < 1e-9 else math.ceil(math.log(max(extra / _FIRST_BAND, 1), _BAND_GROWTH))
         )

@@ -73,12 +73,12 @@ def curve_of(
 
     `freed` gives positions after which storages die that would otherwise be held.
     """
-    simulation, (order, boundary) = partitioner.simulate(plain, schedule), schedule
-    reusing = [(at, dict(plain.tasks[order[at]].reuses)[old]) for at, old in simulation.reused]
-    deaths = [(i, (freed or {}).get(i.storage, i.death)) for i in simulation.instances]
-    carried = [i.storage for i in simulation.instances if i.birth < boundary <= i.death]
-    curves, held, between = [], [], []
-    for part in general.by_pool or [general]:
+    (order, boundary), curves, held, between = schedule, [], [], []
+    for part, own in zip(general.by_pool or [general], plain.by_pool or [plain], strict=True):
+        simulation = partitioner.simulate(own, schedule)
+        reusing = [(at, dict(own.tasks[order[at]].reuses)[old]) for at, old in simulation.reused]
+        deaths = [(i, (freed or {}).get(i.storage, i.death)) for i in simulation.instances]
+        carried = [i.storage for i in simulation.instances if i.birth < boundary <= i.death]
         changes: list[list[tuple[int, int]]] = [[] for _ in range(len(order) + 2)]
         changes[0].append((1, table.number(part.overhead)))
         changes[boundary].append((1, table.number(part.incoming)))

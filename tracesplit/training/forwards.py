@@ -19,6 +19,8 @@ from tracesplit.tracer.python import fields
 class Forward(Protocol):
     way: Way
     training: Training
+    is_repeatable: bool
+    """Whether a second backward is known to give the gradients of the first."""
 
     def is_final(self, weight: Tensor) -> bool:
         """Whether nothing will read the weight again, once autograd has delivered its gradient."""
@@ -35,6 +37,8 @@ class Forward(Protocol):
 
 class PlainForward:
     """A forward with no budget, after which the step is the loop by hand."""
+
+    is_repeatable = True
 
     def __init__(self, training: Training) -> None:
         self.way, self.training = Way.AFTER_BACKWARD, training

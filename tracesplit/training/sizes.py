@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 
 from tracesplit import compat
 from tracesplit.ir.randomness import default_generator, preserved
-from tracesplit.kernels.devices import CPU, most_allocated, rounded
+from tracesplit.kernels.devices import CPU, has_statistics, rounded, step_peak
 from tracesplit.kernels.storages import parts_of
 from tracesplit.training.optimizers import is_separable
 
@@ -110,14 +110,13 @@ class OptimizerSizes:
         before = default_generator(device).get_state()
         for _ in range(_STEPS):
             had = _state_bytes(copy, device)
-            with most_allocated([device]) as peaks:
+            with step_peak([device]) as peak:
                 if self.clips:
                     nn.utils.clip_grad_norm_(weights, 1.0)
                 compat.step_without_hooks(copy)
-            peak = peaks.get(
-                device, 2 * count * weights[0].nbytes + _state_bytes(copy, device) - had
-            )
-            workspace = max(workspace, peak - (_state_bytes(copy, device) - had))
+            workspace = max(workspace, peak[0] - (_state_bytes(copy, device) - had))
+        if not has_statistics(device):
+            workspace = 2 * count * weights[0].nbytes
         first, last = (parts_of(_tensors_of(copy.state[weights[i]])) for i in (0, -1))
         shared = {each.untyped_storage() for each in first}
         own = [t for t in last if t.device == device and t.untyped_storage() not in shared]

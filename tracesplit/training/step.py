@@ -171,7 +171,7 @@ class TrainStep:
         assert training is not None
         if isinstance(ran, Step):
             return TracedForward(ran, training, self._dispatcher.options.budget, call)
-        backward = ran and ran.backward()
+        backward = None if ran is None else ran.backward()
         if backward is None or self._dispatcher.options.budget is None:
             return PlainForward(training)
         return live.LiveStepping(backward, loss, training)

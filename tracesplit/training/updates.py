@@ -94,7 +94,7 @@ class Update:
         self.forward.make_room(batch[0].device, self._workspace(batch))
         if self.forward.way is Way.IN_SECOND_BACKWARD:
             assert self.max_norm is not None and self.norm is not None
-            self._note_norms(batch)
+            self._note_norms([] if self.forward.is_repeatable else batch)
             clip_grads_with_norm_(batch, self.max_norm, self.norm)
         self.stepped += len(batch)
         optimizers.step_only(self.optimizer, batch)
@@ -134,7 +134,7 @@ class Update:
         for each in self._with_gradients():
             self._add_to_batch(each)
         self._step_batch()
-        if self.norm is not None:
+        if self.norm is not None and not self.forward.is_repeatable:
             first, second = (float(norm) for norm in (self.norm, self._total_norm()))
             if math.isfinite(first) and not math.isclose(first, second, rel_tol=_ROUNDING):
                 raise TraceSplitError(
@@ -145,7 +145,8 @@ class Update:
 
     def _add_to_batch(self, parameter: Tensor) -> None:
         self.batch.append(parameter)
-        held = sum(each.nbytes() for each in storages_of([parameter.grad]))  # type: ignore[list-item]
+        assert parameter.grad is not None
+        held = sum(each.nbytes() for each in storages_of([parameter.grad]))
         self.batch_bytes += held + self._workspace([parameter])
         if self.batch_bytes > self.training.batch:
             self._step_batch()
