@@ -57,6 +57,33 @@ def _workloads(device: str) -> Iterator[tuple[str, Workload]]:
         yield name, Workload(model.to(device), batch, (block,), lambda y: y.square().mean())
 
 
+def offloading(device: str, rounds: int = 5) -> list[dict[str, Any]]:
+    """Returns the rows of eager, of checkpoints alone and on the host, and of tracesplit."""
+    width, length = (1024, 4096) if device == "cuda" else (64, 256)
+    layers = (
+        nn.TransformerEncoderLayer(width, 8, 4 * width, 0.0, batch_first=True) for _ in range(32)
+    )
+    model = nn.Sequential(*layers).to(device).requires_grad_(False)
+    for name, weight in model.named_parameters():
+        weight.requires_grad_("norm" in name)  # As under LoRA, the gradients are small.
+    batch = {"input": torch.randn(1, length, width, device=device)}
+    workload = Workload(model, batch, ("TransformerEncoderLayer",), lambda y: y.square().mean())
+    comparison = Comparison(workload, device)
+    by_block = peers.checkpointed(workload.loss, model, workload.blocks)
+    comparison.add("checkpoint", by_block)
+
+    def on_cpu(**batch: Any) -> torch.Tensor:
+        with torch.autograd.graph.save_on_cpu(pin_memory=device == "cuda"):
+            return by_block(**batch)
+
+    theirs = comparison.add("checkpoint with save_on_cpu", on_cpu).peak
+    comparison.add_tracesplit("with offload, at that peak", theirs, offload="16GiB")
+    comparison.add_tracesplit("with offload, min", "min", offload="16GiB")
+    comparison.add_tracesplit("min", "min")
+    comparison.time(rounds)
+    return comparison.results()
+
+
 def results(device: str, rounds: int = 5) -> Iterator[tuple[str, list[dict[str, Any]]]]:
     """Yields each model's name, with the rows of `checkpoint` and then of tracesplit."""
     for name, workload in _workloads(device):

@@ -16,6 +16,7 @@ from xml.etree import ElementTree
 TESTS = pathlib.Path(__file__).parent
 PARTS = {
     "workloads": None,
+    "offloading": None,
     "attention": ["accelerator/test_attention.py"],
     "accelerator": ["accelerator", f"--ignore={TESTS}/accelerator/test_attention.py"],
     "runtime": ["api", "runtime", "kernels", "compat", "reconstructor", "ir", "costs"],
@@ -68,9 +69,24 @@ def workload_rows(device):
             )
 
 
+def offloading_rows(device):
+    from benchmarks import short
+    from tests import standin
+
+    if device == standin.NAME:
+        standin.load()
+    rows = short.offloading(device)
+    for row in rows:
+        result = f"peak {row['peak']:.3f} and time {row['time']:.2f} of eager's"
+        is_inside = not isinstance(row["budget"], int) or row["peak_bytes"] <= row["budget"]
+        is_right = row["gradient_error"] <= (_TOLERANCE if device == "cuda" else 0)
+        yield row["runner"], result, is_inside and is_right and len(rows) == 6
+
+
 def run_part(device, part):
     """Prints the part's table, and returns whether all of it passed."""
-    rows = list(rows_of_tests(device, PARTS[part]) if PARTS[part] else workload_rows(device))
+    measure = workload_rows if part == "workloads" else offloading_rows
+    rows = list(rows_of_tests(device, PARTS[part]) if PARTS[part] else measure(device))
     print(f"\n| {part} on {device} | Result | |\n|---|---|---|")
     for check, result, is_good in rows:
         print(f"| {check} | {result} | {'ok' if is_good else 'FAILED'} |", flush=True)

@@ -1,7 +1,9 @@
 """For the partitioner: random graphs, a plain replay, brute force and an integer program."""
 
+import dataclasses
 import heapq
 import itertools
+import math
 import random
 
 import numpy as np
@@ -43,6 +45,21 @@ def random_problem(seed, depth, extras=False):
     return Problem(tuple(sizes), tuple(tasks), depth, held, incoming=16, packings=tuple(packings))
 
 
+def with_host(problem, seconds_for_64_bytes, limit=math.inf):
+    """Gives each storage of forward a form on the host."""
+    tasks, sizes, packings = list(problem.tasks), list(problem.sizes), []
+    for storage in range(problem.boundary):
+        seconds, size = seconds_for_64_bytes * sizes[storage] / 64, sizes[storage]
+        packings.append(Packing(storage, len(sizes), len(tasks), len(tasks) + 1, None, size))
+        tasks += [
+            Task((storage,), (len(sizes),), seconds),
+            Task((len(sizes),), (storage,), seconds),
+        ]
+        sizes.append(0)
+    changes = {"tasks": tuple(tasks), "sizes": tuple(sizes), "packings": tuple(packings)}
+    return dataclasses.replace(problem, **changes, host_limit=limit)
+
+
 def replay(problem, schedule):
     """Checks a schedule, and gives its peak by looking ahead from each position."""
     order, boundary = schedule
@@ -79,19 +96,23 @@ def replay(problem, schedule):
 def brute_force(problem, limit):
     """The least time of any schedule at all, by shortest path over the sets of live storages."""
     queue, seen, serial = [(0.0, 0, 0, frozenset())], set(), itertools.count(1)
+    on_host = {packing.packed: packing.host for packing in problem.packings}
+    copies = range(problem.length, len(problem.tasks))
     while queue:
         time, _, done, live = heapq.heappop(queue)
         if done == problem.length:
             return time
-        live = frozenset(s for s in live if s < problem.boundary or s == done - 1)
+        live = frozenset(s for s in live if s < problem.boundary or s == done - 1 or s in on_host)
         if (done, live) in seen:
             continue
         seen.add((done, live))
-        for storage in live:
+        for storage in live - on_host.keys():
             heapq.heappush(queue, (time, next(serial), done, live - {storage}))
-        for index in {*range(min(done, problem.boundary)), done}:
+        for index in {*range(min(done, problem.boundary)), done, *copies}:
             task = problem.tasks[index]
             after = live.union(task.writes)
+            if sum(on_host.get(s, 0) for s in after) > problem.host_limit:
+                continue
             if live.issuperset(task.reads) and sum(problem.sizes[s] for s in after) <= limit:
                 heapq.heappush(
                     queue, (time + task.time, next(serial), done + (index == done), after)

@@ -33,6 +33,8 @@ class Limit:
     share: Fraction | None = None
     largest_eager: int = 0
     """Eager's bytes for the largest call that has been admitted under this limit."""
+    is_soft: bool = False
+    """Whether a call that cannot meet `nbytes` takes its smallest plan, and is not refused."""
     resident: int = 0
     """The bytes of a `train_step`'s parameters and optimizer state. The user's limit counts them,
     so they have been taken off `nbytes`, and off all that this object returns."""
@@ -63,7 +65,9 @@ class Limit:
         if self.share is not None:
             target = self.share_of(eager)
             return ByteLimit(target, max(target, self.largest) if self.largest_eager else target)
-        return ByteLimit(0, math.inf) if self.nbytes is None else ByteLimit(*[self.nbytes] * 2)
+        if self.nbytes is None:
+            return ByteLimit(0, math.inf)
+        return ByteLimit(self.nbytes, math.inf if self.is_soft else self.nbytes)
 
     def admit(self, eager: int) -> None:
         self.largest_eager = max(self.largest_eager, eager)

@@ -78,6 +78,9 @@ class Training:
     """In backward, small gradients wait for others until they and their temporaries take this."""
     early_way: Way | None
     """The way that needs less memory than keeping all gradients, if it may be used."""
+    is_early_last_resort: bool = False
+    """Step hooks may want the gradients. With this, a trace has only plans that keep them, and a
+    live call keeps them if it can."""
 
     @property
     def resident(self) -> int:
@@ -95,6 +98,8 @@ class Options:
     executor: str = "torch"
     mode: str = "auto"
     inplace: bool = False
+    offload: int = 0
+    """The bytes of host memory in which saved values may be parked."""
     shared: Budget | None = None
     """A `Budget` that was given as `budget`. A search then gets the call's room as its `budget`."""
     is_part: bool = False
@@ -178,6 +183,19 @@ def _fields(name: str, given: Any) -> tuple[str, ...] | None:
     return tuple(given)
 
 
+def _size(name: str, given: Any) -> int:
+    if given is None:
+        return 0
+    problem = f'{name}={given!r} is not a size. Give bytes as an int, or a size such as "32GiB".'
+    try:
+        limit = parse_limit(name, given)
+    except (TypeError, ValueError) as error:
+        raise type(error)(problem) from None
+    if limit is None or not limit.nbytes:
+        raise ValueError(problem)
+    return limit.nbytes
+
+
 def _executor(name: str, given: Any) -> str:
     if given not in ("torch", "inductor"):
         raise ValueError(f'{name} must be "torch" or "inductor", not {given!r}.')
@@ -200,4 +218,5 @@ _PARSERS: dict[str, Any] = {
     "executor": _executor,
     "mode": _mode,
     "inplace": _flag,
+    "offload": _size,
 }

@@ -43,6 +43,7 @@ def trace(
         needs_trace=not options.exact,
         splits_uses=options.is_part and options.exact,
         only_loss=options.training is not None,
+        has_gradients=torch.is_grad_enabled(),
     )
     with as_recording_failure():
         if problem := compat.why_no_traces():

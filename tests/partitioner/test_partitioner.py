@@ -1,5 +1,6 @@
 import ast
 import functools
+import math
 import pathlib
 import random
 import statistics
@@ -8,7 +9,7 @@ from unittest import mock
 import networkx as nx
 import pytest
 
-from tests.exact_plans import brute_force, integer_program, random_problem, replay
+from tests.exact_plans import brute_force, integer_program, random_problem, replay, with_host
 from tests.oracles import in_sweeps
 from tracesplit import partitioner
 from tracesplit.partitioner import Problem, Task, frontier, mincut, search, smallest
@@ -152,3 +153,18 @@ def test_the_work_of_a_search_grows_no_faster_than_the_step(monkeypatch):
         assert partitioner.best_plan(problem, 0).peak < partitioner.eager_plan(problem).peak / 20
         totals.append(sum(work))
     assert totals[1] <= 10 * totals[0]
+
+
+@pytest.mark.parametrize("host_limit", [math.inf, 256])
+@pytest.mark.parametrize("seconds", [1e-4, 5e-4, 2e-3])
+@pytest.mark.parametrize("seed", range(8))
+def test_plans_that_may_offload_are_within_two_percent_of_the_optimum(seed, seconds, host_limit):
+    problem = with_host(random_problem(seed, 6), seconds, host_limit)
+    plans = partitioner.peak_plans(problem)
+    for limit in limits_for(plans):
+        plan = partitioner.best_plan(problem, limit)
+        assert replay(problem, plan.schedule) == plan.peak <= limit
+        assert sum(problem.parked_by(plan.schedule)) <= host_limit
+        optimum = brute_force(problem, limit)
+        assert partitioner.least_time(problem, limit) - 1e-9 <= optimum <= plan.time + 1e-9
+        assert plan.time <= 1.02 * optimum

@@ -43,9 +43,10 @@ def test_a_language_model_evaluates_in_its_budget_and_generates_untraced(traces)
     prompt = {"input_ids": ids[:1, :8], "max_new_tokens": 20, "do_sample": False, "use_cache": True}
     assert_identical(fast.generate(**prompt), model.generate(**prompt))
     assert not traces()
+    loss = tracesplit.compile(lambda x: model(x, labels=x).loss, budget=8 * MIB, exact=False)
     with torch.no_grad():
-        assert peak_of(lambda: fast(ids, labels=ids)) <= 8 * MIB
-        assert distance(fast(ids, labels=ids).loss, model(ids, labels=ids).loss) < 1e-5
+        assert peak_of(lambda: loss(ids)) <= 8 * MIB
+        assert distance(loss(ids), model(ids, labels=ids).loss) < 1e-5
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Only glibc is trimmed.")

@@ -291,14 +291,15 @@ def test_gradient_hooks_fire_once_before_the_optimizer(mode, max_norm):
     assert way_of(step) == ("in backward" if max_norm is None else "after backward")
 
 
+@MODES
 @pytest.mark.parametrize("way", WAYS)
-def test_step_hooks_fire_once_for_each_step(way):
+def test_step_hooks_fire_once_for_each_step(way, mode):
     (max_norm, size), model, calls = WAYS[way], Net(), []
     optimizer = ADAMW(model)
     optimizer.register_step_pre_hook(lambda *_: calls.append(len(optimizer.state)))
     optimizer.register_step_post_hook(lambda *_: calls.append(len(optimizer.state)))
     budget = budget_for(model, ADAMW, size, *batches(4))
-    step = tracesplit.train_step(model, optimizer, max_grad_norm=max_norm, budget=budget)
+    step = tracesplit.train_step(model, optimizer, max_grad_norm=max_norm, budget=budget, mode=mode)
     for batch in batches(4, 4):
         step(*batch)
     assert calls == [0, *[len(optimizer.state)] * 3]
@@ -415,3 +416,23 @@ def test_the_disabled_library_runs_the_loop_by_hand(monkeypatch):
     monkeypatch.setenv("TRACESPLIT_DISABLE", "1")
     step = assert_trains_as_by_hand(Net(2), ADAMW, batches(4, 4), 0.05, "min")
     assert tracesplit.last_split(step) is None
+
+
+def test_a_live_step_is_refused_before_it_changes_a_weight():
+    model = nn.Sequential(nn.Linear(2048, 64), *(nn.Linear(64, 64) for _ in range(4)))
+    before, budget = copy.deepcopy(model.state_dict()), 5 * storage_bytes(model.parameters())
+    step = tracesplit.train_step(lambda x: model(x).sum(), ADAMW(model), budget=budget, mode="live")
+    step.optimizer.param_groups[1]["foreach"] = False
+    with pytest.raises(tracesplit.BudgetError, match="largest parameter"):
+        step(torch.ones(2, 2048))
+    assert_identical(model.state_dict(), before)
+
+
+@pytest.mark.parametrize("is_argument", [False, True])
+def test_frozen_weights_that_come_later_are_counted(is_argument):
+    head, small = nn.Linear(8, 1), nn.Sequential(nn.Linear(8, 8)).requires_grad_(False)
+    large = nn.Sequential(nn.Linear(8, 2**15), nn.Linear(2**15, 8)).requires_grad_(False)
+    step = tracesplit.train_step(lambda body, x: head(body(x)).sum(), ADAMW(head), budget="1MiB")
+    step(small, torch.ones(1, 8))
+    with pytest.raises(tracesplit.BudgetError, match=r"2\.1 MiB of parameters"):
+        step(large if is_argument else small.append(large), torch.ones(1, 8))

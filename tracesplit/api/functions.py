@@ -12,7 +12,8 @@ from tracesplit import compat, pipeline
 from tracesplit.api.callables import compile_target, parts_of, uncompiled
 from tracesplit.api.results import Split
 from tracesplit.budget import alone
-from tracesplit.errors import TraceError, as_original_error, is_out_of_memory
+from tracesplit.dispatch import warn_of_idle_offload
+from tracesplit.errors import TraceError, Warner, as_original_error, is_out_of_memory
 from tracesplit.options import Options
 from tracesplit.planner import planning
 from tracesplit.tracer import Call
@@ -56,6 +57,7 @@ def compile(target: Any = _NO_TARGET, /, **options: Any) -> Any:
         executor: `"torch"`, or `"inductor"` to fuse ops, which needs `exact=False`.
         mode: `"traced"`, `"live"` to run the Python on every call, or `"auto"`, which traces
             where it can.
+        offload: The host memory, such as `"32GiB"`, in which saved tensors may wait for backward.
         inplace: If True, the module itself is changed and returned.
     """
     if target is _NO_TARGET:
@@ -97,7 +99,9 @@ def split(
     with torch.inference_mode(False), as_original_error(), planning():
         traced = pipeline.trace(call, parsed, device=_resolved(device))
         eager, (plan,) = pipeline.plan(traced, parsed).at(())
-        return Split(pipeline.lower(plan, traced.bound)(plan, eager.peak).step, call.function)
+        step = pipeline.lower(plan, traced.bound)(plan, eager.peak).step
+    warn_of_idle_offload(parsed, step.device, Warner())
+    return Split(step, call.function)
 
 
 def train_step(

@@ -1,5 +1,6 @@
 """The account of a call whose limits are its own."""
 
+import dataclasses
 import math
 import weakref
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from tracesplit import compat
 from tracesplit.budget.hooks import BackwardHook
 from tracesplit.budget.records import CallRecord
 from tracesplit.errors import Warner
+from tracesplit.kernels import offloading
 from tracesplit.kernels.host_memory import begin_step
 from tracesplit.limits import format_bytes
 from tracesplit.options import Options
@@ -53,8 +55,13 @@ class Account:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         pass
 
+    @property
+    def host_room(self) -> int:
+        """The host memory in which the call may park saved values."""
+        return self.options.offload and offloading.room(self.options.offload)
+
     def options_for_search(self) -> Options:
-        return self.options
+        return dataclasses.replace(self.options, offload=self.host_room)
 
     def before_measuring(self) -> None:
         """Ops are about to be run for their measurements, within `planning_limit`."""
@@ -97,7 +104,7 @@ class Account:
 
     def until_backward(self, result: Any) -> Any:
         """Returns the result, and keeps track of the call while it awaits its backward."""
-        if self.warn and compat.saved_tensor_hooks() is None:
+        if self.warn and compat.saved_tensor_hooks() is None and torch.is_grad_enabled():
             nbytes = self.options.budget.nbytes  # type: ignore[union-attr]
             _warn_of_several(nbytes, self.ran, BackwardHook(result, self.first_node), self.warn)
         return result

@@ -92,7 +92,7 @@ class SharedAccount(Account):
 
     def options_for_search(self) -> Options:
         limit = Limit() if self.record.room == math.inf else Limit(self.planning_limit)
-        return dataclasses.replace(self.options, budget=limit)
+        return dataclasses.replace(super().options_for_search(), budget=limit)
 
     def choose(self, at_sizes: PlansAtSizes, insists: bool = False) -> SizedPlan | None:
         (eager, plans), record = at_sizes, self.record

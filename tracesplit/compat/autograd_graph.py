@@ -145,6 +145,17 @@ def saved_tensor_hooks() -> Any:
     return _top_hooks(True)
 
 
+def has_unpack_hooks() -> bool:
+    """Whether saved tensors come back one by one. A checkpoint rebuilds all of them at once."""
+    hooks = _top_hooks(True)
+    return hooks is not None and getattr(hooks[1], "__module__", "") != "torch.utils.checkpoint"
+
+
+def packed_by_hooks(ctx: Any) -> list[tuple[Callable[[Any], Any], Any]]:
+    """Returns the unpack hook and the packed object of each tensor that a Function has saved."""
+    return [(handle.unpack_hook, handle.data) for handle in ctx._raw_saved_tensors]
+
+
 @contextlib.contextmanager
 def without_top_saved_tensor_hooks() -> Iterator[None]:
     hooks = saved_tensor_hooks()

@@ -112,3 +112,12 @@ def allocations() -> Iterator[list[int]]:
     finally:
         events = [event for thread in stop_profiler() for event in thread]
         sizes += [event.cpu_memory_usage() for event in events if event.kind() == "memory_alloc"]
+
+
+def empty_host_cache(device: torch.device) -> None:
+    """Frees the pinned memory that torch has cached. Other devices have none, and would crash."""
+    public = getattr(torch.accelerator, "empty_host_cache", None)
+    if device.type in ("cuda", "xpu") and (
+        empty := public or vars(torch._C).get("_host_emptyCache")
+    ):
+        empty()

@@ -75,6 +75,9 @@ def price(
     devices, ops = devices_of(joint.ops), all_ops(joint)
     values = tuple(dict.fromkeys(value for op in ops for value in op.defines))
     number = {value: i for i, value in enumerate(values)}
+    at_start, when_read = joint.unpacked or ((), ())
+    copies = {value: i for i, value in enumerate(when_read, len(values))}
+    values += when_read
     costs = tuple(_costs(ops, devices, of_kernels))
     unsaved = set(joint.inputs) - joint.protected
     checksummed = {
@@ -110,6 +113,7 @@ def price(
             reads_unsaved=not unsaved.isdisjoint(op.reads),
             nominal_time=nominal.time + check,
             check_time=check,
+            unpacks=tuple(copies[value] for value in op.reads if value in copies) if copies else (),
         )
 
     def pool(device: torch.device) -> Pool:
@@ -119,9 +123,9 @@ def price(
         if device != CPU and any(value.layout.device == device for value in checksummed):
             overhead += WORKSPACE
         return Pool(
-            frozenset(number[v] for v in values if is_shared and v.layout.device == device),
+            frozenset(i for i, v in enumerate(values) if is_shared and v.layout.device == device),
             frozenset(i for i, op in enumerate(ops) if is_shared and device in devices_of([op])),
-            sum(size_on(value, [device]) for value in joint.cotangents),
+            sum(size_on(value, [device]) for value in (*joint.cotangents, *at_start)),
             overhead,
         )
 
@@ -136,6 +140,8 @@ def price(
         incoming=sum(pool.incoming for pool in pools),
         overhead=sum(pool.overhead for pool in pools),
         packings=_packings(joint, number),
+        host_limit=joint.host_limit,
+        has_unpack_hooks=bool(copies),
         pools=pools if len(pools) > 1 else (),
     )
     if joint.stepping is not None:
@@ -158,6 +164,7 @@ def _packings(joint: Joint, number: Mapping[Value, int]) -> tuple[Packing, ...]:
             first + 2 * i + 1,
             form.serves
             and frozenset(position[op] for op in readers[form.value] if form.serves(op)),
+            form.packed.nbytes if form.is_on_host else 0,
         )
         for i, form in enumerate(joint.forms)
     )

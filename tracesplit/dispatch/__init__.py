@@ -5,5 +5,5 @@ could not run the call. A miss has changed nothing that the user can see.
 """
 
 # ruff: noqa: F401
-from tracesplit.dispatch.dispatcher import Dispatcher, is_plain_call
+from tracesplit.dispatch.dispatcher import Dispatcher, is_plain_call, warn_of_idle_offload
 from tracesplit.dispatch.fallback import kind_of

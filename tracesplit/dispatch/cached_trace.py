@@ -90,7 +90,8 @@ class CachedTrace:
             elif account.record is not None:
                 chain, results = self.shared_forward(bound, account)
             else:
-                known = None if self.listener.has_news else self.selected.get(bound.sizes)
+                may_differ = self.listener.has_news or account.options.offload
+                known = None if may_differ else self.selected.get(bound.sizes)
                 chain = known or self.chain_for(bound, account)
                 results = chain.step.forward(bound)
         except _NeedsFixedSizes as reason:
@@ -152,11 +153,14 @@ class CachedTrace:
                 account.commit(eager)
                 return plan, eager.peak
         self.current, self.selected = self.usual, {}  # The next backward may be the usual one.
-        raise plan_set.refusal(bound.sizes, account.planning_limit, account.would_fit)
+        raise plan_set.refusal(
+            bound.sizes, account.planning_limit, account.host_room, account.would_fit
+        )
 
     def best_in(self, plan_set: PlanSet, bound: Bound, account: Account) -> SizedPlan | None:
         """Tries the formulas first, then measures what they estimate, and only then searches."""
-        plan = account.choose(plan_set.at(bound.sizes))
+        host = account.host_room
+        plan = account.choose(plan_set.at(bound.sizes).within_host(host))
         misses_target = plan is None or account.spare < 0
         may_be_underestimated = (
             plan is not None and plan.margin > 0 and plan.margin >= account.spare
@@ -164,10 +168,10 @@ class CachedTrace:
         if account.planning_limit and (misses_target or may_be_underestimated):
             account.before_measuring()
             plan_set.measure(bound, account.planning_limit)
-            plan = account.choose(plan_set.at(bound.sizes), insists=True)
-        if plan_set.needs_search(bound.sizes, plan, account.planning_limit):
+            plan = account.choose(plan_set.at(bound.sizes).within_host(host), insists=True)
+        if plan_set.needs_search(bound.sizes, plan, account.planning_limit, host):
             plan_set.add(self.search(plan_set.cotangents, bound, account, _OTHER_SIZES))
-            plan = account.choose(plan_set.at(bound.sizes), insists=True)
+            plan = account.choose(plan_set.at(bound.sizes).within_host(host), insists=True)
         return plan
 
     def search(

@@ -1,6 +1,5 @@
 """The loop that offers a call to each executor in turn, and the live call that ends it."""
 
-import dataclasses
 import functools
 import os
 from typing import Any
@@ -14,13 +13,13 @@ from tracesplit.dispatch.fallback import LiveReason, Miss
 from tracesplit.dispatch.parts import Parts, PartsOfCall
 from tracesplit.dispatch.trace_cache import TraceCache
 from tracesplit.errors import BudgetError, TraceError, Warner
-from tracesplit.limits import Limit
+from tracesplit.kernels import offloading
+from tracesplit.limits import Limit, format_bytes
 from tracesplit.options import Options
 from tracesplit.runtime.step import Step
 from tracesplit.tracer import Call, active, global_state
 
 _UNKNOWN_PEAK = LiveReason("It cannot be traced.", is_choice=True, modules=())
-_IS_EVALUATION = "This call has gradients off. To run it with no budget, call the original."
 
 
 class Dispatcher(TraceCache):
@@ -31,6 +30,7 @@ class Dispatcher(TraceCache):
         self.budget = budget.for_options(options, self.warn)
         self.runner = live.Runner(options, self.warn)
         self.parts = Parts(options, self.runner.history)
+        self.host_pool = offloading.HostPool(options.offload) if options.offload else None
         self.last: Step | live.Summary | None = None
         """What ran the latest call."""
 
@@ -42,7 +42,7 @@ class Dispatcher(TraceCache):
         if limit is None or limit.nbytes is None:
             return None
         mode = "live" if options.mode == "live" else "auto"
-        own = Options(Limit(limit.nbytes), exact=options.exact, outputs=options.outputs, mode=mode)
+        own = Options(Limit(limit.nbytes, is_soft=True), exact=options.exact, mode=mode)
         return Evaluator(own, self.warn)
 
     def call(self, call: Call, module: torch.nn.Module | None = None) -> Any:
@@ -58,7 +58,13 @@ class Dispatcher(TraceCache):
                     raise TraceError(problem)
                 self.warn("missing", f"The budget does not apply to this call. {problem}")
             return call.run()
-        return self.run(call, module)
+        if self.host_pool is None:
+            return self.run(call, module)
+        with offloading.using(self.host_pool):
+            result = self.run(call, module)
+        if self.last is not None:
+            warn_of_idle_offload(self.options, self.last.device, self.warn)
+        return result
 
     def run(self, call: Call, module: torch.nn.Module | None) -> Any:
         state = global_state()
@@ -105,24 +111,27 @@ class Evaluator(Dispatcher):
     def __init__(self, options: Options, warn: Warner) -> None:
         super().__init__(options, warn)
         self.peaks = PlainPeaks(options)
-        # A live call may turn out to fit, and must then have returned all its fields.
-        self.runner.options = dataclasses.replace(options, outputs=None)
         self.parts.are_possible &= not options.exact
 
     def evaluate(self, call: Call) -> tuple[Any, Step | live.Summary | None]:
-        """Returns the result, and what ran the call unless it fits as plain PyTorch."""
-        outline = Outline.of(call)
+        """Returns the result, and what ran the call if that has brought it within the budget."""
+        outline, limit = Outline.of(call), self.peaks.limit
         if fits := self.peaks.fits(call, outline):
             return call.run(), None
-        try:
-            if fits is not None:
-                return self.run(call, None), self.last
+        if fits is None:
             account = self.budget.admit(call, None)
-            result = self.run_live(call, account, _UNKNOWN_PEAK)
-        except BudgetError as error:
-            raise error.adding(_IS_EVALUATION) from None
-        self.peaks.note(outline, peak := account.ran.eager_peak)
-        return result, account.ran if peak > self.peaks.limit else None
+            result, ran = self.run_live(call, account, _UNKNOWN_PEAK), account.ran
+            self.peaks.note(outline, ran.eager_peak)
+        else:
+            result, ran = self.run(call, None), self.last
+        if ran.peak > limit:
+            cure = "Return less, such as only the loss" + ", pass exact=False" * self.options.exact
+            self.warn(
+                "evaluation",
+                f"A call with gradients off has passed budget={format_bytes(limit)}, since no plan "
+                f"takes less than {format_bytes(ran.peak)}. {cure}, or use a smaller batch.",
+            )
+        return result, ran if ran.peak <= limit < ran.eager_peak else None
 
 
 def _live_warning(options: Options, cause: str) -> str:
@@ -132,6 +141,11 @@ def _live_warning(options: Options, cause: str) -> str:
         f"This call runs live, with eager's results. {cause} A trace would "
         f"{', '.join(gains[:-1])} and {gains[-1]}. Filter this warning to silence it."
     )
+
+
+def warn_of_idle_offload(options: Options, device: torch.device, warn: Warner) -> None:
+    if options.offload and not offloading.has_own_memory(device):
+        warn("offload", f"offload does nothing on {device}, whose memory is the host's own.")
 
 
 def is_plain_call() -> bool:

@@ -14,21 +14,21 @@ from tracesplit import compat, planner, progress, tracer
 from tracesplit.dispatch.fallback import kind_of
 from tracesplit.options import Options
 from tracesplit.tracer import Call
-from tracesplit.tracer.python import fields
+from tracesplit.tracer.python import fields, objects
 
 _POWER = 3
 """A call's memory is taken to grow at most with this power of its largest argument's growth."""
-_NEAR = 1.25
-"""A call that is smaller by less than this factor than one that did not fit gets no dry run."""
 _MOST_KNOWN = 64
 
 
 class Outline(NamedTuple):
-    """All that is compared between two calls."""
+    """All that is compared between two calls. Only calls of one `kind` are compared at all."""
 
     kind: Any
     shapes: list[tuple[int, ...]]
-    """The shape of each tensor in the arguments. An integer argument counts as a length."""
+    """The shape of each tensor and array in the arguments, and the length of each text."""
+    numbers: list[float]
+    """The numbers among the arguments. Memory may grow with one, as with a size, or against it."""
 
     @staticmethod
     def of(call: Call) -> "Outline":
@@ -36,16 +36,26 @@ class Outline(NamedTuple):
         with compat.no_torch_function():
             tensors = [tensor for _, tensor in fields.tensors_in(given)]
             shapes = [(t.numel(),) if t.is_nested else tuple(t.shape) for t in tensors]
-            dtypes = [tensor.dtype for tensor in tensors]
-        shapes += [(abs(each),) for each in given if type(each) is int]
-        flags = [each for each in given if type(each) in (bool, str)]
-        kind = kind_of(call), compat.any_autocast(), flags, dtypes, [*map(len, shapes)]
-        return Outline(kind, shapes)
+            flags: list[Any] = [tensor.dtype for tensor in tensors]
+        numbers = []
+        for leaf in fields.leaves_in(given):
+            if type(leaf) in (int, float) and 0 < leaf < math.inf:
+                numbers.append(leaf)
+            elif isinstance(leaf, str | bytes) and not (type(leaf) is str and leaf.isidentifier()):
+                shapes.append((len(leaf),))
+            elif objects.is_array(leaf):
+                shapes.append(leaf.shape)
+            else:
+                flags.append(leaf if isinstance(leaf, int | float | str) else type(leaf))
+        kind = kind_of(call), compat.any_autocast(), flags, [*map(len, shapes)], len(numbers)
+        return Outline(kind, shapes, numbers)
 
     def growth_since(self, earlier: "Outline") -> float:
-        """Returns by what factor any argument has grown. A side that has shrunk does not count."""
+        """Returns the largest factor by which an argument has grown. No shrinking offsets that."""
         pairs = (zip(*each, strict=True) for each in zip(self.shapes, earlier.shapes, strict=True))
-        return max((math.prod(max(a / (b or 1), 1) for a, b in each) for each in pairs), default=1)
+        factors = [math.prod(max(a / (b or 1), 1) for a, b in each) for each in pairs]
+        factors += (max(a / b, b / a) for a, b in zip(self.numbers, earlier.numbers, strict=True))
+        return min(max(factors, default=1), 2**64)
 
 
 class PlainPeaks:
@@ -62,8 +72,9 @@ class PlainPeaks:
         for other, peak in reversed(alike):
             if peak * outline.growth_since(other) ** _POWER <= self.limit:
                 return True
-        if any(peak > self.limit and other.growth_since(outline) < _NEAR for other, peak in alike):
-            return False
+        for other, peak in alike:
+            if peak / other.growth_since(outline) ** _POWER > self.limit:
+                return False
         if self.options.mode == "live" or compat.why_no_traces():
             return None
         with planner.planning(progress.TRACING):

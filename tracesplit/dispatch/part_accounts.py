@@ -52,7 +52,7 @@ class PartAccount(Account):
             return self.options
         self.before_measuring()
         limit = Limit(self.planning_limit) if self.planning_limit else Limit()
-        return dataclasses.replace(self.options, budget=limit)
+        return dataclasses.replace(super().options_for_search(), budget=limit)
 
     def before_measuring(self) -> None:
         if self.host is not None:
@@ -83,6 +83,8 @@ class PartAccount(Account):
         if self.host is None:
             return super().choose(at_sizes)
         eager, plans = at_sizes
+        if not plans:
+            return None
         eager_seconds = eager.search.choice.base_time * eager.peak / (eager.search.eager_peak or 1)
         (lasting, extra), casts, search = self.gradient_bytes(), self.cast_bytes(), eager.search
         outputs, cotangents = eager.table[search.output_bytes], eager.table[search.cotangent_bytes]

@@ -94,7 +94,7 @@ class Parts:
     def __init__(self, options: Options, history: live.LiveHistory) -> None:
         shared = Budget("min") if options.has_limit else None
         self.options = Options(exact=options.exact, executor=options.executor, is_part=True)
-        self.options = dataclasses.replace(self.options, shared=shared)
+        self.options = dataclasses.replace(self.options, shared=shared, offload=options.offload)
         self.are_possible = options.mode == "auto" and not (options.save or options.recompute)
         self.history, self.steps = history, 0
         self.structures: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()

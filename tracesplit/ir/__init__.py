@@ -6,7 +6,18 @@ one version of a storage and defines the next. `nodes.py` is the place to start 
 
 # ruff: noqa: F401
 from tracesplit.ir.layouts import Layout
-from tracesplit.ir.nodes import Form, Joint, Modes, Op, Origin, Stepping, Value, Variable, View
+from tracesplit.ir.nodes import (
+    Form,
+    Joint,
+    Modes,
+    Op,
+    Origin,
+    Stepping,
+    Unpacked,
+    Value,
+    Variable,
+    View,
+)
 from tracesplit.ir.resizing import Resizer
 from tracesplit.ir.scalars import Scalar
 from tracesplit.ir.sizes import Size, surely_at_most

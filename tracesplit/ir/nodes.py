@@ -6,6 +6,7 @@ next, which keeps traces functional without changing any of eager's strides.
 """
 
 import dataclasses
+import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -214,7 +215,7 @@ class Op:
 
 @dataclass(frozen=True, eq=False)
 class Form:
-    """A smaller form in which a value can be held, with the ops that convert it."""
+    """A smaller form of a value, or a copy on the host, with the ops that convert it."""
 
     value: Value
     pack: Op
@@ -225,6 +226,17 @@ class Form:
     @property
     def packed(self) -> Value:
         return self.pack.defines[0]
+
+    @property
+    def is_on_host(self) -> bool:
+        return self.packed.layout.device != self.value.layout.device
+
+
+class Unpacked(NamedTuple):
+    """The inputs and outputs of which an unpack hook may make a copy, if backward reads them."""
+
+    at_start: tuple[Value, ...]
+    when_read: tuple[Value, ...]
 
 
 class Stepping(NamedTuple):
@@ -268,6 +280,10 @@ class Joint:
     scalar_bytes: int = 0
     """The bytes of the Python numbers that autograd saved as host tensors, which count there too.
     """
+    host_limit: float = math.inf
+    """The most bytes that the forms on the host may take together."""
+    unpacked: Unpacked | None = None
+    """This is set under the user's saved-tensor hooks."""
     stepping: Stepping | None = None
     """This is set in a `train_step`. Otherwise all gradients are kept."""
 

@@ -117,6 +117,15 @@ def hand_over(slot: int, *gradient: Tensor) -> None:
     raise NotImplementedError
 
 
+UNPACK = -1
+"""A `hand_over` with this number asks the caller to unpack saved tensors, in its own modes."""
+
+
+def unpacked(saved: Any) -> Tensor:
+    """Takes the tensor out of a `Packed` that has just been unpacked."""
+    return saved.take()
+
+
 def synchronize(*devices: torch.device) -> None:
     for device in devices:
         torch.accelerator.synchronize(device)

@@ -8,6 +8,7 @@ import torch
 
 from tracesplit.ir import Layout, Op, Value, View, primitives, surely_at_most
 from tracesplit.ir.sizes import largest
+from tracesplit.kernels import offloading
 from tracesplit.kernels.devices import devices_of, is_accelerator, rounded
 from tracesplit.kernels.facts import Cost
 from tracesplit.kernels.traits import traits_of
@@ -23,6 +24,8 @@ class _Speed(NamedTuple):
 
 _HOST = _Speed(flops=1.5e11, bytes=1.5e10, draws=2e8)
 _ACCELERATOR = _Speed(flops=1e14, bytes=1e12, draws=1e11)
+_LINK = 2e10
+"""The bytes for each second between an accelerator and the host, as over PCIe 4."""
 _CALL_TIME = 3e-6
 _SCALAR_BYTES = 64
 """An allowance for the tensors that a kernel makes of Python numbers."""
@@ -95,6 +98,8 @@ def estimate(op: Op) -> Cost:
 
     if target is primitives.filled:
         return Cost(time if op.args[2] is not None else _CALL_TIME, _SCALAR_BYTES, True)
+    if target in (offloading.to_host, offloading.from_host):
+        return Cost(_CALL_TIME + made / _LINK, 0, True)
     if not op.reads and not op.defines:
         return Cost(_CALL_TIME, 0, True)
     if target in (primitives.copy_storage, primitives.relaid, primitives.write_back):

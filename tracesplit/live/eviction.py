@@ -31,6 +31,8 @@ class Victim(NamedTuple):
     reruns: list[Entry]
     """The reruns that dropping the version adds."""
     neighbours: set[Neighbourhood]
+    seconds: float
+    """The time that dropping the version is expected to cost."""
 
     @property
     def joined_size(self) -> int:
@@ -83,7 +85,7 @@ class EvictionQueue:
     def _can_drop_now(self, version: StorageVersion) -> bool:
         if version not in self.store.held or not version.can_rebuild or not version.size:
             return False
-        if version.is_precious:
+        if version.is_precious or version in self.store.parked:
             return False
         if is_busy := self.store.is_busy(version):
             self.busy.append(version)
@@ -107,9 +109,10 @@ class EvictionQueue:
         time += _NEIGHBOURS * sum([neighbourhood.time for neighbourhood in neighbours])
         if not (version.proxies or version.is_kept or after) and len(reruns) < _LONG_WAY:
             time, reruns, neighbours = time * _UNNEEDED, [], set()
+        score = time / max(version.size, 1)
         if self.position is not None:
-            time /= 1 + max(self.position - max(version.readers, default=version.maker), 0)
-        return Victim(version, time / max(version.size, 1), reruns, neighbours)
+            score /= 1 + max(self.position - max(version.readers, default=version.maker), 0)
+        return Victim(version, score, reruns, neighbours, time)
 
     def drop(self, victim: Victim) -> None:
         time = sum([entry.memory.time for entry in victim.reruns])

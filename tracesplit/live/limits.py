@@ -54,7 +54,7 @@ class StepLimits:
         self.is_bytes = budget is not None and budget.nbytes is not None
         self.hard_limit = budget.at(0).most if budget and self.is_bytes else math.inf
         """An op that would pass this many bytes is refused."""
-        self.shared_target = math.inf
+        self.shared_target = budget.at(0).target if budget and budget.is_soft else math.inf
         """The target of a shared budget. Values are dropped to stay below this too."""
         self.reclaim: Callable[[], int] = lambda: 0
         """Makes the other calls of a shared budget free memory, and returns the bytes freed."""

@@ -4,6 +4,7 @@ Each op that ran is an `Entry`, which reads and makes `StorageVersion`s. A versi
 by number, since references in both directions would leave a log to the garbage collector.
 """
 
+import math
 import weakref
 from dataclasses import dataclass, field
 
@@ -111,6 +112,15 @@ class Lifetime(weakref.ref[torch.UntypedStorage]):
     """Whether eager would have this allocation too, even if autograd had not saved it."""
 
 
+@dataclass(slots=True)
+class Absence:
+    """The positions in `Log.samples` between which a version is parked on the host."""
+
+    version: StorageVersion
+    start: int
+    end: float = math.inf
+
+
 @dataclass(eq=False)
 class Log:
     entries: list[Entry] = field(default_factory=list)
@@ -118,6 +128,7 @@ class Log:
     """For each run of an op: its entry's number, the bytes allocated during it, the held part of
     those, the bytes that eager would have allocated, and whether it is a rerun."""
     lifetimes: list[Lifetime] = field(default_factory=list)
+    absences: list[Absence] = field(default_factory=list)
     structure: list[int] = field(default_factory=list)
     """Numbers that say which of forward's ops read and saved which results. Two steps with equal
     numbers and equal ops differ only in their sizes and their data."""
@@ -127,6 +138,8 @@ class Log:
     """The position of backward's first sample."""
     saved: list[StorageVersion] = field(default_factory=list)
     """The versions that were held between the passes."""
+    offloaded: list[StorageVersion] = field(default_factory=list)
+    """The versions that were parked on the host between the passes."""
     wanted: list[StorageVersion] = field(default_factory=list)
     """The versions that eager would have held between the passes."""
     outputs: list[StorageVersion] = field(default_factory=list)
@@ -141,3 +154,6 @@ class Log:
     saved_limit: int | None = None
     is_complete: bool = False
     """Whether a backward has run to its end."""
+
+    def parked_at(self, position: int) -> set[StorageVersion]:
+        return {each.version for each in self.absences if each.start <= position < each.end}

@@ -15,15 +15,17 @@ from tracesplit.ir.randomness import GENERATOR_STATE
 from tracesplit.kernels.checksums import WORKSPACE
 from tracesplit.kernels.devices import CPU, is_accelerator, warm_up_matmuls
 from tracesplit.kernels.host_memory import trim_if_grown
+from tracesplit.kernels.offloading import from_host
 from tracesplit.kernels.op_memory import OpMemory
 from tracesplit.kernels.traits import traits_of
 from tracesplit.limits import format_bytes
 from tracesplit.live.eviction import EvictionQueue, Victim
 from tracesplit.live.limits import StepLimits
 from tracesplit.live.log import Entry, StorageVersion
+from tracesplit.live.offloading import Offloader
 from tracesplit.live.part_plans import PartCall
 from tracesplit.live.records import RecordedBackward
-from tracesplit.live.refusals import cure, refusal
+from tracesplit.live.refusals import cure, offloading_cure, refusal
 from tracesplit.live.store import DeviceBytes, Store
 
 _SCALARS = 64
@@ -39,8 +41,10 @@ _GIVING_UP = 40
 """Once reruns have cost this many forwards, a limit in bytes is refused."""
 _FEW_RERUNS = 2000
 """Neither of those two rules applies before this many reruns."""
-_FEW_PARKED = 4
-"""Forward under a share retires parked versions only when there are more than this many.
+_LONGEST_SEGMENT = 0.25
+"""A value is parked, at any cost in time, if its rebuild would take this share of the budget."""
+_FEW_WAITING = 4
+"""Forward under a share retires waiting versions only when there are more than this many.
 
 A share is out of reach early in any forward. Retiring the first state of a loop at that point would
 pin each later state in turn.
@@ -51,7 +55,7 @@ class MemoryManager:
     def __init__(self, store: Store, limits: StepLimits) -> None:
         self.store, self.limits = store, limits
         self.queues: dict[torch.device, EvictionQueue] = {}
-        self.parked: list[tuple[int, int, StorageVersion]] = []
+        self.waiting: list[tuple[int, int, StorageVersion]] = []
         """A heap of versions held only for reruns. The top one is the first that backward passes.
         """
         self.serial = itertools.count()
@@ -73,6 +77,7 @@ class MemoryManager:
         self.reserved: tuple[torch.device, int] = CPU, 0
         """The bytes that are counted for the traced part whose backward is running."""
         self.has_parts = False
+        self.offloader: Offloader | None = None
         self.awaited_calls: list[tuple[int, PartCall]] = []
         """The parts that ran live, each after the entry at which backward comes to it."""
         self.peak_at: tuple[str, Origin] = "", Origin()
@@ -245,6 +250,7 @@ class MemoryManager:
         history.refusals += 1
         history.refusals_with_parts += self.has_parts
         advice = cure(self.store, needed, history.raw_functions, history.may_chunk)
+        advice = offloading_cure(self.store, needed - limit) or advice
         return refusal(needed, limit, op, at, cause, self.limits.resident).adding(advice)
 
     def publish(self) -> None:
@@ -303,21 +309,61 @@ class MemoryManager:
             if effort:
                 self.tidy(thoroughly=True)
             if effort == 2:
-                self.retire_parked(pool, level)
+                self.retire_waiting(pool, level)
             queue = self.queue(device)
             queue.refresh(thoroughly=bool(effort))
             while pool.live > level and (victim := queue.pop()):
-                if not is_firm and not self.is_frugal(victim, pool):
+                is_too_costly = not is_firm and not self.is_frugal(victim, pool)
+                if self.parks(victim, is_too_costly):
+                    continue
+                if is_too_costly:
                     queue.push(victim)
                     break
                 queue.drop(victim)
                 self.store.sweep()
+            self.park_the_rest(device, lambda: pool.live > level)
             while pool.live > level and self.last_resorts:
                 self.last_resorts.popleft()()
                 self.tidy(thoroughly=True)
             if pool.live <= level:
                 return True
         return False
+
+    def parks(self, victim: Victim, is_too_costly: bool = False) -> bool:
+        """Parks the victim on the host if that beats dropping it, and returns whether it did."""
+        offloader, version = self.offloader, victim.version
+        if offloader is None or not offloader.can_park(version):
+            return False
+        is_too_costly |= victim.joined_size > _LONGEST_SEGMENT * self.limits.hard_limit
+        if is_better := is_too_costly or offloader.seconds(version) < victim.seconds:
+            offloader.park(version)
+        return is_better
+
+    def park_the_rest(self, device: torch.device, is_needed: Callable[[], bool]) -> None:
+        """Parks what cannot be dropped."""
+        if self.offloader is not None and is_needed():
+            for version in self.offloader.candidates(device):
+                self.offloader.park(version)
+                if not is_needed():
+                    return
+
+    def fetch(self, version: StorageVersion) -> None:
+        """Brings a version back from the host, if it is there."""
+        if version in self.store.parked:
+            memory = OpMemory(Op(from_host, ()), version.device, version.size, version.size)
+            self.free_for(memory, self.store.log.entries[version.maker].origin, is_eagers=False)
+        if version in self.store.parked:  # Making room may have dropped it.
+            self.store.unpark(version)
+
+    def droppable(self, device: torch.device) -> int:
+        """Returns the held bytes that could be freed, by dropping or by parking."""
+        store, offloader = self.store, self.offloader
+        held = [each for each in store.held if each.device == device and each not in store.parked]
+        fixed = (each for each in held if not each.can_rebuild)
+        parkable = offloader and min(
+            sum(v.size for v in filter(offloader.can_park, fixed)), offloader.pool.free
+        )
+        return sum(each.size for each in held if each.can_rebuild) + (parkable or 0)
 
     def drop_unplanned(self, pool: DeviceBytes, level: float) -> bool:
         """Drops versions that the plan does not keep, and returns whether that was enough."""
@@ -383,7 +429,7 @@ class MemoryManager:
             if version.can_rebuild and not self.is_ahead(version):
                 store.let_go(version)
             elif version.can_rebuild or not store.retire(version):
-                heapq.heappush(self.parked, (-version.readers[0], next(self.serial), version))
+                heapq.heappush(self.waiting, (-version.readers[0], next(self.serial), version))
         store.sweep()
 
     def is_ahead(self, version: StorageVersion) -> bool:
@@ -391,11 +437,11 @@ class MemoryManager:
         readers = version.readers
         return bool(readers) and (self.position is None or readers[0] < self.position)
 
-    def retire_parked(self, pool: DeviceBytes, level: float) -> None:
-        """Retires parked versions. This is a last resort, as it pins their dependants for good."""
+    def retire_waiting(self, pool: DeviceBytes, level: float) -> None:
+        """Retires waiting versions. This is a last resort, as it pins their dependants for good."""
         store = self.store
-        versions = {c: None for *_, c in self.parked if c in store.held and not c.can_rebuild}
-        if self.position is None and not self.limits.is_bytes and len(versions) <= _FEW_PARKED:
+        versions = {c: None for *_, c in self.waiting if c in store.held and not c.can_rebuild}
+        if self.position is None and not self.limits.is_bytes and len(versions) <= _FEW_WAITING:
             return
         for version in sorted(versions, key=lambda version: -version.size):
             if pool.live > level and version in store.held and not version.can_rebuild:
@@ -408,8 +454,8 @@ class MemoryManager:
         while self.awaited_calls and self.awaited_calls[-1][0] >= position >= 0:
             call, pool = self.awaited_calls.pop()[1], self.fullest()
             call.backward, call.beside = len(self.store.log.samples), pool.live - pool.held
-        while self.parked and -self.parked[0][0] >= position:
-            self.store.spare.append(heapq.heappop(self.parked)[2])
+        while self.waiting and -self.waiting[0][0] >= position:
+            self.store.spare.append(heapq.heappop(self.waiting)[2])
 
     def note_rerun(self, memory: OpMemory, origin: Origin) -> None:
         self.reruns += 1
@@ -429,7 +475,9 @@ class MemoryManager:
         pool.unplanned.clear()
         queue.refresh(thoroughly=True)
         while pool.held > level and (victim := queue.pop()):
-            queue.drop(victim)
+            if not self.parks(victim):
+                queue.drop(victim)
+        self.park_the_rest(device, lambda: pool.held > level)
         while pool.held > level and self.last_resorts:
             self.last_resorts.popleft()()
             self.tidy(thoroughly=True)

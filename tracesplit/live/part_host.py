@@ -116,7 +116,8 @@ class PartHost:
             limit = limits.hard_limit if limits.is_bytes else math.inf
             now = limit - self.taken() - before
             if now < wanted:
-                can_go = (v for v in store.held if v.can_rebuild and not store.is_busy(v))
+                present = (v for v in store.held if v not in store.parked)
+                can_go = (v for v in present if v.can_rebuild and not store.is_busy(v))
                 now += sum(v.size for v in can_go if not (v.is_precious and v.nbytes))
             made = {store.version_of(tensor.untyped_storage()) for tensor in inputs}
         is_relative = limits.budget is not None and not limits.is_bytes

@@ -92,6 +92,7 @@ class Proxies:
                 if in_backward:
                     manager.reach_unpack(proxy.position, version)
                     self.watcher.unpacked.append(version)
+                manager.fetch(version)
                 leaf = None if proxy.original is None else proxy.original()
                 if leaf is not None and leaf.untyped_storage() is not store.storage_of(version):
                     return leaf  # Its `.data` has been assigned.

@@ -6,6 +6,7 @@ from tracesplit.errors import BudgetError
 from tracesplit.ir import Origin
 from tracesplit.limits import format_bytes
 from tracesplit.live.log import FUNCTION, NAMED_BY_SAVE, RAW_POINTER, UNSEEN
+from tracesplit.live.offloading import could_park
 from tracesplit.live.store import Store
 from tracesplit.planner.choice import remedy
 
@@ -44,3 +45,11 @@ def cure(store: Store, needed: int, functions: set[type], may_chunk: bool) -> st
         f"Raw kernels have written {format_bytes(of_raw_kernels)}, which is rerun only if you put "
         "each block under torch.utils.checkpoint(..., use_reentrant=False)."
     ) + f" For Functions that leave their inputs alone, recompute=[{names}] does too." * bool(names)
+
+
+def offloading_cure(store: Store, lack: float) -> str:
+    """Names `offload` if the saved tensors that are still on the device make up for the lack."""
+    if lack > sum(version.size for version in store.held if could_park(store, version)):
+        return ""
+    more = "a larger offload" if store.parked else 'offload, such as offload="32GiB",'
+    return f"With {more} the saved tensors could wait on the host, and this op would fit."

@@ -97,6 +97,9 @@ class Rebuilder:
     def _find(self, version: StorageVersion, env: Env, reader: Entry) -> bool:
         """Returns whether the version exists, and adds it to `env`. Raises if it has changed."""
         store = self.store
+        store.in_hand = env
+        self.manager.fetch(version)
+        store.in_hand = ()
         if version in store.inputs:
             self.unseen_writes.check_input(version, reader)
             stamp = store.inputs[version]

@@ -14,6 +14,7 @@ from tracesplit import compat, costs
 from tracesplit.budget import CallRecord
 from tracesplit.errors import BudgetError, Warner
 from tracesplit.ir import Op, Origin
+from tracesplit.kernels import offloading
 from tracesplit.kernels.storages import parts_of, size_of, storages_of
 from tracesplit.live import patches
 from tracesplit.live.backward import LiveBackward
@@ -21,6 +22,7 @@ from tracesplit.live.limits import LiveHistory
 from tracesplit.live.log import StorageVersion
 from tracesplit.live.memory_manager import MemoryManager
 from tracesplit.live.module_paths import ModulePaths
+from tracesplit.live.offloading import Offloader
 from tracesplit.live.proxies import Proxies
 from tracesplit.live.recorder import LiveRecorder
 from tracesplit.live.sharing import join_budget, limits_for
@@ -59,8 +61,10 @@ class Runner:
         origins = Origins(names.path_of)
         manager = MemoryManager(Store(), limits_for(options.budget, record, history))
         recorder, expected = LiveRecorder(manager, options), []
+        if options.offload and (pool := offloading.current_pool()):
+            manager.offloader = Offloader(manager.store, pool, recorder.exposed)
         for earlier in history.records.all[:1]:
-            if manager.limits.budget is not None:
+            if manager.limits.budget is not None and manager.offloader is None:
                 earlier.plan_if_due(manager.limits.budget.is_min)
             recorder.plan, expected = earlier.plan, earlier.log.entries[: earlier.log.boundary]
         watcher = OpWatcher(recorder, origins, expected)
@@ -164,6 +168,7 @@ def _end_forward(
     manager.held_at_boundary = manager.fullest().held
     manager.publish()
     log.saved = [version for version in _saved(watcher) if version.device == log.device]
+    log.offloaded = list(store.parked)
     log.wanted = [c for e in log.entries for c in e.made if c.proxies and c.device == log.device]
     log.wanted += [v for v in log.saved if not v.proxies and v not in store.held]
     log.boundary = store.boundary = len(log.entries)
@@ -202,7 +207,8 @@ def _saved(watcher: OpWatcher) -> list[StorageVersion]:
     def is_kept(version: StorageVersion) -> bool:
         return version not in outputs and entries[version.maker].pinned not in ("", _RETURNED)
 
-    return [version for version in store.existing if version in store.held or is_kept(version)]
+    present = (version for version in store.existing if version not in store.parked)
+    return [version for version in present if version in store.held or is_kept(version)]
 
 
 def _keep_saved_budget(watcher: OpWatcher) -> None:

@@ -51,7 +51,7 @@ def join_budget(
     device = record.budget.devices[0]
     pool, limits = manager.store.pools[device], manager.limits
     outputs = sum(version.size for version in manager.store.log.outputs if version.device == device)
-    droppable = sum(c.size for c in manager.store.held if c.can_rebuild and c.device == device)
+    droppable = manager.droppable(device)
     fixed = max(pool.live - droppable, kept)
     whole = max(pool.eager - fixed, droppable)
     record.expect(leaves)

@@ -39,11 +39,14 @@ class LiveStepping:
         self.way = backward.summary.way = self._chosen_way(backward, loss)
         limits, pool = self.manager.limits, self.manager.fullest()
         pool.eager_peak = max(pool.eager_peak, limits.gradients + training.eager_workspace)
-        limits.gradients *= self.way is Way.AFTER_BACKWARD
+        if self.way is not Way.AFTER_BACKWARD:
+            limits.gradients = 0  # None of them is left when backward ends.
+            self._check_largest_step()
 
     def _chosen_way(self, backward: LiveBackward, loss: Tensor) -> Way:
         way, history = self.training.early_way, self.manager.limits.history
-        if way is None or self._can_keep_gradients(at_any_price=way is Way.IN_SECOND_BACKWARD):
+        is_costly = way is Way.IN_SECOND_BACKWARD or self.training.is_early_last_resort
+        if way is None or self._can_keep_gradients(at_any_price=is_costly):
             return Way.AFTER_BACKWARD
         nodes = [node for node in ancestors([loss.grad_fn]) if not compat.is_leaf_node(node)]
         if not all(map(backward.owns, nodes)) or any(leaf.grad is not None for leaf in self._own()):
@@ -57,6 +60,17 @@ class LiveStepping:
                 earliest = self.first_uses.get(key, math.inf)
                 self.first_uses[key] = min(earliest, compat.node_number(node))
         return way
+
+    def _check_largest_step(self) -> None:
+        """Refuses now, while no weight has changed, if some parameter's step has no room."""
+        manager, workspaces, log = self.manager, self.training.workspaces, self.store.log
+        needed = max((size_of(leaf) + workspaces[id(leaf)] for leaf in self._own()), default=0)
+        needed += sum(each.size for each in log.outputs) + manager.unseen(log.device or CPU)
+        needed += self.training.batch + self.training.norms
+        if manager.limits.is_bytes and needed > manager.limits.hard_limit:
+            cause = "for the largest parameter's gradient and temporaries"
+            limit = manager.limits.hard_limit
+            raise manager.refusal(needed, limit, optimizer_step.__name__, Origin(), cause)
 
     def _own(self) -> list[Tensor]:
         return [leaf for leaf in self.leaves if id(leaf) in self.training.workspaces]
@@ -72,7 +86,7 @@ class LiveStepping:
         sizes = [size_of(leaf) for leaf in self.leaves]
         largest = max((each.version.size for each in self.store.log.lifetimes), default=0)
         working = 2 * max(pool.eager_peak - pool.eager, largest) + max(sizes, default=0)
-        droppable = sum(version.size for version in self.store.held if version.can_rebuild)
+        droppable = self.manager.droppable(self.store.log.device or CPU)
         fixed = pool.live + self.training.norms - droppable * at_any_price
         needed = fixed + sum(sizes) + max(working, self.training.least_workspace)
         eager = max(pool.eager, sum(sizes) + self.training.eager_workspace)

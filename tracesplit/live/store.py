@@ -21,7 +21,7 @@ from tracesplit.errors import TraceSplitError
 from tracesplit.ir import Layout
 from tracesplit.kernels.checksums import VersionStamp
 from tracesplit.kernels.devices import rounded
-from tracesplit.live.log import INPUT, Lifetime, Log, StorageVersion
+from tracesplit.live.log import INPUT, Absence, Lifetime, Log, StorageVersion
 
 FREED = (
     "Backward needs a tensor whose storage has been freed since forward. "
@@ -65,6 +65,8 @@ class Store:
         self.held: dict[StorageVersion, UntypedStorage] = {}
         self.aliases: dict[StorageVersion, list[Alias]] = {}
         """The saved tensors that lie on each held storage."""
+        self.parked: dict[StorageVersion, tuple[Tensor, Absence]] = {}
+        """The held versions whose storages have no memory, each with its contents on the host."""
         self.inputs: dict[StorageVersion, VersionStamp] = {}
         self.spare: deque[StorageVersion] = deque()
         """The versions that are held only for reruns, as autograd has no proxy for them."""
@@ -210,10 +212,38 @@ class Store:
         if self.held.pop(version, None) is None:
             self.inputs.pop(version, None)
             return
+        if version in self.parked:  # Its storage is empty, and so counts as gone at once.
+            self._stop_parking(version)
+            self._end(self.existing[version])
         self.pools[version.device].held -= version.size
         aliases = self.aliases.pop(version, ())
         for alias in () if is_final else aliases:
             _strip(alias)
+
+    def park(self, version: StorageVersion, copy: Tensor) -> None:
+        """Frees the memory of a held version, whose contents have been copied to the host."""
+        self.held[version].resize_(0)
+        self.log.absences.append(absence := Absence(version, len(self.log.samples)))
+        self.parked[version] = copy, absence
+        self._count(version, -version.size)
+
+    def unpark(self, version: StorageVersion) -> None:
+        storage = self.held[version]
+        with compat.no_dispatch(), compat.no_torch_function():
+            storage.resize_(version.nbytes)
+            bytes_of(storage, 0, version.nbytes).copy_(self.parked[version][0], non_blocking=True)
+        self._stop_parking(version)
+        if version.can_rebuild:
+            self.offer(version)
+
+    def _stop_parking(self, version: StorageVersion) -> None:
+        self.parked.pop(version)[1].end = len(self.log.samples)
+        self._count(version, version.size)
+
+    def _count(self, version: StorageVersion, nbytes: int) -> None:
+        pool = self.pools[version.device]
+        pool.live, pool.held = pool.live + nbytes, pool.held + nbytes
+        pool.of_forward += nbytes * (version.maker < self.boundary)
 
     def drop(self, version: StorageVersion) -> bool:
         """Lets go of a version if that is safe and frees it, and returns whether it did."""

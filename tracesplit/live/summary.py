@@ -8,7 +8,7 @@ import torch
 
 from tracesplit import partitioner, progress
 from tracesplit.kernels.devices import CPU
-from tracesplit.live.log import NAMED_BY_SAVE, Entry, Log
+from tracesplit.live.log import NAMED_BY_SAVE, Entry, Log, StorageVersion
 from tracesplit.live.problem import lasts, problem_of
 from tracesplit.options import Training, Way
 from tracesplit.partitioner import Problem
@@ -62,7 +62,7 @@ class Summary:
         return Timeline(
             samples=samples,
             boundary=log.first_of_backward,
-            allocations=_allocations(log),
+            allocations=_allocations(log, log.parked_at(top.position)),
             peak=top._replace(nbytes=log.peak),
             workspace=None,
             incoming=0,
@@ -125,10 +125,14 @@ def _saved_values(log: Log) -> tuple[SavedValue, ...]:
             why = f"cannot be rerun: {why}"
         fields = version.value.name, layout.shape, layout.dtype, version.size, *_site(entry)
         values.append(SavedValue(*fields, f"{use}; {why}"))
+    for version in log.offloaded:
+        layout, site = version.layout, _site(log.entries[version.maker])
+        fields = version.value.name, layout.shape, layout.dtype, 0, *site
+        values.append(SavedValue(*fields, "offloaded to the host", version.nbytes))
     return tuple(values)
 
 
-def _allocations(log: Log) -> list[Allocation]:
+def _allocations(log: Log, parked: set[StorageVersion]) -> list[Allocation]:
     outputs = set(log.outputs)
     return [
         Allocation(
@@ -147,6 +151,7 @@ def _allocations(log: Log) -> list[Allocation]:
         for lifetime in log.lifetimes
         # An op that raised an error may have made a storage, and has no entry.
         if lifetime.version.size
+        and lifetime.version not in parked
         and lifetime.version.device == log.device
         and lifetime.version.maker < len(log.entries)
     ]

@@ -69,6 +69,10 @@ class _Round:
         """The ids of the instances that this round's rebuilds read, which it may not evict."""
         self.effort = _EFFORT * self.problem.length + 20 * _LONGEST_REBUILD
         self.unpacked = {p.packed: p for p in self.problem.packings}
+        host_bytes = self.problem.host_bytes
+        self.free_on_host = self.problem.host_limit - sum(
+            host_bytes.get(s, 0) for s in self.policy.packed
+        )
 
     def hot_spots(self) -> Iterator[tuple[int, int]]:
         """Yields the fullest position of each run of positions above the limit, with its bytes."""
@@ -96,7 +100,9 @@ class _Round:
             if is_brief or instance.death <= first_spot or not instance.uses:
                 continue
             packing = self.unpacked.get(instance.storage)
-            if (packing.storage if packing else instance.storage) not in problem.rebuildable:
+            storage = packing.storage if packing else instance.storage
+            can_go = storage in problem.rebuildable or storage in problem.host_bytes
+            if not can_go or (packing and packing.host):
                 continue
             if instance.death == len(indices) and not self.between_passes:
                 continue
@@ -126,7 +132,7 @@ class _Round:
             while excess > 0 and queue:
                 *_, count, gap, move = heapq.heappop(queue)
                 until = self.trial.indices[gap.end]
-                if until <= earliest:
+                if until <= earliest or (move and move.packs and not self.has_host_room(gap)):
                     continue
                 if move is None:
                     for option in self.options(gap, spot):
@@ -139,6 +145,9 @@ class _Round:
                     freed.append((until, move.gain))
                     excess -= move.gain
         return self.policy if self.evicted else None
+
+    def has_host_room(self, gap: _Gap) -> bool:
+        return self.problem.host_bytes.get(gap.instance.storage, 0) <= self.free_on_host
 
     def least_ratio(self, gap: _Gap) -> float:
         """Returns a lower bound on seconds per byte, so that most gaps are never priced in full."""
@@ -163,9 +172,11 @@ class _Round:
                 unpack = tasks[packing.unpack].time
                 if storage in self.trial.policy.packed:
                     return [_Move(unpack, size)]
-                if problem.resumed is None:
+                if problem.resumed is None and self.has_host_room(gap):
                     gain = size - problem.sizes[packing.packed]
                     moves.append(_Move(unpack + tasks[packing.pack].time, gain, packs=True))
+        if storage not in problem.rebuildable:
+            return moves
         self.could_keep = False
         first = self.rebuild(storage, size, gap, spot, keep_below=size // 16)
         second = (
@@ -254,6 +265,7 @@ class _Round:
             self.policy.drop(instance.storage, index)
         if move.packs:
             self.policy.packed.add(instance.storage)
+            self.free_on_host -= self.problem.host_bytes.get(instance.storage, 0)
         until = trial.indices[gap.end]
         for kept in move.kept:
             self.relied_on.add(id(kept))

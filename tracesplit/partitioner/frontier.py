@@ -1,7 +1,8 @@
 """The search: gathers plans from all sources, and keeps those that none beats in peak and time.
 
 The sources are checkpoints (`checkpoints.py`, `smallest.py`), eviction from eager's plan
-(`descent.py`), min-cuts (`blocks.py`) and, on a short step, local search (`neighbours.py`).
+(`descent.py`), min-cuts (`blocks.py`), checkpoints on the host (`offloading.py`) and, on a short
+step, local search (`neighbours.py`).
 
 Which plans exist does not depend on the limit. The limit only spares the work on plans that cannot
 be its answer, so a larger limit never gets a slower plan. To keep that true, a part of the search
@@ -18,6 +19,7 @@ from tracesplit.partitioner.blocks import block_policies
 from tracesplit.partitioner.checkpoints import nested, partly_checkpointed
 from tracesplit.partitioner.descent import STEP, lowered, lowest_reachable, step_for
 from tracesplit.partitioner.neighbours import neighbours
+from tracesplit.partitioner.offloading import offloading_policies
 from tracesplit.partitioner.plan import COARSE, LONG, SHORT, Plan, Trial, undominated
 from tracesplit.partitioner.policy import LazyPolicy, Policy, like_eager
 from tracesplit.partitioner.problem import Problem
@@ -60,7 +62,8 @@ class Caps(NamedTuple):
 
 
 def starting_policies(profile: Profile, is_coarse: bool) -> list[LazyPolicy]:
-    return [*block_policies(profile, is_coarse), *partly_checkpointed(profile, 6)]
+    parking = (LazyPolicy(0, policy.copy) for policy in offloading_policies(profile))
+    return [*block_policies(profile, is_coarse), *partly_checkpointed(profile, 6), *parking]
 
 
 class Search:

@@ -5,7 +5,7 @@ much. Without these edits an attention block is up to a quarter slower at the sa
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from tracesplit.partitioner.plan import Trial
 from tracesplit.partitioner.policy import Policy
@@ -14,23 +14,36 @@ _Drop = tuple[int, int]
 
 
 def neighbours(trial: Trial) -> Iterator[Policy]:
-    """Yields the policies that drop one more storage, keep one more, or do both."""
+    """Yields the policies that drop one more storage, keep one more, do both, or park others."""
     problem = trial.problem
     drops: set[_Drop] = set()
     gaps: list[_Drop] = []
     for instance in trial.simulation.instances:
-        if instance.storage in problem.rebuildable:
-            indices = [trial.index_at(position) for position in (instance.birth, *instance.uses)]
-            drops.add((instance.storage, indices[-1] + 1))
-            gaps += [(instance.storage, a + 1) for a, b in itertools.pairwise(indices) if b > a + 1]
+        if instance.storage in problem.rebuildable or instance.storage in problem.host_bytes:
+            uses = [(at, trial.index_at(at)) for at in (instance.birth, *instance.uses)]
+            drops.add((instance.storage, uses[-1][1] + 1))
+            for (first, before), (second, after) in itertools.pairwise(uses):
+                if after > before and second > first + 1:
+                    gaps.append((instance.storage, before + 1))
 
-    def policy(chosen: set[_Drop]) -> Policy:
-        made = Policy({}, set(trial.policy.packed))
+    order = trial.schedule.order
+    packed = {each for each in trial.policy.packed if problem.packing_of[each].pack in order}
+
+    def policy(chosen: set[_Drop], toggled: Collection[int] = ()) -> Policy:
+        made = Policy({}, packed.symmetric_difference(toggled))
         for drop in sorted(chosen):
             made.drop(*drop)
         return made
 
-    order = trial.schedule.order
+    for storage in problem.host_bytes:
+        yield policy(drops, [storage])
+        for own in (each for each in gaps if each[0] == storage and storage not in packed):
+            yield policy(drops | {own}, [storage])
+            for drop in sorted(drops):
+                if order.count(problem.producer[drop[0]]) > 1:
+                    yield policy(drops - {drop} | {own}, [storage])
+            for other in packed & problem.host_bytes.keys():
+                yield policy(drops | {own}, [storage, other])
     for gap in (None, *gaps):
         more = drops | {gap} if gap else drops
         if gap:

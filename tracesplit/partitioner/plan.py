@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
-from tracesplit.partitioner.policy import Policy, unroll
+from tracesplit.partitioner.policy import Policy, unroll, within_host_limit
 from tracesplit.partitioner.problem import Problem, Schedule
 from tracesplit.partitioner.simulator import Instance, Simulation, simulate
 
@@ -33,7 +33,7 @@ class Trial:
 
     def __init__(self, problem: Problem, policy: Policy, by_saved: bool = False) -> None:
         self.problem = problem
-        self.policy = policy
+        self.policy = policy = within_host_limit(problem, policy) if problem.host_bytes else policy
         self.by_saved = by_saved
         self.schedule, self.indices = unroll(problem, policy)
         """`indices` has, for each position, the index of the task in eager's order that is next."""

@@ -38,6 +38,18 @@ class Policy:
         self.drops[storage] = tuple(i for i in indices if not after < i <= until)
 
 
+def within_host_limit(problem: Problem, policy: Policy) -> Policy:
+    """Returns a policy that keeps on the device what the host has no room for."""
+    free, excess = problem.host_limit, set()
+    for storage in sorted(policy.packed & problem.host_bytes.keys()):
+        if problem.host_bytes[storage] <= free:
+            free -= problem.host_bytes[storage]
+        else:
+            excess.add(storage)
+    drops = {storage: at for storage, at in policy.drops.items() if storage not in excess}
+    return Policy(drops, policy.packed - excess) if excess else policy
+
+
 class LazyPolicy(NamedTuple):
     """A policy that is built on demand, since it can only meet a limit of `needs` bytes or more."""
 
@@ -68,7 +80,7 @@ def unroll(
     reads, writes, *_ = problem.columns
     drops, rebuildable, packed = defaultdict(list), problem.rebuildable, policy.packed
     for storage, drop_indices in policy.drops.items():
-        if storage in rebuildable:
+        if storage in rebuildable or storage in packed:
             for index in drop_indices:
                 drops[index].append(storage)
     drops[problem.boundary].extend(problem.volatile)

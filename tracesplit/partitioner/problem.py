@@ -4,6 +4,7 @@ Inputs and cotangents are always available and never freed, so they are not stor
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -28,6 +29,9 @@ class Task(NamedTuple):
     """A time estimated from shapes, and so the same in every process. None stands for `time`."""
     check_time: float = 0.0
     """The part of `time` that only a rerun pays, to see that its inputs have not changed."""
+    unpacks: tuple[int, ...] = ()
+    """Storages that stand for inputs which a hook has packed. No task writes such a storage. It is
+    live from the first to the last task of backward that lists it here."""
 
 
 class Columns(NamedTuple):
@@ -41,7 +45,7 @@ class Columns(NamedTuple):
 
 
 class Packing(NamedTuple):
-    """A smaller form of a storage, such as a bit mask, with the two tasks that convert it."""
+    """Another form of a storage, such as a bit mask or a copy on the host, and its two tasks."""
 
     storage: int
     packed: int
@@ -49,6 +53,8 @@ class Packing(NamedTuple):
     unpack: int
     readers: frozenset[int] | None = None
     """The only tasks that can use the unpacked storage, if it is not whole."""
+    host: int = 0
+    """The bytes that the packed form takes on the host, if that is where it is."""
 
     def serves(self, task: int) -> bool:
         return self.readers is None or task in self.readers
@@ -100,6 +106,9 @@ class Problem:
     """The storages that forward has left, if it has run already and only backward is planned."""
     pools: tuple[Pool, ...] = ()
     """The devices, if there are several. A schedule's peak is then the highest of theirs."""
+    host_limit: float = math.inf
+    """The most bytes that a schedule may park on the host."""
+    has_unpack_hooks: bool = False
     backwards: int = 1
     """How often backward runs."""
     first_workspaces: tuple[int, ...] = ()
@@ -200,6 +209,21 @@ class Problem:
     @cached_property
     def packing_of(self) -> dict[int, Packing]:
         return {packing.storage: packing for packing in self.packings}
+
+    @cached_property
+    def host_bytes(self) -> dict[int, int]:
+        """The storages that can be parked on the host, with the bytes that they take there."""
+        return {packing.storage: packing.host for packing in self.packings if packing.host}
+
+    def parked_by(self, schedule: Schedule) -> list[int]:
+        """Returns the bytes of each storage that the schedule parks on the host."""
+        tasks = set(schedule.order) if self.host_bytes else ()
+        return [each.host for each in self.packings if each.host and each.pack in tasks]
+
+    @cached_property
+    def unrebuildable(self) -> frozenset[int]:
+        made = (storage for task in self.tasks[: self.boundary] for storage in task.writes)
+        return frozenset(made) - self.rebuildable
 
     @cached_property
     def rebuildable(self) -> frozenset[int]:

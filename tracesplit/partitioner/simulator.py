@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +49,7 @@ def simulate(problem: Problem, schedule: Schedule, by_saved: bool = False) -> Si
     order, boundary = schedule
     sizes, end = problem.sizes, len(order)
     instances, kept, chances = _instances(problem, order)
+    instances += _unpacked_inputs(problem, schedule) if problem.has_unpack_hooks else ()
     carried = [instance for instance in instances if instance.birth < boundary <= instance.death]
     between = [instance.storage for instance in carried]
     kept += carried if problem.retains else ()
@@ -83,6 +84,14 @@ def simulate(problem: Problem, schedule: Schedule, by_saved: bool = False) -> Si
     peak = max(totals[end], max(memory, default=0))
     saved = sum(map(sizes.__getitem__, between))
     return Simulation(problem, memory, instances, reused, time, peak, saved, between)
+
+
+def _unpacked_inputs(problem: Problem, schedule: Schedule) -> Iterable[Instance]:
+    instances: dict[int, Instance] = {}
+    for position in range(schedule.boundary, len(schedule.order)):
+        for storage in problem.tasks[schedule.order[position]].unpacks:
+            instances.setdefault(storage, Instance(storage, position, 0, [])).death = position
+    return instances.values()
 
 
 def _instances(

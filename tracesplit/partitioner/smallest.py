@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from tracesplit.partitioner.blocks import block_policies
 from tracesplit.partitioner.checkpoints import nested
 from tracesplit.partitioner.descent import STEP, lowered, step_for
+from tracesplit.partitioner.offloading import offloading_policies
 from tracesplit.partitioner.plan import LONG, SHORT, Trial
 from tracesplit.partitioner.policy import Policy, like_eager
 from tracesplit.partitioner.problem import Problem
@@ -36,6 +37,9 @@ def reproducible_trials(profile: Profile, checkpointed: Trial, slowest: float) -
         if problem.nominal_time_of(trial.schedule.order) > slowest:
             break
         nestings.append(trial.compacted())
+    parking = (Trial(problem, policy).compacted() for policy in offloading_policies(profile))
+    quick = (t for t in parking if problem.nominal_time_of(t.schedule.order) <= slowest)
+    nestings += heapq.nsmallest(1, quick, key=lambda trial: trial.plan.peak)
     reached = [(t.plan.peak, problem.nominal_time_of(t.schedule.order), t.policy) for t in nestings]
     for start, step in _starts(problem.nominal, [trial.policy for trial in nestings]):
         rounds = lowered(Trial(problem.nominal, start), step, slowest, _EFFORT)

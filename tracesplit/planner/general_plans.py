@@ -45,6 +45,8 @@ class GeneralPlan:
     """The plan is valid at sizes where none of these formulas is negative."""
     accumulating: Curve | None
     """Under a shared budget, the curve if each gradient is added into `.grad` and freed."""
+    host: int
+    """The formula for the bytes that the plan parks on the host."""
 
     @property
     def scheduled(self) -> tuple[partitioner.Schedule, costs.PricedTrace]:
@@ -83,6 +85,10 @@ class SizedPlan:
     def held(self) -> int:
         """The bytes that are live between the passes, outputs included."""
         return max(map(self.table.__getitem__, self.general.curve.between_passes))
+
+    @property
+    def host(self) -> int:
+        return self.table[self.general.host]
 
     @cached_property
     def left(self) -> int:
@@ -158,12 +164,14 @@ class SearchResult:
         loops = (op.target for op in priced.ops if isinstance(op.target, Loop))
         counts = {sweep.count for loop in loops for sweep in loop.sweeps}
         freed = self.options.shared and _handed_over(candidate)
+        parked = priced.problem.parked_by(plan.schedule)
         return GeneralPlan(
             Candidate(plan, priced),
             self.choice.relative_time(plan),
             curve_of(*problems, plan.schedule, self.table),
             tuple(map(self.table.number, counts)),
             curve_of(*problems, plan.schedule, self.table, freed) if freed else None,
+            self.table.of_sum(tuple((1, self.table.number(nbytes)) for nbytes in parked)),
         )
 
     def at(self, sizes: Sizes) -> tuple[SizedPlan, list[SizedPlan]]:
@@ -202,10 +210,11 @@ class SearchResult:
         workspaces = (costs.UNMEASURED if cost is None else cost.workspace for cost in known)
         self.workspaces = {bound.sizes: tuple(workspaces)}
 
-    def covers(self, sizes: Sizes, room: float) -> bool:
+    def covers(self, sizes: Sizes, room: float, host: int) -> bool:
         """Whether another search, at these sizes and within `room` bytes, would add nothing."""
         nbytes = self.options.budget and self.options.budget.nbytes
-        return sizes == self.sizes and (self.refusal is not None or (nbytes or 0) <= room)
+        is_alike = sizes == self.sizes and host == self.options.offload
+        return is_alike and (self.refusal is not None or (nbytes or 0) <= room)
 
 
 def _handed_over(candidate: Candidate) -> dict[int, int]:

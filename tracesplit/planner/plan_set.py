@@ -27,6 +27,10 @@ class PlansAtSizes(NamedTuple):
     plans: list[SizedPlan]
     """The plans of all searches, from the fastest to the slowest."""
 
+    def within_host(self, nbytes: int) -> "PlansAtSizes":
+        """Leaves out the plans that park more than this on the host."""
+        return self._replace(plans=[plan for plan in self.plans if plan.host <= nbytes])
+
 
 class PlanSet:
     def __init__(self, first: SearchResult) -> None:
@@ -54,12 +58,13 @@ class PlanSet:
             search.measure(bound, most_bytes)
         self.known.pop(bound.sizes, None)
 
-    def needs_search(self, sizes: Sizes, best: SizedPlan | None, limit: float) -> bool:
+    def needs_search(self, sizes: Sizes, best: SizedPlan | None, limit: float, host: int) -> bool:
         """Returns whether to search again at these sizes, and may add to `drift`.
 
-        The call takes `best` if there is no new search. `limit` is its target in bytes, or 0.
+        The call takes `best` if there is no new search. `limit` is its target in bytes, or 0,
+        and `host` is its room on the host.
         """
-        if any(search.covers(sizes, limit) for search in self.searches):
+        if any(search.covers(sizes, limit, host) for search in self.searches):
             return False
         if best is None or (options := best.search.options).shared is not None:
             return best is None
@@ -74,9 +79,14 @@ class PlanSet:
         # With no limit, the search is all that keeps the peak low, so it is not put off.
         return self.drift > (_MOST_DRIFT if options.has_limit else 0)
 
-    def refusal(self, sizes: Sizes, room: int, fits: Callable[[PlansAtSizes], bool]) -> BudgetError:
+    def refusal(
+        self, sizes: Sizes, room: int, host: int, fits: Callable[[PlansAtSizes], bool]
+    ) -> BudgetError:
         """Returns a new error each time, since a traceback would keep the caller's batch alive."""
-        search = max(reversed(self.searches), key=lambda search: search.sizes == sizes)
+        search = max(
+            reversed(self.searches),
+            key=lambda search: (search.sizes == sizes, search.options.offload == host),
+        )
         error = copy.copy(search.refusal) or search.choice.refusal("peak", room)
 
         def largest_that_fits(number: int) -> int:
@@ -84,7 +94,9 @@ class PlanSet:
                 return (*sizes[:number], value, *sizes[number + 1 :])
 
             smaller = range(2, sizes[number])
-            at = bisect.bisect(smaller, False, key=lambda n: not fits(self.at(with_value(n))))
+            at = bisect.bisect(
+                smaller, False, key=lambda n: not fits(self.at(with_value(n)).within_host(host))
+            )
             return smaller[at - 1] if at and self.is_valid_at(with_value(smaller[at - 1])) else 0
 
         fitting = [(name, largest_that_fits(n)) for n, name in enumerate(self.symbols.sources)]

@@ -19,7 +19,8 @@ def steppings(training: Training, joint: Joint, program: Program, bound: Bound) 
     arguments, is_twice = program.convention.arguments, training.early_way is Way.IN_SECOND_BACKWARD
     sources = [bound[each.position] for each in arguments.differentiable]
     # An argument's own history may lead to the same parameters, and is not planned.
-    if training.early_way is None or not all(source.is_leaf for source in sources):
+    are_leaves = all(source.is_leaf for source in sources)
+    if training.early_way is None or training.is_early_last_resort or not are_leaves:
         return [kept]
     if is_twice and not _can_repeat_backward(joint, sources):
         return [kept]
@@ -31,11 +32,14 @@ def steppings(training: Training, joint: Joint, program: Program, bound: Bound) 
     }
     order = tuple(dict.fromkeys((*program.autograd.arrivals, *range(len(sources)))))
     late = frozenset(shared & training.workspaces.keys())
-    overhead, last = (
-        training.norms + training.batch,
-        max([0, *(training.workspaces[key] for key in late)]),
+    freeing = Stepping(
+        overhead=training.norms + training.batch,
+        after_backward=max((training.workspaces[key] for key in late), default=0),
+        early=tuple(early.items()),
+        late=late,
+        order=order,
+        backwards=2 if is_twice else 1,
     )
-    freeing = Stepping(overhead, last, tuple(early.items()), late, order, 1 + is_twice)
     return [kept, freeing] if early else [kept]
 
 

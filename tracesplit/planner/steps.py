@@ -9,7 +9,7 @@ import torch
 
 from tracesplit import costs, kernels, partitioner, progress, rewrites
 from tracesplit.errors import BudgetError
-from tracesplit.ir import Joint, Op, Stepping
+from tracesplit.ir import Joint, Op, Stepping, Unpacked, Value
 from tracesplit.ir.dataflow import producers
 from tracesplit.ir.loops import unrolled
 from tracesplit.ir.resizing import Resizer
@@ -94,6 +94,9 @@ class StepPlanner:
         self.ops = [op for joint in distinct for op in costs.all_ops(joint)]
         self.operands = kernels.Operands(distinct, self.at_hand)
         self.persistent = persistent
+        if program.convention.guard.state.has_unpack_hooks:
+            unpacked = _unpacked(self.general_step, inputs)
+            self.general_versions = [e.replace(unpacked=unpacked) for e in self.general_versions]
         if (training := options.training) is not None:
             ways = steppings(training, self.general_step, program, bound)
             versions = self.general_versions
@@ -114,12 +117,16 @@ class StepPlanner:
         joint = rewrites.simplify(joint, other_backward, lineage.is_divisible)
         overridden = {op for op in joint.forward if costs.overridden(op, save, recompute)}
         unpacked = producers(overridden)
+        never_saved = producers(op for op in overridden if not costs.overridden(op, save, ()))
 
         def finished(version: Joint) -> Joint:
             if self.options.executor == "inductor":
                 version = rewrites.with_held_choices(version)
             version = rewrites.with_forms(rewrites.tighten(version), not other_backward)
-            return version.replace(forms=tuple(f for f in version.forms if f.value not in unpacked))
+            version = version.replace(
+                forms=tuple(f for f in version.forms if f.value not in unpacked)
+            )
+            return rewrites.with_host_forms(version, self.options.offload, never_saved)
 
         chunked = [] if self.options.exact else rewrites.chunked(joint, overridden)
         if not self.options.exact and not overridden:
@@ -225,3 +232,10 @@ class StepPlanner:
             if peak <= limit.target:
                 return described_floor(change, peak + self.options.resident)
         return ""
+
+
+def _unpacked(joint: Joint, inputs: dict[Value, torch.Tensor]) -> Unpacked:
+    """Weights and data are unpacked when they are read. `Replay` has to check the others first."""
+    made_earlier = [value for value, tensor in inputs.items() if not tensor.is_leaf]
+    saved = [value for value in joint.outputs if value in joint.protected]
+    return Unpacked((*made_earlier, *saved), tuple(v for v, t in inputs.items() if t.is_leaf))

@@ -48,13 +48,18 @@ class Passes:
     plain: Trace
     """The backward before any of its ops were fused."""
     variants: dict[Any, Trace] = dataclasses.field(default_factory=dict)
-    """The cache of `careful_backward`."""
+    """The cache of `careful_backward` and `lazy`."""
 
     @functools.cached_property
     def heeds_settings(self) -> bool:
         """Whether backend flags can change backward: a rerun's values, or a result's layout."""
         kernels = (op for op in self.plain.ops if leaves(op.results, Value))
         return bool(self.reruns) or not all(map(is_pointwise, kernels))
+
+    def lazy(self, backward: Trace) -> Trace:
+        if backward not in self.variants:
+            self.variants[backward] = unpacking_lazily(backward)
+        return self.variants[backward]
 
     def careful_backward(self, old: tuple[Value, ...], settings: tuple[Any, ...]) -> Trace:
         """Returns a backward for when backend flags or saved inputs have changed since forward.
@@ -78,6 +83,19 @@ class Passes:
             trace = dataclasses.replace(self.plain, parameters=parameters, ops=ops)
             self.variants[old, settings] = trace
         return self.variants[old, settings]
+
+
+def unpacking_lazily(backward: Trace) -> Trace:
+    """Returns a backward that takes its saved values packed, and unpacks each before it is read."""
+    saved = backward.parameters["saved"]
+    packed = {value: Value(f"{value.name}__saved", value.layout, value.nbytes) for value in saved}
+    parameters, ops = {**backward.parameters, "saved": tuple(packed.values())}, []
+    for op in backward.ops:
+        if due := {value: packed.pop(value).whole for value in op.reads if value in packed}:
+            ops.append(Op(primitives.hand_over, (primitives.UNPACK, *due.values())))
+            ops += (Op(primitives.unpacked, (due[v],), results=v, origin=op.origin) for v in due)
+        ops.append(op)
+    return check(dataclasses.replace(backward, parameters=parameters, ops=tuple(ops)))
 
 
 def reconstruct(

@@ -25,6 +25,7 @@ def facts_of(source: TimelineSource, training: Training | None) -> Facts:
         "budget_bytes": None if timeline.budget is None else base + timeline.budget,
         "min_peak_bytes": base + smallest.peak,
         "saved_bytes": timeline.saved_bytes,
+        "offloaded_bytes": sum(value.host_bytes for value in timeline.saved),
         "eager_saved_bytes": timeline.eager_saved,
         "saved_budget_bytes": timeline.saved_budget,
         "seconds": timeline.seconds,

@@ -25,6 +25,8 @@ class SavedValue:
     module: str
     source: str
     reason: str
+    host_bytes: int = 0
+    """The bytes that an offloaded value takes on the host. Its `nbytes` is then 0."""
 
 
 def saved_values(choice: Choice, spec: Saved) -> tuple[SavedValue, ...]:
@@ -32,11 +34,17 @@ def saved_values(choice: Choice, spec: Saved) -> tuple[SavedValue, ...]:
     joint, devices = priced.joint, devices_of(priced.joint.ops)
     producer = dataflow.producers(joint.forward)
     unpacked = {form.packed: form.value for form in joint.forms}
+    on_host = {form.packed: form.value for form in joint.forms if form.is_on_host}
     order, boundary = plan.schedule
     readers = dataflow.readers(priced.ops[index] for index in order[boundary:])
     direct = dataflow.readers(joint.backward)
 
     def reason(value: Value, op: Op) -> str:
+        if value in on_host:
+            pinned = (
+                f"cannot be rerun: {op.pinned}" if op.pinned else "cheaper copied than recomputed"
+            )
+            return f"offloaded to the host; {pinned}"
         if value in unpacked:
             ratio = unpacked[value].nbytes / value.nbytes
             return f"packed without loss, {ratio:.0f} times smaller"
@@ -59,9 +67,7 @@ def saved_values(choice: Choice, spec: Saved) -> tuple[SavedValue, ...]:
     values = []
     for name, value in spec.activations.items():
         op = producer[unpacked.get(value, value)]
-        shape, dtype = value.layout.shape, value.layout.dtype
-        nbytes = size_on(value, devices)
-        values.append(
-            SavedValue(name, shape, dtype, nbytes, op.name, *op.origin[:2], reason(value, op))
-        )
+        shape, _, dtype, *_ = on_host.get(value, value).layout
+        fields = name, shape, dtype, size_on(value, devices), op.name, *op.origin[:2]
+        values.append(SavedValue(*fields, reason(value, op), value.nbytes * (value in on_host)))
     return tuple(values)

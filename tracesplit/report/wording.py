@@ -45,10 +45,14 @@ def folded(values: Iterable[dict[str, Any]], note: str) -> list[Row]:
         key = layout, short_op(value["op"]), value["source"], value[note], module
         groups.setdefault(key, []).append(value)
     rows = [
-        Row(sum(v["nbytes"] for v in group), len(group), layout, op, _pattern(group), source, text)
+        Row(sum(map(_size, group)), len(group), layout, op, _pattern(group), source, text)
         for (layout, op, source, text, _), group in groups.items()
     ]
     return sorted(rows, key=lambda row: -row.nbytes)
+
+
+def _size(value: dict[str, Any]) -> int:
+    return value["nbytes"] or value.get("host_bytes", 0)
 
 
 def large(rows: list[Row]) -> list[Row]:
@@ -89,11 +93,14 @@ def headlines(facts: dict[str, Any]) -> list[tuple[str, str, str]]:
             remark += f"; budget {format_bytes(facts[limit])}"
         return format_bytes(own), remark
 
+    saved, remark = against_eager("saved_bytes", "saved_budget_bytes")
+    if offloaded := facts.get("offloaded_bytes"):
+        remark += f"; another {format_bytes(offloaded)} offloaded to the host"
     seconds, smallest = facts["seconds"], facts["min_peak"]
     duration = f"{seconds:,.1f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
     return [
         ("Peak", *against_eager("peak_bytes", "budget_bytes")),
-        ("Saved", *against_eager("saved_bytes", "saved_budget_bytes")),
+        ("Saved", saved, remark),
         ("Time", f"{facts['relative_time']:.2f}x", f"eager's time; about {duration} a step"),
         (
             "Smallest peak",

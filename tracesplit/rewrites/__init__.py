@@ -17,7 +17,7 @@ from tracesplit.rewrites.cleanup import (
     without_shape_reads,
 )
 from tracesplit.rewrites.convolutions import with_split_gradients
-from tracesplit.rewrites.forms import with_forms
+from tracesplit.rewrites.forms import with_forms, with_host_forms
 from tracesplit.rewrites.reuse import as_eager_sums, with_reuse
 from tracesplit.rewrites.ties import with_held_choices, with_stable_ties
 

@@ -2,11 +2,12 @@
 
 A mask is packed into bits, and pooling's indices into a narrower dtype. A partial form holds only
 what backward reads of a value: the signs of a ReLU's result, or one view of a larger storage.
+With `offload`, any other value can be held as a copy on the host.
 """
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from torch import Tensor
 from tracesplit.ir import Form, Joint, Layout, Op, Value, View, dataflow, primitives, surely_at_most
 from tracesplit.ir.operators import new_value
 from tracesplit.ir.scalars import has_scalars
+from tracesplit.kernels import offloading
+from tracesplit.kernels.devices import CPU
 
 aten = torch.ops.aten
 
@@ -82,6 +85,22 @@ def with_forms(joint: Joint, allow_partial: bool) -> Joint:
         if form is not None:
             forms.append(form)
     return joint.replace(forms=tuple(forms))
+
+
+def with_host_forms(joint: Joint, limit: float, never_saved: Collection[Value] = ()) -> Joint:
+    """Adds a copy on the host for each value that could be saved, and has no form yet."""
+    if not limit:
+        return joint
+    read = {value for op in joint.ops for value in op.reads}.difference(never_saved)
+    taken, forms = {*joint.outputs, *joint.reserve, *(form.value for form in joint.forms)}, []
+    for value, op in dataflow.producers(joint.forward).items():
+        layout = value.layout
+        is_worth_it = value.nbytes >= offloading.SMALLEST and value in read and value not in taken
+        if is_worth_it and layout.span == value.nbytes and offloading.has_own_memory(layout.device):
+            block = Layout.contiguous((value.nbytes,), torch.uint8, CPU)
+            pack, unpack = (offloading.to_host, value.whole), (offloading.from_host, layout)
+            forms.append(_form(value, op, block, pack, unpack))
+    return joint.replace(forms=(*joint.forms, *forms), host_limit=limit)
 
 
 def _form(

@@ -11,6 +11,7 @@ from tracesplit import compat
 from tracesplit.errors import RecordingFailed, TraceSplitError, as_original_error
 from tracesplit.ir import Layout, Value, primitives
 from tracesplit.reconstructor import Passes
+from tracesplit.runtime.packed import Packed
 from tracesplit.runtime.replay import Replay
 from tracesplit.runtime.step import Step, run_generated
 from tracesplit.runtime.unplanned import Resumed, Resumer
@@ -30,15 +31,19 @@ class Run:
         self,
         passes: Passes,
         structures: Sequence[Structure | None],
-        saved: list[Tensor],
+        saved: list[Any],
         cotangents: list[Tensor],
         rng: Replay,
         dtype: torch.dtype,
         sizes: Sequence[int] = (),
     ) -> None:
-        function = rng.backward_of(passes, saved).function
+        trace = rng.backward_of(passes, saved)
+        if rng.is_lazy and any(type(each) is Packed for each in saved):
+            saved[:] = [e if type(e) is Packed else Packed(None, e, passes.saved[0]) for e in saved]
+            trace = passes.lazy(trace)
+        function = trace.function
         function = functools.partial(function, sizes) if sizes else function
-        self.grads: dict[int, list[Tensor]] = {}
+        self.grads: dict[int, list[Any]] = {}
         self.structures = structures
         self.dtype = dtype
         self.stages = function(saved, cotangents, rng, self.grads) if any(structures) else iter(())
@@ -60,6 +65,7 @@ class Run:
                 continue
             while slot not in grads:
                 run_generated(self.dtype, next, self.stages)
+                self.unpack()
             leaves = grads.pop(slot)
             is_plain = type(structure) is Layout
             taken.append(leaves[0] if is_plain else wrappers.unflatten(structure, iter(leaves)))
@@ -67,7 +73,12 @@ class Run:
 
     def finish(self) -> None:
         """Runs the ops after the last gradient, which are there for their effects."""
-        run_generated(self.dtype, list, self.stages)
+        while run_generated(self.dtype, next, self.stages, True) is None:
+            self.unpack()
+
+    def unpack(self) -> None:
+        for each in self.grads.pop(primitives.UNPACK, ()):
+            each.unpack()
 
 
 class Finished:

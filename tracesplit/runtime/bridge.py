@@ -53,6 +53,7 @@ def _attach(
         sources = given or [*map(bound.__getitem__, chain.sources)]
         if chain.listener.expects_hooks or has_hooks(sources):
             chain = chain.in_eager_order
+        rng.is_lazy = chain.step.joint.unpacked is not None
         if chain.checked_inputs:
             rng.take_checksums(saved, chain.checked_inputs)
         pending = Pending(chain, sources, reserve, rng)

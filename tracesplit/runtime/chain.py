@@ -12,7 +12,7 @@ from tracesplit.ir import Layout, primitives
 from tracesplit.options import Way
 from tracesplit.planner import SizedPlan
 from tracesplit.planner.stepping import way_of
-from tracesplit.runtime.replay import SavedInput
+from tracesplit.runtime.replay import OUTPUT, SavedInput
 from tracesplit.runtime.step import Step
 from tracesplit.tracer import Cotangents
 from tracesplit.tracer.convention import Convention
@@ -78,7 +78,7 @@ class Chain:
         ]
         """The saved inputs that backward needs as forward saw them, though eager's does not."""
         self.checked_inputs += [  # The caller can change an output through `.data` too.
-            SavedInput(slot, value.name, "An output", True, False, False)
+            SavedInput(slot, value.name, OUTPUT, True, False, False)
             for slot, value in enumerate(passes.saved)
             if value in step.root_number and names[slot] in rerun_from
         ]

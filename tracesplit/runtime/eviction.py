@@ -65,6 +65,7 @@ class Eviction:
         self.step, self.again = step, again
         self.inputs = [bound[position] for position in step.positions]
         kept = {*step.joint.inputs, *step.joint.outputs, *step.joint.reserve}
+        kept.update(form.packed for form in step.joint.forms if form.is_on_host)
         self.own = {i: saved[i] for i, value in enumerate(step.passes.saved) if value not in kept}
         """The saved tensors that only backward refers to, by their index."""
         self.dropped: dict[int, Checksum] = {}

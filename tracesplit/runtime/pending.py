@@ -15,6 +15,7 @@ from tracesplit.reconstructor import restored
 from tracesplit.runtime import backward
 from tracesplit.runtime.backward import Finished, Gradient, Run
 from tracesplit.runtime.chain import Chain
+from tracesplit.runtime.packed import Packed
 from tracesplit.runtime.replay import Replay
 from tracesplit.tracer.python.late_reads import Noted
 
@@ -55,12 +56,14 @@ class Pending:
         self.anchors: dict[int, Tensor] = {}
         """Tensors without data that lead to a part's inputs, which nobody else may keep."""
 
-    def unpack(self, holder: Any, is_final: bool, is_planned: bool) -> list[Tensor]:
+    def unpack(self, holder: Any, is_final: bool, is_planned: bool) -> list[Any]:
         for each in self.late_reads:
             each.check()
         if self.rng.eviction is not None:
             self.rng.eviction.restore()
             self.rng.eviction = None
+        if self.rng.is_lazy and is_planned:
+            return self.still_packed(holder, is_final)
         saved = list(holder.saved_tensors)
         if self.rng.part is not None:
             self.reserve = _stamps(self.rng.part.restore(saved, is_planned))
@@ -70,6 +73,15 @@ class Pending:
             values = self.chain.step.sized(self.chain.step.passes.saved)
             saved = [restored(t, v, v.name) for t, v in zip(saved, values, strict=True)]
         return saved
+
+    def still_packed(self, holder: Any, is_final: bool) -> list[Any]:
+        """Returns the saved tensors as the user's hooks have left them, but for those to check."""
+        step, checked = self.chain.step, self.rng.to_be_checked()
+        pairs = zip(compat.packed_by_hooks(holder), step.sized(step.passes.saved), strict=True)
+        packed = [Packed(*each, value) for each, value in pairs]
+        if is_final:
+            holder.maybe_clear_saved_tensors()
+        return [each.take() if each.value.name in checked else each for each in packed]
 
     def start(
         self, holder: Any, cotangents: list[Gradient], is_final: bool = True
@@ -109,7 +121,7 @@ class Pending:
         may_run_again = step.convention.lineage.is_divisible or compat.keeps_graph()
         if is_final and may_run_again and isinstance(run, Run):
             layouts = [each for each in run.structures if type(each) is Layout]
-            self.delivered += sum(each.span for each in step.sized(layouts))
+            self.delivered += sum(step.sized(each).span for each in layouts)
         return run
 
     def start_unplanned(
@@ -154,6 +166,8 @@ class Pending:
             raise
         if is_final:
             peak = resumed.peak + self.delivered + (step.held if compat.keeps_graph() else 0)
+            if self.rng.is_lazy:  # Everything has been unpacked at once.
+                peak += sum(value.nbytes for value in step.passes.saved if value in step.labels)
             listener.unplanned(step, structures, peak, is_second=self.delivered > 0)
         return run
 

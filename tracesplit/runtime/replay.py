@@ -19,11 +19,16 @@ from tracesplit.ir import Layout, Size, Trace, Value
 from tracesplit.ir.randomness import Draws
 from tracesplit.kernels.checksums import Checksum, differing, unversioned
 from tracesplit.reconstructor import Passes
+from tracesplit.runtime.packed import Packed
 
 _SWITCHED = (
     "tracesplit: Backward runs under other switches of torch.backends, or another number of "
     "threads, than forward did. Gradients are right, but its kernels may exceed the budget."
 )
+
+
+OUTPUT = "An output"
+"""The label of a saved output, which is checked as an input is."""
 
 
 class SavedInput(NamedTuple):
@@ -42,7 +47,16 @@ class SavedInput(NamedTuple):
 
 
 class Replay(Draws):
-    __slots__ = ("checksums", "eviction", "floats", "memory", "part", "settings")
+    __slots__ = (
+        "checksums",
+        "eviction",
+        "floats",
+        "is_lazy",
+        "memory",
+        "originals",
+        "part",
+        "settings",
+    )
 
     def __init__(
         self,
@@ -56,6 +70,10 @@ class Replay(Draws):
         self.checksums: dict[str, tuple[Checksum, SavedInput]] = {}
         self.memory: dict[str, tuple[torch.UntypedStorage, Any, SavedInput]] = {}
         """The storage and offset that each saved input had in forward, by its value's name."""
+        self.is_lazy = False
+        """Whether the user's hooks have packed the saved tensors, and unpack them one by one."""
+        self.originals: dict[str, Tensor] = {}
+        """If so, the weights and data that have a checksum, to check them without unpacking."""
         self.eviction: Any = None
         """The call's `Eviction` under a shared budget, until backward begins."""
         self.part: Any = None
@@ -66,9 +84,17 @@ class Replay(Draws):
         for each in inputs:
             if (tensor := saved[each.slot]) is None:
                 continue
+            if self.is_lazy and tensor.is_leaf and each.label != OUTPUT:
+                self.originals[each.name] = tensor.detach()
             if not each.is_protected:
                 saved[each.slot] = unversioned(tensor)
             self.checksums[each.name] = Checksum(tensor, is_saved=each.is_protected), each
+
+    def to_be_checked(self) -> set[str]:
+        """Returns the names of the saved tensors that may have changed, and must be unpacked."""
+        pairs = [(self.checksums[name][0], tensor) for name, tensor in self.originals.items()]
+        names = itertools.compress(self.originals, differing(pairs) if pairs else ())
+        return (self.checksums.keys() - self.originals.keys()).union(names)
 
     def note_memory(self, saved: list[Tensor], inputs: Sequence[SavedInput]) -> None:
         for each in inputs:
@@ -105,11 +131,12 @@ class Replay(Draws):
         return old
 
     def overwritten(
-        self, passes: Passes, saved: list[Tensor]
+        self, passes: Passes, saved: list[Any]
     ) -> Iterator[tuple[int, Checksum, SavedInput]]:
         """Yields the saved inputs whose contents have changed, each with its index in `saved`."""
         noted = (self.checksums.get(value.name) for value in passes.saved)
-        found = [(i, *each) for i, each in enumerate(noted) if each and each[0].is_of(saved[i])]
+        unpacked = ((i, each) for i, each in enumerate(noted) if type(saved[i]) is not Packed)
+        found = [(i, *each) for i, each in unpacked if each and each[0].is_of(saved[i])]
         return itertools.compress(found, differing([(old, saved[i]) for i, old, _ in found]))
 
     def backward_of(self, passes: Passes, saved: list[Tensor]) -> Trace:

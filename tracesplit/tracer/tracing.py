@@ -94,7 +94,9 @@ class DryRun:
 def dry_run(call: Call, found: DryRun, shrink: Shrink | None = None) -> DryRun:
     """Fills in `found`, even if the call ends with an exception that is no `Exception`."""
     with LOCK, contextlib.suppress(TraceError), RestoredIfInterrupted():
-        options = TraceOptions(may_go_live=True, shrink=shrink)
+        options = TraceOptions(
+            may_go_live=True, shrink=shrink, has_gradients=torch.is_grad_enabled()
+        )
         tracing = _Tracing(call, None, Symbols(SizeHistory()), options)
         inputs = tracing.recorder.inputs.by_real
         try:

@@ -32,18 +32,21 @@ class Inventory(NamedTuple):
     """The reason why the optimizer must wait for the end of backward, or an empty string."""
 
 
-def signature(optimizer: Optimizer) -> tuple[Any, ...]:
+def signature(optimizer: Optimizer, weights: Sequence[Any]) -> tuple[Any, ...]:
     """Returns something quick to compare, which changes whenever the inventory may have."""
     parameters = optimizers.parameters_of(optimizer)
     with compat.no_torch_function():
-        kinds = [(id(p), p.requires_grad, p.dtype, p.device, p.shape) for p in parameters]
+        kinds: list[Any] = [
+            (id(p), p.requires_grad, p.dtype, p.device, p.shape) for p in parameters
+        ]
         has_hooks = any(any(compat.gradient_hooks(each)) for each in parameters)
+    kinds += (id(p) for each in weights if isinstance(each, nn.Module) for p in each.parameters())
     settings = [*map(settings_of, optimizer.param_groups)]
     state = id(optimizer.state), len(optimizer.state)
     return kinds, settings, state, has_hooks, compat.has_own_step(optimizer), _is_distributed()
 
 
-def take(weights: Sequence[nn.Module | Tensor], sizes: OptimizerSizes) -> Inventory:
+def take(weights: Sequence[Any], sizes: OptimizerSizes) -> Inventory:
     """`weights` are the modules and parameters that the target reaches."""
     optimizer, modules = sizes.optimizer, [each for each in weights if isinstance(each, nn.Module)]
     own = dict.fromkeys(optimizers.parameters_of(optimizer))

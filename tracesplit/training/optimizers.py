@@ -60,7 +60,7 @@ def step_only(optimizer: Optimizer, batch: Sequence[Tensor]) -> None:
         compat.step_without_hooks(optimizer)
 
 
-def with_blind_hooks(optimizer: Optimizer, work: Callable[[], None]) -> None:
+def step_without_gradients(optimizer: Optimizer, work: Callable[[], None]) -> None:
     """Runs `work` as the optimizer's step, although its step hooks will find no gradients."""
     if not compat.has_step_hooks(optimizer):
         return compat.as_one_step(optimizer, work)

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import inspect
 import numbers
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -53,11 +54,12 @@ class TrainStep:
         self._max_norm = None if max_grad_norm is None else float(max_grad_norm)
         self._options, self._warn = options, Warner()
         self._sizes = OptimizerSizes(optimizer, clips=max_grad_norm is not None)
-        self._weights: Sequence[nn.Module | Tensor] | None = None
+        self._weights: dict[int, weakref.ref[Any]] | None = None
+        """The outermost modules and the loose parameters that the calls have reached."""
         self._signature: Any = None
         self._dispatcher = Dispatcher(options, self._warn)
-        self._may_blind_hooks = False
-        """Step hooks may want the gradients, so those are kept until no plan fits that way."""
+        self._must_free_gradients = False
+        """Whether a trace has been refused that kept all gradients for the sake of step hooks."""
 
     def __repr__(self) -> str:
         name = getattr(self.target, "__qualname__", type(self.target).__name__)
@@ -68,7 +70,10 @@ class TrainStep:
         self._check_state()
         result, ran = self._forward(call)
         loss, counted, optimizer = fields.loss_of(result), self._inventory, self.optimizer
-        forward = self._stepping(ran, loss, call)
+        try:
+            forward = self._stepping(ran, loss, call)
+        except BudgetError as error:
+            raise error.adding(self._explanation()) from None
         update = Update(optimizer, counted.parameters, self._max_norm, forward)
         had_state = len(optimizer.state)
         with self._failures_explained(update), _outside_autocast():
@@ -99,28 +104,34 @@ class TrainStep:
         try:
             result = dispatcher.call(call)
         except BudgetError as error:
-            has_run = dispatcher.runner.history.refusals > live_refusals
-            if self._spares_hooks():
-                self._may_blind_hooks = True
-                if not has_run:
-                    return self._forward(call)
+            is_live = dispatcher.runner.history.refusals > live_refusals
+            if self._keeps_gradients_for_hooks() and not is_live:
+                self._must_free_gradients = True
+                return self._forward(call)
             raise error.adding(self._explanation()) from None
         if dispatcher.calls == calls:
             return fields.selected(result, self._options.outputs), None
         return result, dispatcher.last
 
-    def _spares_hooks(self) -> bool:
-        return compat.has_step_hooks(self.optimizer) and not self._may_blind_hooks
+    def _keeps_gradients_for_hooks(self) -> bool:
+        return compat.has_step_hooks(self.optimizer) and not self._must_free_gradients
 
     def _dispatcher_for(self, call: Call) -> Dispatcher:
         """Returns a new dispatcher if the plans that have been made so far no longer hold."""
         if self._weights is None:
-            self._weights = _weights_of(call)
-        if (signature := inventory.signature(self.optimizer)) != self._signature:
-            self._inventory = inventory.take(self._weights, self._sizes)
+            self._weights = {id(each): weakref.ref(each) for each in _weights_of(call)}
+        given = fields.leaves_in((*call.args, *call.kwargs.values()))
+        self._weights |= {id(e): weakref.ref(e) for e in given if isinstance(e, nn.Module)}
+        self._weights = {key: each for key, each in self._weights.items() if each() is not None}
+        weights = [each() for each in self._weights.values()]
+        if (signature := inventory.signature(self.optimizer, weights)) != self._signature:
+            self._inventory = inventory.take(weights, self._sizes)
             self._signature = signature
         training, options = self._inventory.training, self._options
-        if self._spares_hooks() or (options.budget is None and options.shared is None):
+        training = dataclasses.replace(
+            training, is_early_last_resort=self._keeps_gradients_for_hooks()
+        )
+        if options.budget is None and options.shared is None:
             training = dataclasses.replace(training, early_way=None)
         wanted = dataclasses.replace(options, shared=None, training=training)
         if not _covers(self._dispatcher.options, wanted) or self._has_lost_memory():
@@ -149,7 +160,7 @@ class TrainStep:
     def _warn_of_state(self, wanted: Options) -> None:
         old, last = self._dispatcher.options, self._dispatcher.last
         if old.training and wanted.training and last and old.budget and old.budget.nbytes:
-            excess = last.peak + wanted.resident - old.resident - old.budget.nbytes
+            excess = last.peak + wanted.training.state - old.training.state - old.budget.nbytes
             if excess > 0 and old.training.workspaces == wanted.training.workspaces:
                 self._warn(
                     "state",
@@ -184,7 +195,6 @@ class TrainStep:
         except BaseException as error:
             self.optimizer.zero_grad()
             if not update.stepped and isinstance(error, BudgetError):
-                self._may_blind_hooks = True
                 raise error.adding(self._explanation()) from None
             if not update.stepped:
                 raise
@@ -222,6 +232,7 @@ def _covers(old: Options, new: Options) -> bool:
         and now is not None
         and (before.early_way, before.workspaces) == (now.early_way, now.workspaces)
         and before.least_workspace == now.least_workspace
+        and before.is_early_last_resort == now.is_early_last_resort
         and _WORTH_REPLANNING * old.resident <= new.resident <= old.resident
     )
 
@@ -233,8 +244,10 @@ def _weights_of(call: Call) -> Sequence[nn.Module | Tensor]:
     with planning(progress.TRACING):
         shrink = functools.partial(shrunk, Options(budget=Limit()))
         weights = tracer.dry_run(call, tracer.DryRun(), shrink).weights
-    refuse_distributed(each for each in weights if isinstance(each, nn.Module))
-    return weights
+    modules = [each for each in weights if isinstance(each, nn.Module)]
+    refuse_distributed(modules)
+    inner = {id(e) for each in modules for e in (*each.children(), *each.parameters(recurse=False))}
+    return [each for each in weights if id(each) not in inner]
 
 
 def refuse_distributed(modules: Iterable[nn.Module]) -> None:

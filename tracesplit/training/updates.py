@@ -56,7 +56,7 @@ class Update:
         else:
             if self.forward.way is Way.IN_SECOND_BACKWARD:
                 self._measure(loss)
-            optimizers.with_blind_hooks(self.optimizer, lambda: self._step_early(loss))
+            optimizers.step_without_gradients(self.optimizer, lambda: self._step_early(loss))
         self.forward.end()
 
     def _with_gradients(self) -> list[Tensor]:

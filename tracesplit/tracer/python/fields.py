@@ -1,10 +1,9 @@
 """Finds the fields and tensors of a call's result, and keeps those that `outputs=` names."""
 
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import Module
 
@@ -45,15 +44,19 @@ def tensors_in(
             pending += [(f"{path[-_LONGEST_PATH:]}.{key}", child) for key, child in children]
 
 
-def arguments_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    """Returns the tensors in a call's containers, which may be deep or contain themselves."""
-    things, seen = [*args, *kwargs.values()], set()
+def leaves_in(given: Iterable[Any]) -> list[Any]:
+    """Returns all that is in these things' containers, which may be deep or contain themselves."""
+    things, containers = list(given), set()
     for thing in things:
-        node = None if id(thing) in seen else compat.pytree_node(thing)
+        node = None if id(thing) in containers else compat.pytree_node(thing)
         if node is not None:
-            seen.add(id(thing))
+            containers.add(id(thing))
             things += node.flatten_fn(thing)[0]
-    return [thing for thing in things if isinstance(thing, Tensor)]
+    return [thing for thing in things if id(thing) not in containers]
+
+
+def arguments_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    return [each for each in leaves_in((*args, *kwargs.values())) if isinstance(each, Tensor)]
 
 
 def scalars_among_others(result: Any) -> tuple[str, ...]:
@@ -73,8 +76,6 @@ def selected(result: Any, names: Collection[str] | None) -> Any:
     if names is None:
         return result
     fields = fields_of(result)
-    if not torch.is_grad_enabled() and all(fields.get(name) is None for name in names):
-        return result  # An evaluation with no labels has no loss.
     if not fields:
         raise TypeError(
             f"outputs names fields, but the call returned a {type(result).__name__}. "

@@ -16,6 +16,7 @@ _NAMES = (
     "a switch of torch.backends, or the number of threads,",
     "anomaly mode",
     PRIORITIES,
+    "the use of saved-tensor hooks",
 )
 
 
@@ -31,6 +32,7 @@ class GlobalState(NamedTuple):
     backend_flags: tuple[Any, ...]
     checks_for_nan: bool
     attention_priorities: list[int]
+    has_unpack_hooks: bool
 
 
 def global_state() -> GlobalState:
@@ -43,6 +45,7 @@ def global_state() -> GlobalState:
         compat.settings(),
         checks_for_nan(),
         compat.attention_priorities(),
+        compat.has_unpack_hooks(),
     )
 
 

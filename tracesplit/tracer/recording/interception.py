@@ -190,7 +190,7 @@ def intercepting(recorder: Recorder) -> Iterator[None]:
             compat.no_dispatch_modes(),
             torch.autograd.set_multithreading_enabled(False),
             torch.autograd.set_detect_anomaly(False),
-            torch.enable_grad(),
+            torch.set_grad_enabled(recorder.has_gradients),
             compat.dispatch_mode(Recording(recorder)),
             _Swapping(recorder),
             ProfileHook(recorder.note_waits),

@@ -46,7 +46,7 @@ class Recorder:
         self.symbols, self.shapes = inputs.symbols, Shapes(inputs.symbols)
         self.symbols.place = origins.note_modules
         self.may_go_live, self.may_chunk = options.may_go_live, options.needs_trace
-        self.splits_uses = options.splits_uses
+        self.splits_uses, self.has_gradients = options.splits_uses, options.has_gradients
         self.on_new_state: list[Callable[[], None]] = []
         """The callbacks to run when the snapshot has grown."""
         self.caches: weakref.WeakSet[Any] = weakref.WeakSet()

@@ -22,3 +22,5 @@ class TraceOptions(NamedTuple):
     """Whether backward returns a gradient for each use of an input, as `uses.py` explains."""
     only_loss: bool = False
     """Whether all results but the loss are detached."""
+    has_gradients: bool = True
+    """Otherwise the call is traced under `no_grad`, where some modules take other kernels."""
