@@ -79,6 +79,10 @@ def handle(recorder: Recorder, op: Any, args: Args, kwargs: Kwargs) -> Any:
         recorder.inputs.guard_offset(recorder.slot(args[0]).input)
     if traits.is_library_rnn:
         recorder.refuse(LIBRARY_RNN)
+    if traits.needs_grad_mode and not torch.is_grad_enabled():
+        recorder.refuse(
+            'With gradients off, an LSTM takes a kernel that is not traced. Pass mode="live"'
+        )
     # Only inference mode lets a composite op through whole.
     if not traits.reads_value and _is_decomposed(op, args):
         args, kwargs = map_arguments(lambda n: for_torch(n, recorder.symbols), args, kwargs, Size)
