@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import tracesplit
 from benchmarks.memory import peak_of
@@ -193,6 +194,41 @@ def test_calls_that_share_a_budget_share_the_host_too(mode):
     with link(1e13):
         assert_same_within(limit, model, call, [ROWS] * 2, calls=3)
     assert 0 < max(most) <= 2**20
+
+
+def test_a_call_without_room_on_the_host_still_finds_its_small_plans():
+    model, limit = Deep(), 22 * LAYER
+    with link(1e13):
+        fast = tracesplit.compile(model, budget=tracesplit.Budget(limit), offload=4 * LAYER)
+        assert_same_within(limit, model, fast, calls=3)
+
+
+def test_both_runs_of_a_checkpoint_take_the_same_plan():
+    model = Deep()
+    fast = tracesplit.compile(model, budget=TIGHT, offload=48 * LAYER)
+
+    def twice(x):
+        return fast(x) + fast(x.sin())
+
+    def gradients(run):
+        torch.manual_seed(0)
+        return torch.autograd.grad(run(torch.randn(ROWS, WIDTH)), [*model.parameters()])
+
+    with link(1e13):
+        ours = gradients(lambda x: checkpoint(twice, x, use_reentrant=False))
+    assert offloaded(fast)
+    assert_identical(ours, gradients(lambda x: model(x) + model(x.sin())))
+
+
+def test_saved_values_outlive_their_callable(slabs):
+    fast = tracesplit.compile(Deep(), budget=TIGHT, offload="8MiB")
+    loss = fast(torch.randn(ROWS, WIDTH))
+    del fast
+    gc.collect()
+    loss.backward()
+    del loss
+    gc.collect()
+    assert slabs.references and not any(each() is not None for each in slabs.references)
 
 
 @pytest.mark.only_on("standin")

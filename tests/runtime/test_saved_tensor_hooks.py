@@ -108,3 +108,34 @@ def test_offload_says_once_that_it_does_nothing_on_the_cpu(mode):
         for _ in range(2):
             (output := fast(torch.randn(64, 64))).backward(torch.ones_like(output))
     assert len(caught) == 1
+
+
+HOOKS = {
+    "same tensor": lambda: saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor),
+    "copied late": lambda: saved_tensors_hooks(lambda tensor: [tensor], lambda box: box[0].clone()),
+    "copied": off_device,
+}
+
+
+@pytest.mark.parametrize("hooks", HOOKS)
+@pytest.mark.parametrize("budget", [None, "min"])
+def test_data_that_is_assigned_before_backward_is_read_as_in_eager(hooks, budget):
+    def story(wrap):
+        model, gain = nn.Sequential(mlp(), nn.LayerNorm(64), mlp()), torch.rand(64)
+        with HOOKS[hooks]():
+            loss = wrap(lambda x: (model(x) * gain).sin().sum())(torch.randn(256, 64))
+        for tensor in (*model.parameters(), gain):
+            tensor.data = tensor.data * 0.5
+        loss.backward()
+        return [p.grad for p in model.parameters()]
+
+    same_story(story, budget, ["traced"])
+
+
+def test_an_assigned_weight_that_eager_saves_in_two_ways_is_refused():
+    weight, x = torch.randn(8, 8, requires_grad=True), torch.randn(8, 8, requires_grad=True)
+    with HOOKS["same tensor"]():
+        loss = tracesplit.compile(lambda x: (x @ weight.t() * weight).sum())(x)
+    weight.data = weight.data * 2
+    with pytest.raises(tracesplit.TraceSplitError, match="was assigned"):
+        loss.backward()

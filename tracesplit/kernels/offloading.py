@@ -56,36 +56,38 @@ class HostPool:
 
     def take(self, nbytes: int, device: torch.device) -> tuple[Tensor, bool]:
         """Returns a block for copies on the device's current stream, and whether it is pinned."""
-        size, stream = (
-            -(-nbytes // _ALIGNMENT) * _ALIGNMENT,
-            torch.accelerator.current_stream(device),
-        )
+        size = -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+        stream = torch.accelerator.current_stream(device)
         with self._lock:
             self._sweep()
             own = (each for each in self.slabs if each.stream == stream)
             slab = next((each for each in own if each.top + size <= len(each.memory)), None)
             slab = slab or self._pin(size, stream) or _Slab(_allocate(size, is_pinned=False), None)
             memory = primitives.memory_at(compat.address(slab.memory) + slab.top, nbytes)
-            slab.top, slab.blocks, self._used = (
-                slab.top + size,
-                slab.blocks + 1,
-                self._used + nbytes,
-            )
-        weakref.finalize(memory, self._returned.append, (slab, nbytes)).atexit = False
+            slab.top, slab.blocks = slab.top + size, slab.blocks + 1
+            self._used += nbytes
+        weakref.finalize(memory, self._give_back, slab, nbytes).atexit = False
         return torch.frombuffer(memory, dtype=torch.uint8), slab.stream is not None
+
+    def _give_back(self, slab: _Slab, nbytes: int) -> None:
+        """A block keeps its pool alive through this method, so that `_unpin` waits for its copy."""
+        self._returned.append((slab, nbytes))
 
     def _sweep(self) -> None:
         while self._returned:
             slab, nbytes = self._returned.popleft()
             slab.blocks, self._used = slab.blocks - 1, self._used - nbytes
-            slab.top *= slab.blocks > 0
+            if not slab.blocks:
+                slab.top = 0
 
     def _pin(self, size: int, stream: torch.Stream) -> _Slab | None:
         """Replaces the empty slabs, which are all too small, by one that fits within the limit."""
         busy = [each for each in self.slabs if each.blocks]
         pinned = sum(len(each.memory) for each in busy)
         wanted = max(_BLOCKS_IN_A_SLAB * size, pinned // _BLOCKS_IN_A_SLAB)
-        nbytes = 2 ** min((wanted - 1).bit_length(), (self.limit - pinned).bit_length() - 1)
+        rounded_up = 1 << (wanted - 1).bit_length()
+        rounded_down = 1 << (self.limit - pinned).bit_length() >> 1
+        nbytes = min(rounded_up, rounded_down)
         if nbytes < size or not self.can_pin:
             return None
         empty, self.slabs[:] = [each for each in self.slabs if not each.blocks], busy
@@ -136,9 +138,11 @@ def current_pool() -> HostPool | None:
 def room(limit: int) -> int:
     """Returns the host memory that a call may plan with, beside what earlier calls have parked.
 
-    It takes only a few values, since each may need a search of its own.
+    It takes only a few values, since each may need a search of its own. A checkpoint runs the call
+    twice, and needs the same plan both times. It frees what the first run parks.
     """
-    free = limit if _thread.pool is None else _thread.pool.free
+    is_checkpointed = compat.saved_tensor_hooks() is not None and not compat.has_unpack_hooks()
+    free = limit if _thread.pool is None or is_checkpointed else _thread.pool.free
     return next((each for each in (limit, limit // 2, limit // 8) if each <= free), 0)
 
 

@@ -78,6 +78,7 @@ class MemoryManager:
         """The bytes that are counted for the traced part whose backward is running."""
         self.has_parts = False
         self.offloader: Offloader | None = None
+        self.has_side_stream = False
         self.awaited_calls: list[tuple[int, PartCall]] = []
         """The parts that ran live, each after the entry at which backward comes to it."""
         self.peak_at: tuple[str, Origin] = "", Origin()
@@ -250,8 +251,14 @@ class MemoryManager:
         history.refusals += 1
         history.refusals_with_parts += self.has_parts
         advice = cure(self.store, needed, history.raw_functions, history.may_chunk)
-        advice = offloading_cure(self.store, needed - limit) or advice
+        advice = offloading_cure(self.store, needed - limit, self.has_side_stream) or advice
         return refusal(needed, limit, op, at, cause, self.limits.resident).adding(advice)
+
+    def stop_offloading(self, device: torch.device) -> None:
+        """Another stream is in use, which does not wait for the copies to and from the host."""
+        if self.offloader is not None and self.store.parked:
+            torch.accelerator.synchronize(device)
+        self.offloader, self.has_side_stream = None, True
 
     def publish(self) -> None:
         """Brings the log's figures up to date."""

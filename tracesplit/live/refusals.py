@@ -47,9 +47,11 @@ def cure(store: Store, needed: int, functions: set[type], may_chunk: bool) -> st
     ) + f" For Functions that leave their inputs alone, recompute=[{names}] does too." * bool(names)
 
 
-def offloading_cure(store: Store, lack: float) -> str:
+def offloading_cure(store: Store, lack: float, has_side_stream: bool) -> str:
     """Names `offload` if the saved tensors that are still on the device make up for the lack."""
     if lack > sum(version.size for version in store.held if could_park(store, version)):
         return ""
+    if has_side_stream:
+        return "A live call that uses a second stream cannot offload."
     more = "a larger offload" if store.parked else 'offload, such as offload="32GiB",'
     return f"With {more} the saved tensors could wait on the host, and this op would fit."

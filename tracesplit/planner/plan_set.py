@@ -66,8 +66,11 @@ class PlanSet:
         """
         if any(search.covers(sizes, limit, host) for search in self.searches):
             return False
-        if best is None or (options := best.search.options).shared is not None:
-            return best is None
+        if best is None:
+            return True
+        if (options := best.search.options).shared is not None:
+            # A search with more room on the host keeps none of the small plans that need less.
+            return all(search.options.offload > host for search in self.searches)
         eager = self.at(sizes).eager.peak
         if best.peak > limit > 0:
             missed = (search.eager_peak for search in self.searches if search.missed_target)

@@ -39,7 +39,7 @@ class Run:
     ) -> None:
         trace = rng.backward_of(passes, saved)
         if rng.is_lazy and any(type(each) is Packed for each in saved):
-            saved[:] = [e if type(e) is Packed else Packed(None, e, passes.saved[0]) for e in saved]
+            saved[:] = [e if type(e) is Packed else Packed.of(e) for e in saved]
             trace = passes.lazy(trace)
         function = trace.function
         function = functools.partial(function, sizes) if sizes else function

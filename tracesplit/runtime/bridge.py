@@ -57,7 +57,9 @@ def _attach(
         if chain.checked_inputs:
             rng.take_checksums(saved, chain.checked_inputs)
         pending = Pending(chain, sources, reserve, rng)
-        if chain.saved_inputs and not pending.is_hooked:
+        if rng.is_lazy:
+            rng.prepare_for_hooks(saved, chain.saved_inputs)
+        elif chain.saved_inputs and not pending.is_hooked:
             rng.note_memory(saved, chain.saved_inputs)
         if inner := {slot: t for slot, t in enumerate(given or ()) if not t.is_leaf}:
             pending.anchors = dict(zip(inner, _anchor(*inner.values()), strict=True))

@@ -13,8 +13,14 @@ class Packed:
     __slots__ = ("data", "hook", "value")
 
     def __init__(self, hook: Callable[[Any], Tensor] | None, data: Any, value: Value) -> None:
-        """Without a `hook`, `data` is the tensor itself."""
         self.hook, self.data, self.value = hook, data, value
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Packed":
+        """Wraps a tensor that has been unpacked already."""
+        packed = object.__new__(cls)
+        packed.hook, packed.data = None, tensor
+        return packed
 
     def unpack(self) -> None:
         if self.hook is not None:

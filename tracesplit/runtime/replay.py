@@ -45,6 +45,17 @@ class SavedInput(NamedTuple):
     is_operand: bool
     """Whether forward hands the input itself to a kernel."""
 
+    @property
+    def is_ambiguous(self) -> bool:
+        """Whether eager may have saved the input itself, a view of it, or both."""
+        return self.is_viewed and self.is_operand
+
+    def reassigned(self) -> TraceSplitError:
+        return TraceSplitError(
+            f"{self.label}.data was assigned between forward and backward, and a trace cannot "
+            'tell what eager would read. Assign it after backward, or pass mode="live".'
+        )
+
 
 class Replay(Draws):
     __slots__ = (
@@ -85,20 +96,33 @@ class Replay(Draws):
             if (tensor := saved[each.slot]) is None:
                 continue
             if self.is_lazy and tensor.is_leaf and each.label != OUTPUT:
-                self.originals[each.name] = tensor.detach()
+                self.originals[each.name] = tensor
             if not each.is_protected:
                 saved[each.slot] = unversioned(tensor)
             self.checksums[each.name] = Checksum(tensor, is_saved=each.is_protected), each
 
     def to_be_checked(self) -> set[str]:
         """Returns the names of the saved tensors that may have changed, and must be unpacked."""
-        pairs = [(self.checksums[name][0], tensor) for name, tensor in self.originals.items()]
-        names = itertools.compress(self.originals, differing(pairs) if pairs else ())
-        return (self.checksums.keys() - self.originals.keys()).union(names)
+        names = [name for name in self.originals if not self.is_reassigned(name)]
+        pairs = [(self.checksums[name][0], self.originals[name]) for name in names]
+        changed = itertools.compress(names, differing(pairs) if pairs else ())
+        return (self.checksums.keys() - names).union(changed)
+
+    def is_reassigned(self, name: str) -> bool:
+        """Returns whether `.data` was assigned. Then a hook may return the old or the new data."""
+        return name in self.originals and not self.checksums[name][0].is_of(self.originals[name])
+
+    def prepare_for_hooks(self, saved: list[Tensor], inputs: Sequence[SavedInput]) -> None:
+        """Where eager's hook would get a view, ours gets one, which keeps the old `.data`."""
+        unchecked = (e for e in inputs if e.is_ambiguous and e.name not in self.checksums)
+        self.take_checksums(saved, [e for e in unchecked if _is_leaf(saved[e.slot])])
+        for each in inputs:
+            if each.is_viewed and not each.is_operand and _is_leaf(saved[each.slot]):
+                saved[each.slot] = saved[each.slot].detach()
 
     def note_memory(self, saved: list[Tensor], inputs: Sequence[SavedInput]) -> None:
         for each in inputs:
-            if (tensor := saved[each.slot]) is not None and tensor.grad_fn is None:
+            if _is_leaf(tensor := saved[each.slot]):
                 self.memory[each.name] = tensor.untyped_storage(), tensor.storage_offset(), each
 
     def undo_assignments(self, passes: Passes, saved: list[Tensor]) -> dict[Value, Tensor]:
@@ -113,14 +137,10 @@ class Replay(Draws):
             if noted is None or tensor.untyped_storage() is noted[0]:
                 continue
             storage, offset, known = noted
-            layout, is_ambiguous = Layout.of(tensor), known.is_viewed and known.is_operand
+            layout = Layout.of(tensor)
             is_alike = layout.dtype is value.layout.dtype and _strides_fit(layout, value.layout)
-            if is_ambiguous or not is_alike or storage.nbytes() < layout.span:
-                raise TraceSplitError(
-                    f"{known.label}.data was assigned between forward and backward, and a trace "
-                    "cannot tell what eager would read. Assign it after backward, or pass "
-                    'mode="live".'
-                )
+            if known.is_ambiguous or not is_alike or storage.nbytes() < layout.span:
+                raise known.reassigned()
             before = tensor.new_empty(0).set_(storage, offset, layout.shape, layout.stride)
             if known.is_viewed:
                 saved[index] = before
@@ -136,13 +156,19 @@ class Replay(Draws):
         """Yields the saved inputs whose contents have changed, each with its index in `saved`."""
         noted = (self.checksums.get(value.name) for value in passes.saved)
         unpacked = ((i, each) for i, each in enumerate(noted) if type(saved[i]) is not Packed)
-        found = [(i, *each) for i, each in unpacked if each and each[0].is_of(saved[i])]
+        found = [
+            (i, *each)
+            for i, each in unpacked
+            if each and (each[0].is_of(saved[i]) or self.is_reassigned(each[1].name))
+        ]
         return itertools.compress(found, differing([(old, saved[i]) for i, old, _ in found]))
 
     def backward_of(self, passes: Passes, saved: list[Tensor]) -> Trace:
         """Returns the trace to run on `saved`, and adds to that list any old inputs it needs."""
         old = self.undo_assignments(passes, saved) if self.memory else {}
         for index, checksum, known in self.overwritten(passes, saved) if self.checksums else ():
+            if known.is_ambiguous and self.is_reassigned(known.name):
+                raise known.reassigned()
             before = checksum.restored(saved[index], known.label, known.is_protected)
             if known.is_protected:  # Eager's own backward ops read the new contents.
                 old[passes.backward.parameters["saved"][index]] = before
@@ -156,6 +182,10 @@ class Replay(Draws):
         saved += old.values()
         settings = tuple(zip(compat.SETTINGS, self.settings, strict=True)) if is_switched else ()
         return passes.careful_backward(tuple(old), settings)
+
+
+def _is_leaf(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.is_leaf
 
 
 def _strides_fit(real: Layout, traced: Layout) -> bool:
