@@ -33,7 +33,7 @@ test-device:
 	$(PYTHON) -m tests.device_check $(DEVICE) $(PART)
 
 # The core tests against another torch: `make test-torch TORCH=2.14.1`.
-CORE := api budget compat fusion ir kernels live planner reconstructor rewrites runtime sizes tracer training \
+CORE := api budget compat estimating/test_estimate.py fusion ir kernels live planner reconstructor rewrites runtime sizes tracer training \
 	test_generated.py stacks/test_distributed.py
 OTHER ?= build/torch-$(TORCH)
 
@@ -58,6 +58,7 @@ ifeq ($(WORKLOAD)$(ARGS),)
 	$(STEADY) $(BIN)/python -m benchmarks.thin
 	$(STEADY) $(BIN)/python -m benchmarks.whole_step
 	$(BIN)/python -m benchmarks.whole_step process
+	$(BIN)/python -m benchmarks.estimates
 	$(STEADY) $(BIN)/python -m benchmarks.fine_tuning
 	$(STEADY) $(BIN)/python -m benchmarks --suite quantized
 	$(STEADY) $(BIN)/python -m benchmarks --suite floors

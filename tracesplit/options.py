@@ -183,7 +183,7 @@ def _fields(name: str, given: Any) -> tuple[str, ...] | None:
     return tuple(given)
 
 
-def _size(name: str, given: Any) -> int:
+def parse_size(name: str, given: Any) -> int:
     if given is None:
         return 0
     problem = f'{name}={given!r} is not a size. Give bytes as an int, or a size such as "32GiB".'
@@ -218,5 +218,5 @@ _PARSERS: dict[str, Any] = {
     "executor": _executor,
     "mode": _mode,
     "inplace": _flag,
-    "offload": _size,
+    "offload": parse_size,
 }

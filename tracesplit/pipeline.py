@@ -44,13 +44,14 @@ def trace(
         splits_uses=options.is_part and options.exact,
         only_loss=options.training is not None,
         has_gradients=torch.is_grad_enabled(),
+        device=device,
     )
     with as_recording_failure():
         if problem := compat.why_no_traces():
             raise TraceError(problem)
         options.check_traceable()
         if history is None:
-            program = tracer.trace(call, device, trace_options)
+            program = tracer.trace(call, trace_options)
         else:
             program = tracer.generalised(call, history, trace_options)
         bound = program.convention.bind(call)

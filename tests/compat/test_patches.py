@@ -127,7 +127,12 @@ FITS = {
 
 
 def test_every_row_has_a_test():
-    assert PATCHES.keys() == USES.keys() | {"dynamo_stance", "one_hot", "attention_masks"}
+    assert PATCHES.keys() == USES.keys() | {
+        "dynamo_stance",
+        "one_hot",
+        "attention_masks",
+        "dropout",
+    }
 
 
 @pytest.mark.parametrize("row", USES)

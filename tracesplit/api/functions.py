@@ -82,14 +82,9 @@ def split(
     It takes the options of `compile`. With `device`, tensors on the meta device are planned as if
     they were there, with estimated costs.
     """
-    _check_target(target)
-    if not isinstance(args, tuple | list):
-        raise TypeError(f"args must be a tuple, such as (x,), not {type(args).__name__}.")
-    if not isinstance(kwargs, Mapping | None):
-        raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}.")
-    plain = uncompiled(target)
+    call = plain_call(target, args, kwargs)
+    plain = call.function
     parsed = Options.parse(options if plain is target else parts_of(target)[2] | options)
-    call = Call(tuple(args), dict(kwargs or {}), plain)
     if parsed.shared is not None:
         parsed = alone(parsed, call)
     if options.get("mode") == "live":
@@ -141,6 +136,15 @@ def last_split(compiled: Callable[..., Any]) -> Split | None:
     return split
 
 
+def plain_call(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Call:
+    _check_target(target)
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple, such as (x,), not {type(args).__name__}.")
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}.")
+    return Call(tuple(args), dict(kwargs or {}), uncompiled(target))
+
+
 def _check_target(target: Any) -> None:
     if isinstance(target, type) or not callable(target):
         raise TypeError(
@@ -167,6 +171,5 @@ def _resolved(device: torch.device | str | None) -> torch.device | None:
             raise
         raise ValueError(
             f"device={device!r} is not available here ({error}). torch picks kernels by asking the "
-            'device, so plan on a machine that has it. A plan for device="cpu" can be far larger: '
-            "there, attention with dropout keeps its whole matrix of scores."
+            "device, so plan on a machine that has it, or ask tracesplit.estimate."
         ) from None

@@ -18,6 +18,8 @@ needed("torch.ops.aten.neg.default._schema")
 needed("torch.ops.aten.neg.default._op")
 schema = operator.attrgetter("_schema")
 assert_async = needed("torch._assert_async")
+flash_attention = needed_to_trace("torch.ops.aten._scaled_dot_product_flash_attention")
+math_attention = needed_to_trace("torch._scaled_dot_product_attention_math")
 efficient_attention = needed_to_trace("torch._scaled_dot_product_efficient_attention")
 PACKING = (
     needed_to_trace("torch._pack_padded_sequence"),

@@ -160,6 +160,12 @@ PATCHES = {
         When.PERMANENT,
         "It pads every mask of symbolic size. An extra kernel keeps it from padding aligned ones.",
     ),
+    "dropout": PatchRow(
+        "torch.ops.aten",
+        ("dropout",),
+        When.PERMANENT,
+        "It is one kernel only on an accelerator. An estimate for CUDA needs that kernel anywhere.",
+    ),
 }
 
 

@@ -25,11 +25,12 @@ class Resizer:
         self, values: Sequence[int], keeps_formulas: bool = False, floats: Sequence[float] = ()
     ) -> None:
         self.values, self.keeps_formulas, self.floats = tuple(values), keeps_formulas, floats
+        self.changes_anything = bool(self.values or floats)
         self._names = names_for(values)
         self._copies: dict[int, tuple[Any, Any]] = {}
 
     def __call__(self, thing: Thing) -> Thing:
-        if not (self.values or self.floats) or type(thing) in _ATOMS:
+        if not self.changes_anything or type(thing) in _ATOMS:
             return thing
         if (known := self._copies.get(id(thing))) is None:
             known = self._copies[id(thing)] = thing, self._copy(thing)

@@ -9,7 +9,7 @@ import torch
 
 from tracesplit.kernels.devices import CPU, free_bytes, has_statistics, is_accelerator
 
-_SPLITTING, _EXPANDABLE = 0.3, 0.15
+SPLITTING, _EXPANDABLE = 0.3, 0.15
 """The reserve under CUDA's default allocator, and under one with expandable segments."""
 _AFTER_RETRY, _MOST_EXTRA, _STEPS_TO_FORGET = 0.05, 0.2, 100
 
@@ -44,7 +44,7 @@ class Reserve:
         elif is_new_step:
             self.extra = max(self.extra - _AFTER_RETRY / _STEPS_TO_FORGET, 0)
         splits_segments = stats.get("inactive_split_bytes.all.peak", 0) > 0
-        return (_SPLITTING if splits_segments else _EXPANDABLE) + self.extra
+        return (SPLITTING if splits_segments else _EXPANDABLE) + self.extra
 
 
 def available_bytes(device: torch.device) -> int:

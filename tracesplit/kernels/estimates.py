@@ -107,6 +107,11 @@ def estimate(op: Op) -> Cost:
     dense = [(view.layout.numel * view.layout.dtype.itemsize, view.layout) for view in op.operands]
     if traits.is_pointwise:
         workspace = widened_bytes(op)
+    elif traits.is_attention and traits.is_backward and is_accelerator(device):
+        # The query's gradient is summed in float32. Grouped keys and values get one for each head.
+        query, key, *_ = _forward_operands(op)
+        heads = 2 * key.numel // key.shape[1] * query.shape[1] * (key.shape[1] != query.shape[1])
+        workspace = 4 * query.numel + heads * key.dtype.itemsize
     elif traits.is_tiled:
         workspace = (read + made) // 2
     elif traits.has_no_workspace or (flops and not traits.is_convolution):
@@ -118,6 +123,33 @@ def estimate(op: Op) -> Cost:
     # Each temporary is a block of its own, and there may be one for each tensor.
     blocks = (rounded(1, device) - 1) * (len(op.operands) + len(op.defines)) if workspace else 0
     return Cost(time, workspace + blocks + _SCALAR_BYTES)
+
+
+def _copied(op: Op) -> int:
+    """Returns the bytes of the operands that are not contiguous."""
+    layouts = (view.layout for view in op.operands)
+    strided = (e for e in layouts if not e.addresses_like(Layout.contiguous(e.shape, *e[2:4])))
+    return sum(each.numel * each.dtype.itemsize for each in strided)
+
+
+_KNOWN_WORKSPACE: dict[str, Callable[[Op], int]] = {
+    "_safe_softmax": lambda op: op.defines[0].layout.numel + _copied(op),  # It has a mask.
+    "native_layer_norm_backward": _copied,
+    "embedding_dense_backward": _copied,
+    "add_wide": lambda op: 4 * op.operands[1].layout.numel,  # A kernel may widen it.
+    **dict.fromkeys(("cat", "slice_backward", "where", "threshold_backward"), lambda op: 0),
+}
+
+
+def closer_estimate(op: Op) -> Cost:
+    """Returns the workspace that is likeliest, even where that is no longer on the safe side."""
+    traits, cost = traits_of(op.target), estimate(op)
+    if known := _KNOWN_WORKSPACE.get(traits.name):
+        return cost._replace(workspace=known(op) + _SCALAR_BYTES)
+    workspace = cost.workspace + attention_buffers(op)
+    if traits.is_matmul and not is_accelerator(devices_of([op])[0]):  # It adds in float32.
+        workspace += sum(4 * v.layout.numel for v in op.defines if v.layout.dtype.itemsize == 2)
+    return cost._replace(workspace=workspace)
 
 
 def generous_workspace(op: Op) -> int:

@@ -20,6 +20,7 @@ from tracesplit.partitioner.search import (
     peak_plans,
     plans_beside,
     resume,
+    rough_plans,
     safe_plans,
     saved_plans,
 )

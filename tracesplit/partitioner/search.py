@@ -1,13 +1,16 @@
 """The partitioner's entry points. Their results are cached for as long as the problem lives."""
 
+import heapq
 import itertools
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from tracesplit.partitioner.checkpoints import nested
 from tracesplit.partitioner.descent import STEP, lowered, step_for
 from tracesplit.partitioner.eviction import evict
 from tracesplit.partitioner.frontier import SLOWEST, Caps, Search, starting_policies
+from tracesplit.partitioner.offloading import offloading_policies
 from tracesplit.partitioner.plan import COARSE, LONG, SHORT, Plan, Trial, undominated
 from tracesplit.partitioner.policy import Policy, like_eager, saving
 from tracesplit.partitioner.problem import Problem
@@ -17,6 +20,9 @@ NEARLY_FREE = 1.02
 """The time, relative to eager, that the plan of a call without a budget may take."""
 _SAVED_STEP, _SAVED_EFFORT = 0.25, 0.05
 """The size of a round, and the share of the usual work, in a coarse `saved_plans`."""
+
+_MOST_TRIED = 4
+"""`rough_plans` tries this many min-cuts."""
 
 Result = TypeVar("Result")
 
@@ -67,6 +73,19 @@ def best_plan(problem: Problem, limit: int, caps: Caps = _NO_CAPS) -> Plan | Non
     plans, _ = _searched(problem, caps, limit)
     fitting = [plan for plan in plans if plan.peak <= limit]
     return fitting[-1] if fitting else next(iter(plans), None)
+
+
+def rough_plans(problem: Problem, limit: int) -> tuple[Plan, ...]:
+    """Returns a few plans, among them a small one and one for the limit, without a search."""
+    profile, eager = Profile(problem), eager_plan(problem)
+    policies = [nested(profile, 1), nested(profile, 2), *offloading_policies(profile)]
+    plans = [eager, *(Trial(problem, policy).plan for policy in policies)]
+    if min(plan.peak for plan in plans) <= limit < eager.peak:
+        lazy = [each for each in starting_policies(profile, True) if 0 < each.needs < limit]
+        for each in heapq.nlargest(_MOST_TRIED, lazy, key=lambda each: each.needs):
+            plans.append(Trial(problem, each.make()).plan)
+    problem.forget()
+    return tuple(plans)
 
 
 def plans_beside(problem: Problem, limit: int, caps: Caps) -> tuple[Plan, ...]:

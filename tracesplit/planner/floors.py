@@ -13,17 +13,12 @@ from tracesplit.kernels import devices_of, offloading
 from tracesplit.limits import format_bytes
 from tracesplit.options import Options
 from tracesplit.partitioner import Problem
-from tracesplit.partitioner.checkpoints import nested
 from tracesplit.partitioner.frontier import SLOWEST
-from tracesplit.partitioner.offloading import offloading_policies
-from tracesplit.partitioner.plan import Trial
-from tracesplit.partitioner.profile import Profile
 from tracesplit.planner.choice import Choice
 from tracesplit.planner.samples import finer
 
 _WORTH_IT = 0.95
 _FINEST = 3
-_SHORT = 400
 
 
 def lower_floors(
@@ -91,10 +86,5 @@ def _smallest(joint: Joint, options: Options) -> tuple[int, int]:
 
 
 def _least_peak(problem: Problem) -> tuple[int, int]:
-    if problem.length > _SHORT:
-        profile = Profile(problem)
-        policies = [nested(profile, 1), nested(profile, 2), *offloading_policies(profile)]
-        plans = [Trial(problem, policy).plan for policy in policies]
-    else:
-        plans = [partitioner.best_plan(problem, 0) or partitioner.eager_plan(problem)]
+    plans = partitioner.rough_plans(problem, 0)
     return min((plan.peak, sum(problem.parked_by(plan.schedule))) for plan in plans)

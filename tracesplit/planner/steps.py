@@ -10,7 +10,6 @@ import torch
 from tracesplit import costs, kernels, partitioner, progress, rewrites
 from tracesplit.errors import BudgetError
 from tracesplit.ir import Joint, Op, Stepping, Unpacked, Value
-from tracesplit.ir.dataflow import producers
 from tracesplit.ir.loops import unrolled
 from tracesplit.ir.resizing import Resizer
 from tracesplit.kernels.devices import warm_up_matmuls
@@ -20,9 +19,9 @@ from tracesplit.options import Options
 from tracesplit.planner.choice import Candidate, Choice
 from tracesplit.planner.confirming import confirmed
 from tracesplit.planner.floors import described_floor, lower_floors
-from tracesplit.planner.samples import finer
 from tracesplit.planner.stepping import steppings
 from tracesplit.planner.trials import Trials
+from tracesplit.planner.versions import Rewriter
 from tracesplit.tracer import Backward, Bound, Cotangents, Program
 
 _ALWAYS_MEASURED = 2**30
@@ -107,33 +106,12 @@ class StepPlanner:
 
     def rewritten(self) -> list[Joint]:
         """Returns the recorded trace, and then its versions that can reach a lower peak."""
-        joint, lineage = self.general_step, self.program.convention.lineage
-        save, recompute = self.options.save, self.options.recompute
-        costs.check_patterns(joint.forward, "save", save)
-        costs.check_patterns(joint.forward, "recompute", recompute)
+        lineage = self.program.convention.lineage
         other_backward = lineage.other_backward(self.program.autograd, self.cotangents)
-        if not self.options.exact:
-            joint = rewrites.with_stable_ties(joint, other_backward)
-        joint = rewrites.simplify(joint, other_backward, lineage.is_divisible)
-        overridden = {op for op in joint.forward if costs.overridden(op, save, recompute)}
-        unpacked = producers(overridden)
-        never_saved = producers(op for op in overridden if not costs.overridden(op, save, ()))
-
-        def finished(version: Joint) -> Joint:
-            if self.options.executor == "inductor":
-                version = rewrites.with_held_choices(version)
-            version = rewrites.with_forms(rewrites.tighten(version), not other_backward)
-            version = version.replace(
-                forms=tuple(f for f in version.forms if f.value not in unpacked)
-            )
-            return rewrites.with_host_forms(version, self.options.offload, never_saved)
-
-        chunked = [] if self.options.exact else rewrites.chunked(joint, overridden)
-        if not self.options.exact and not overridden:
-            chunked += finer([joint, *chunked], self.settled)
+        rewriter = Rewriter(self.options, other_backward)
+        whole, chunked = rewriter.drafts(self.general_step, lineage.is_divisible, self.settled)
         self.is_chunked = bool(chunked)
-        split = rewrites.with_split_gradients(joint)
-        return [finished(version) for version in (joint, *filter(None, [split]), *chunked)]
+        return [rewriter.finished(version) for version in (*whole, *chunked)]
 
     def measure(self) -> list[Op]:
         if not self.has_data:

@@ -39,7 +39,7 @@ def generalised(
     """
     symbols = Symbols(history, fixed)
     try:
-        program = trace(call, None, options, symbols)
+        program = trace(call, options, symbols)
     except Exception as error:
         if not symbols.count or isinstance(error, Irreversible) or is_out_of_memory(error):
             raise
@@ -60,7 +60,7 @@ def generalised(
     if program and is_general and reference and not _difference(program, reference):
         return program
     # Make a new reference trace. If the program itself is at fault, this raises its error.
-    history.reference_trace = plain = trace(call, None, options)
+    history.reference_trace = plain = trace(call, options)
     if program and not is_general:
         history.times_pinned += 1
         history.takes_sizes = history.times_pinned < _MOST_PINNED

@@ -58,14 +58,10 @@ class _Reordered(TraceError):
 
 def trace(
     call: Call,
-    device: torch.device | None = None,
     options: TraceOptions | None = None,
     symbols: Symbols | None = None,
 ) -> Program:
-    """Traces forward and backward, and leaves the arguments and all other state as they were.
-
-    Tensors on the meta device count as being on `device`.
-    """
+    """Traces forward and backward, and leaves the arguments and all other state as they were."""
     if not can_borrow_hook():
         raise NotYet(
             "A profiler holds Python's profile hook, which tracing needs. Make the first calls "
@@ -73,7 +69,7 @@ def trace(
         )
     with LOCK, RestoredIfInterrupted():
         options, symbols = options or TraceOptions(), symbols or Symbols(SizeHistory())
-        start = functools.partial(_Tracing, call, device, symbols, options)
+        start = functools.partial(_Tracing, call, symbols, options)
         with contextlib.suppress(_Reordered):
             return without_profiler(start().run, call, options)
         return without_profiler(start().run, call, options)
@@ -91,13 +87,15 @@ class DryRun:
     """The most memory that eager's forward would take. It is None if tracing has failed."""
 
 
-def dry_run(call: Call, found: DryRun, shrink: Shrink | None = None) -> DryRun:
+def dry_run(
+    call: Call, found: DryRun, shrink: Shrink | None = None, device: torch.device | None = None
+) -> DryRun:
     """Fills in `found`, even if the call ends with an exception that is no `Exception`."""
     with LOCK, contextlib.suppress(TraceError), RestoredIfInterrupted():
         options = TraceOptions(
-            may_go_live=True, shrink=shrink, has_gradients=torch.is_grad_enabled()
+            may_go_live=True, shrink=shrink, device=device, has_gradients=torch.is_grad_enabled()
         )
-        tracing = _Tracing(call, None, Symbols(SizeHistory()), options)
+        tracing = _Tracing(call, Symbols(SizeHistory()), options)
         inputs = tracing.recorder.inputs.by_real
         try:
             if can_borrow_hook():
@@ -114,15 +112,13 @@ def dry_run(call: Call, found: DryRun, shrink: Shrink | None = None) -> DryRun:
 class _Tracing:
     """One run of the tracer. `forward` and `backward` leave their findings in attributes."""
 
-    def __init__(
-        self, call: Call, device: torch.device | None, symbols: Symbols, options: TraceOptions
-    ) -> None:
+    def __init__(self, call: Call, symbols: Symbols, options: TraceOptions) -> None:
         with compat.no_torch_function():
             self.snapshot = snapshot = Snapshot(call)
             if compat.function_mode_count():
                 snapshot.hold(_FUNCTION_MODES, "the function modes")
         origins = Origins(lambda module: paths.module_paths(snapshot.find(module)))
-        self.recorder = Recorder(Inputs(snapshot, device, symbols), origins, options)
+        self.recorder = Recorder(Inputs(snapshot, options.device, symbols), origins, options)
         self.numbers = NumberSymbols(snapshot, symbols)
         self.observer = Observer(snapshot, self.recorder)
         self.caches = CacheShims(self.recorder, self.observer)

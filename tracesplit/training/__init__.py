@@ -8,4 +8,4 @@ Weights, optimizer state and the gradients' norm equal those of the loop by hand
 """
 
 # ruff: noqa: F401
-from tracesplit.training.step import TrainStep, refuse_distributed
+from tracesplit.training.step import TrainStep, check_arguments, refuse_distributed

@@ -1,6 +1,7 @@
 """Counts what a `train_step` holds for good, and what its optimizer takes for a moment."""
 
 import collections
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,9 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from tracesplit import compat
+from tracesplit import compat, progress, tracer
 from tracesplit.kernels.devices import CPU, rounded
-from tracesplit.options import Training, Way
+from tracesplit.limits import Limit
+from tracesplit.options import Options, Training, Way
+from tracesplit.planner import planning, shrunk
+from tracesplit.tracer import Call
 from tracesplit.training import optimizers
 from tracesplit.training.sizes import OptimizerSizes, bytes_by_device, settings_of, state_of
 
@@ -48,14 +52,16 @@ def signature(optimizer: Optimizer, weights: Sequence[Any]) -> tuple[Any, ...]:
 
 def take(weights: Sequence[Any], sizes: OptimizerSizes) -> Inventory:
     """`weights` are the modules and parameters that the target reaches."""
-    optimizer, modules = sizes.optimizer, [each for each in weights if isinstance(each, nn.Module)]
+    optimizer, target = sizes.optimizer, sizes.target
     own = dict.fromkeys(optimizers.parameters_of(optimizer))
-    loose = (each for each in weights if isinstance(each, Tensor))
-    ordered = dict.fromkeys([*(p for each in modules for p in each.parameters()), *own, *loose])
-    held = bytes_by_device([*ordered, *(b for each in modules for b in each.buffers())])
+    ordered = dict.fromkeys([*tensors_of(weights), *own])
+    held = bytes_by_device(ordered, target)
     devices = [device for device in held if device != CPU] or [CPU]
 
-    existing, coming = bytes_by_device(state_of(optimizer)), collections.Counter[torch.device]()
+    existing, coming = (
+        bytes_by_device(state_of(optimizer), target),
+        collections.Counter[torch.device](),
+    )
     trained = {
         each: sizes.of(each, group)
         for group in optimizer.param_groups
@@ -63,11 +69,11 @@ def take(weights: Sequence[Any], sizes: OptimizerSizes) -> Inventory:
         if each.requires_grad
     }
     for parameter, size in trained.items():
-        coming[parameter.device] += 0 if optimizer.state.get(parameter) else size.state
+        coming[target or parameter.device] += 0 if optimizer.state.get(parameter) else size.state
     fullest = max(devices, key=lambda device: held[device] + existing[device] + coming[device])
     parameters, state = held[fullest], existing[fullest] + coming[fullest]
 
-    counted = [size for each, size in trained.items() if each.device in devices]
+    counted = [size for each, size in trained.items() if (target or each.device) in devices]
     whole = sum(size.alone for size in counted if size.is_summed)
     whole += max((size.among_others for size in counted if not size.is_summed), default=0)
     can_split = optimizers.is_separable(optimizer) and not any(size.draws for size in counted)
@@ -86,6 +92,24 @@ def take(weights: Sequence[Any], sizes: OptimizerSizes) -> Inventory:
     in_order = [each for each in ordered if each in own]
     allocated = parameters + existing[fullest]
     return Inventory(training, in_order, devices, allocated, can_split, why_late)
+
+
+def tensors_of(weights: Sequence[Any]) -> list[Tensor]:
+    modules = [each for each in weights if isinstance(each, nn.Module)]
+    inner = (tensor for each in modules for tensor in (*each.parameters(), *each.buffers()))
+    return [*inner, *(each for each in weights if isinstance(each, Tensor))]
+
+
+def weights_of(call: Call) -> Sequence[nn.Module | Tensor]:
+    """Returns the outermost modules and the loose parameters that the call reaches."""
+    if isinstance(call.function, nn.Module):
+        return [call.function]
+    with planning(progress.TRACING):
+        shrink = functools.partial(shrunk, Options(budget=Limit()))
+        weights = tracer.dry_run(call, tracer.DryRun(), shrink, CPU).weights
+    modules = [each for each in weights if isinstance(each, nn.Module)]
+    inner = {id(e) for each in modules for e in (*each.children(), *each.parameters(recurse=False))}
+    return [each for each in weights if id(each) not in inner]
 
 
 def _why_late(optimizer: Optimizer, can_split: bool, clips: bool) -> str:

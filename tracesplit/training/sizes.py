@@ -51,11 +51,19 @@ class _Trial(NamedTuple):
     draws: bool
 
 
-def bytes_by_device(tensors: Iterable[Any]) -> collections.Counter[torch.device]:
-    """Counts each storage once, and looks inside subclasses such as quantized weights."""
+def bytes_by_device(
+    tensors: Iterable[Any], target: torch.device | None = None
+) -> collections.Counter[torch.device]:
+    """Counts each storage once, and looks inside subclasses such as quantized weights.
+
+    With a `target`, all tensors count as being there, and so do those on the meta device.
+    """
     with compat.no_torch_function():
-        parts = parts_of([each for each in tensors if isinstance(each, Tensor)])
-        storages = {each.untyped_storage(): each.device for each in parts}
+        given = [each for each in tensors if isinstance(each, Tensor)]
+        parts = parts_of(given) + [
+            e for e in given if target and e.is_meta and not compat.is_wrapper_subclass(e)
+        ]
+        storages = {each.untyped_storage(): target or each.device for each in parts}
     total = collections.Counter[torch.device]()
     for storage, device in storages.items():
         total[device] += rounded(storage.nbytes(), device)
@@ -63,13 +71,22 @@ def bytes_by_device(tensors: Iterable[Any]) -> collections.Counter[torch.device]
 
 
 class OptimizerSizes:
-    def __init__(self, optimizer: Optimizer, clips: bool) -> None:
-        self.optimizer, self.clips = optimizer, clips
+    def __init__(
+        self, optimizer: Optimizer, clips: bool, target: torch.device | None = None
+    ) -> None:
+        """With a `target`, the sizes are for that device, although the trials run on the CPU."""
+        self.optimizer, self.clips, self.target = optimizer, clips, target
         self.trials: dict[Any, tuple[_Trial, _Trial] | None] = {}
 
     def of(self, parameter: Tensor, group: dict[str, Any]) -> ParameterSizes:
         shape = _small_shape(parameter.shape)
-        device = CPU if parameter.is_meta else parameter.device
+        device = CPU if parameter.is_meta or self.target else parameter.device
+        if self.target not in (None, CPU) and group.get("foreach", False) is None:
+            # torch's default on an accelerator. Adafactor has none, to save memory.
+            is_default = (
+                not group.get("fused") and type(self.optimizer) is not torch.optim.Adafactor
+            )
+            group = group | {"foreach": is_default}
         key = settings_of(group), shape, parameter.dtype, device
         if key not in self.trials:
             run = functools.partial(self._try, group, shape, parameter.dtype, device)
@@ -83,7 +100,7 @@ class OptimizerSizes:
         state = (n * _growth(own, shape, parameter.shape) for own, n in several.state)
         is_summed = several.workspace > (_TOGETHER - 0.5) * one.workspace
         alone, together = (math.ceil(each.workspace * growth) for each in trials)
-        nbytes = sum(rounded(math.ceil(each), device) for each in state)
+        nbytes = sum(rounded(math.ceil(each), self.target or device) for each in state)
         return ParameterSizes(nbytes, alone, alone if is_summed else together, is_summed, one.draws)
 
     def _try(self, group: dict[str, Any], *like: Any) -> tuple[_Trial, _Trial] | None:

@@ -2,24 +2,22 @@
 
 import contextlib
 import dataclasses
-import functools
 import inspect
 import numbers
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from tracesplit import compat, live, progress, tracer
+from tracesplit import compat, live
 from tracesplit.dispatch import Dispatcher
 from tracesplit.errors import BudgetError, TraceSplitError, Warner
 from tracesplit.kernels.availability import Reserve, available_bytes
 from tracesplit.limits import Limit, format_bytes
 from tracesplit.options import Options
-from tracesplit.planner import planning, shrunk
 from tracesplit.runtime.step import Step
 from tracesplit.tracer import Call
 from tracesplit.tracer.python import fields
@@ -47,7 +45,7 @@ class TrainStep:
         max_grad_norm: float | None,
         options: Options,
     ) -> None:
-        _check_arguments(optimizer, max_grad_norm)
+        check_arguments(optimizer, max_grad_norm)
         self.target, self.optimizer = target, optimizer
         self.grad_norm: Tensor | None = None
         """The norm of the latest step's gradients before clipping, if they were clipped."""
@@ -119,7 +117,9 @@ class TrainStep:
     def _dispatcher_for(self, call: Call) -> Dispatcher:
         """Returns a new dispatcher if the plans that have been made so far no longer hold."""
         if self._weights is None:
-            self._weights = {id(each): weakref.ref(each) for each in _weights_of(call)}
+            found = inventory.weights_of(call)
+            refuse_distributed(m for e in found if isinstance(e, nn.Module) for m in e.modules())
+            self._weights = {id(each): weakref.ref(each) for each in found}
         given = fields.leaves_in((*call.args, *call.kwargs.values()))
         self._weights |= {id(e): weakref.ref(e) for e in given if isinstance(e, nn.Module)}
         self._weights = {key: each for key, each in self._weights.items() if each() is not None}
@@ -237,19 +237,6 @@ def _covers(old: Options, new: Options) -> bool:
     )
 
 
-def _weights_of(call: Call) -> Sequence[nn.Module | Tensor]:
-    """Returns the modules and the parameters that the target reaches."""
-    if isinstance(call.function, nn.Module):
-        return [call.function]
-    with planning(progress.TRACING):
-        shrink = functools.partial(shrunk, Options(budget=Limit()))
-        weights = tracer.dry_run(call, tracer.DryRun(), shrink).weights
-    modules = [each for each in weights if isinstance(each, nn.Module)]
-    refuse_distributed(modules)
-    inner = {id(e) for each in modules for e in (*each.children(), *each.parameters(recurse=False))}
-    return [each for each in weights if id(each) not in inner]
-
-
 def refuse_distributed(modules: Iterable[nn.Module]) -> None:
     for kind in (kind for module in modules for kind in type(module).__mro__):
         if kind.__module__.startswith("torch.") and kind.__name__ in _DISTRIBUTED:
@@ -259,7 +246,7 @@ def refuse_distributed(modules: Iterable[nn.Module]) -> None:
             )
 
 
-def _check_arguments(optimizer: Optimizer, max_grad_norm: float | None) -> None:
+def check_arguments(optimizer: object, max_grad_norm: float | None) -> None:
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"Expected a torch.optim.Optimizer, not {optimizer!r}.")
     closure = inspect.signature(optimizer.step).parameters.get("closure")

@@ -20,7 +20,7 @@ from tracesplit.tracer.hollow import (
 from tracesplit.tracer.python.global_state import checks_for_nan
 from tracesplit.tracer.python.origins import Origins
 from tracesplit.tracer.python.profiling import ProfileHook
-from tracesplit.tracer.recording import calls
+from tracesplit.tracer.recording import attention, calls, like_cuda
 from tracesplit.tracer.recording.inputs import Inputs
 from tracesplit.tracer.recording.shapes import Shapes
 from tracesplit.tracer.recording.storages import EagerMemory, Slot
@@ -47,6 +47,10 @@ class Recorder:
         self.symbols.place = origins.note_modules
         self.may_go_live, self.may_chunk = options.may_go_live, options.needs_trace
         self.splits_uses, self.has_gradients = options.splits_uses, options.has_gradients
+        self.is_like_cuda = options.is_like_cuda
+        if self.is_like_cuda:
+            attention.follow_alignment()
+            compat.wrap_under_modes("dropout", like_cuda.dropout)
         self.on_new_state: list[Callable[[], None]] = []
         """The callbacks to run when the snapshot has grown."""
         self.caches: weakref.WeakSet[Any] = weakref.WeakSet()

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
+import torch
+
 from tracesplit.ir import Op, Value
 
 Shrink = Callable[[Sequence[Op], Collection[Value], Op], Sequence[Op]]
@@ -24,3 +26,7 @@ class TraceOptions(NamedTuple):
     """Whether all results but the loss are detached."""
     has_gradients: bool = True
     """Otherwise the call is traced under `no_grad`, where some modules take other kernels."""
+    device: torch.device | None = None
+    """Tensors on the meta device count as being on this one."""
+    is_like_cuda: bool = False
+    """Whether attention and dropout take the kernels that CUDA would, whatever their device."""

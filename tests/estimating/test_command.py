@@ -1,0 +1,108 @@
+"""`tracesplit estimate` reads a config, and answers with a table or with one line of error."""
+
+import json
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+
+from tracesplit.__main__ import main
+
+pytestmark = pytest.mark.only_on("cpu")
+SIZES = {"hidden_size": 1024, "num_hidden_layers": 2, "num_attention_heads": 8, "vocab_size": 32000}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    pytest.importorskip("peft")
+
+    def with_config(**config):
+        (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **SIZES} | config))
+        return str(tmp_path)
+
+    return with_config
+
+
+@pytest.fixture
+def rows(capsys):
+    def run(*arguments):
+        assert main(["estimate", *arguments, "--json"]) == 0
+        return json.loads(capsys.readouterr().out)["rows"]
+
+    return run
+
+
+@pytest.mark.slow
+def test_the_table_is_all_that_it_prints_even_if_nothing_fits(folder):
+    command = [sys.executable, "-m", "tracesplit", "estimate", folder(), "--memory", "1GiB"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    names = [line.split()[0] for line in done.stdout.splitlines()[1:5]]
+    assert names == ["eager", "exact", "chunked", "offloaded"]
+    assert "Longest context" in done.stdout and "Nothing fits" in done.stdout and not done.stderr
+
+
+def test_the_longest_context_fits_and_eagers_is_the_last_that_does(folder, rows):
+    arguments = folder(), "--lora", "8", "--memory", "4GiB", "--tokens"
+    longest = [row["longest_context"] for row in rows(*arguments, "2048")]
+    assert 2048 < longest[0] < longest[1] < longest[2] <= longest[3]
+    for index in (0, 2):
+        assert rows(*arguments, str(longest[index]))[index]["fits"]
+    assert not rows(*arguments, str(longest[0] + 256))[0]["fits"]
+
+
+def test_four_bits_take_as_much_as_in_bitsandbytes(folder, rows):
+    plain, small = (rows(folder(), "--lora=8", *more)[0] for more in ([], ["--bits=4"]))
+    count = 2 * (4 * 1024 * 1024 + 3 * 1024 * 11008)
+    assert plain["weight_bytes"] - small["weight_bytes"] == count * (2 - 1 / 2 - 4 / 64)
+
+
+@pytest.mark.parametrize(("name", "ratio"), [("adamw", 2), ("adafactor", 0), ("adamw8bit", 0.5)])
+def test_each_optimizer_has_its_state(folder, rows, name, ratio):
+    eager = rows(folder(), "--optimizer", name, "--dtype=float32", "--tokens=64")[0]
+    assert eager["state_bytes"] / eager["weight_bytes"] == pytest.approx(ratio, abs=0.02)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "bert", "t5", "mixtral", "qwen3"])
+def test_other_kinds_of_model_are_answered(folder, rows, kind):
+    more = {"decoder_start_token_id": 0, "num_decoder_layers": 1} if kind == "t5" else {}
+    more |= {"num_key_value_heads": 2} if kind in ("mixtral", "qwen3") else {}
+    eager, exact, *_ = rows(folder(model_type=kind, **more), "--tokens=128", "--lora=4", "--bits=4")
+    assert 128 <= eager["longest_context"] <= exact["longest_context"]
+    # A table of positions ends the context, however much memory is left.
+    assert exact["longest_context"] <= {"gpt2": 1024, "bert": 512}.get(kind, 2**24)
+
+
+def test_code_in_the_folder_does_not_run(folder, tmp_path, capsys):
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    assert main(["estimate", folder(model_type="own", auto_map={"AutoConfig": "own.Config"})]) == 1
+    assert not (tmp_path / "ran").exists() and len(capsys.readouterr().err.splitlines()) == 1
+
+
+@pytest.mark.parametrize(
+    ("config", "arguments", "text"),
+    [
+        ({}, ["--memory=lots"], "is not a size"),
+        ({}, ["--bits=4"], "needs --lora"),
+        ({"model_type": "unheard_of"}, [], "unheard_of"),
+        ({"model_type": "resnet"}, [], "no language model"),
+        ({"model_type": "gpt2"}, ["--tokens=2000"], "1,024 positions"),
+    ],
+)
+def test_a_failure_is_one_line(folder, capsys, config, arguments, text):
+    assert main(["estimate", folder(**config), *arguments]) == 1
+    out, (line,) = (captured := capsys.readouterr()).out, captured.err.splitlines()
+    assert text in line and not out
+
+
+def test_a_bad_count_is_one_line(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["estimate", "model", "--tokens=0"])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "'0' is not a positive" in line
+
+
+def test_a_missing_library_names_the_extra(capsys):
+    with mock.patch.dict(sys.modules, peft=None):
+        assert main(["estimate", "model"]) == 1
+    assert "[estimate]" in capsys.readouterr().err

@@ -1,0 +1,129 @@
+"""`estimate` answers for any module or function, with nothing run and nothing changed."""
+
+import copy
+import json
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import tracesplit
+from benchmarks.memory import peak_of
+from tests.oracles import assert_identical, mlp, rng_states
+
+MIB, GIB = 2**20, 2**30
+
+
+def meta(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
+
+
+def activations(function, *args, device="cuda"):
+    return tracesplit.estimate(function, args, memory="1TiB", device=device).rows[0].total_bytes
+
+
+def test_a_function_with_weights_in_its_closure_is_counted_and_left_alone():
+    model, x = mlp(6, 128), torch.randn(512, 128)
+    optimizer = torch.optim.AdamW(model.parameters())
+    before = copy.deepcopy(model.state_dict()), rng_states()
+    estimate = tracesplit.estimate(
+        lambda x: model(x).sum(), (x,), memory="1GiB", optimizer=optimizer, max_grad_norm=1.0
+    )
+    assert_identical((model.state_dict(), rng_states()), before)
+    assert not optimizer.state and all(p.grad is None for p in model.parameters())
+    assert [row.name for row in estimate.rows] == ["eager", "exact", "chunked", "offloaded"]
+    weights = sum(p.nbytes for p in model.parameters())
+    for row in estimate.rows:
+        assert row.fits and row.weight_bytes == weights <= row.state_bytes / 2
+        parts = row.weight_bytes, row.state_bytes, row.gradient_bytes, row.activation_bytes
+        assert sum(parts) == row.total_bytes
+    facts = json.loads(json.dumps(estimate.to_dict()))
+    assert facts["rows"][1]["total_bytes"] == estimate.rows[1].total_bytes
+    assert "is an estimate" in str(estimate) and str(estimate).endswith("max_grad_norm=1.0)")
+
+
+@pytest.mark.only_on("cpu")
+def test_the_line_of_code_runs_within_the_memory():
+    model, x = mlp(12, 128), torch.randn(2048, 128)
+    eager = tracesplit.estimate(model, (x,), memory="1GiB", device="cpu").rows[0]
+    memory = eager.total_bytes // 2
+    estimate = tracesplit.estimate(model, (x,), memory=memory, device="cpu")
+    assert [row.fits for row in estimate.rows] == [False, True, True, True]
+    exec(estimate.code, names := {"tracesplit": tracesplit, "model": model})
+    cotangent = torch.ones_like(x)
+    assert eager.weight_bytes + peak_of(lambda: names["model"](x).backward(cotangent)) <= memory
+
+
+def test_a_model_far_larger_than_this_machine_does_not_fit():
+    with torch.device("meta"):
+        model = nn.Sequential(*(nn.Linear(2**17, 2**17, bias=False) for _ in range(4)))
+    optimizer = torch.optim.AdamW(model.parameters())
+    estimate = tracesplit.estimate(
+        lambda x: model(x).sum(), (meta(8, 2**17),), memory="80GiB", optimizer=optimizer
+    )
+    assert estimate.rows[0].weight_bytes == 256 * GIB and estimate.rows[0].state_bytes >= 512 * GIB
+    assert not any(row.fits for row in estimate.rows)
+    assert estimate.code == "" and "Nothing fits" in str(estimate)
+
+
+def test_cuda_leaves_room_for_its_context_and_for_fragmentation():
+    x = meta(2**28)
+    total = activations(torch.sin, x)
+    fits = lambda memory: tracesplit.estimate(torch.sin, (x,), memory=memory).rows[0].fits  # noqa: E731
+    assert not fits(total + GIB) and fits(2 * total)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_attention_with_dropout_is_fused_on_cuda_only(dtype):
+    def attend(q):
+        return functional.scaled_dot_product_attention(q, q, q, dropout_p=0.1).sum()
+
+    query, scores = meta(1, 4, 4096, 64, dtype=dtype), 4 * 4096**2 * dtype.itemsize
+    assert (
+        activations(attend, query) < scores / 4 < scores < activations(attend, query, device="cpu")
+    )
+
+
+def test_dropout_saves_a_mask_of_booleans_on_cuda_only():
+    def dropouts(x):
+        for _ in range(40):
+            x = functional.dropout(x, 0.1)
+        return x.sum()
+
+    x = meta(MIB)
+    assert 40 * MIB < activations(dropouts, x) < 60 * MIB
+    assert activations(dropouts, x, device="cpu") > 160 * MIB
+
+
+def test_an_estimate_leaves_dropout_as_it_was():
+    def dropped():
+        torch.manual_seed(0)
+        return torch.dropout(x, 0.5, True), tracesplit.compile(nn.Dropout())(x)
+
+    x = torch.randn(64, requires_grad=True)
+    before = dropped()
+    activations(nn.Dropout(), meta(64))
+    assert_identical(dropped(), before)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "text"),
+    [
+        ({"memory": "plenty"}, ValueError, "is not a size"),
+        ({"memory": "50%"}, ValueError, "is not a size"),
+        ({"memory": None}, ValueError, "is not a size"),
+        ({"device": "tpu"}, ValueError, "device must be"),
+        ({"budget": "1GiB"}, TypeError, "no option budget"),
+        ({"optimizer": "adamw"}, TypeError, "Expected a torch.optim.Optimizer"),
+        ({"max_grad_norm": 1.0}, TypeError, "Expected a torch.optim.Optimizer"),
+    ],
+)
+def test_bad_arguments_are_refused(options, error, text):
+    with pytest.raises(error, match=text):
+        tracesplit.estimate(torch.sin, (meta(4),), **{"memory": "1GiB"} | options)
+
+
+def test_code_that_needs_data_is_refused():
+    with pytest.raises(tracesplit.TraceError):
+        activations(lambda x: x[x > 0].sum(), meta(4))

@@ -1,0 +1,120 @@
+"""The stages of an estimate: trace, count what stays on the device, and plan in four ways."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from tracesplit import progress, tracer
+from tracesplit.errors import as_original_error
+from tracesplit.estimating import wording
+from tracesplit.estimating.contexts import Context, longest_context
+from tracesplit.estimating.devices import Target
+from tracesplit.estimating.plans import Found, RoughPlanner
+from tracesplit.estimating.results import Estimate, Row
+from tracesplit.kernels.devices import CPU, is_accelerator
+from tracesplit.options import Options, Training
+from tracesplit.planner import planning
+from tracesplit.tracer import Call, Program, SizeHistory
+from tracesplit.training import inventory
+from tracesplit.training.sizes import OptimizerSizes, bytes_by_device
+
+_HOST = 64 * 2**30
+"""The host memory for offloading, unless the options name it."""
+
+
+class Question(NamedTuple):
+    call: Call
+    target: Target
+    optimizer: Optimizer | None
+    clips: bool
+    options: Options
+    given: dict[str, Any]
+    """The options as the user spelled them, for the line of code."""
+    context: Context | None = None
+    """It is given if the longest context is wanted."""
+
+
+def estimated(question: Question) -> Estimate:
+    target, host = question.target, question.options.offload or _HOST
+    with torch.inference_mode(False), as_original_error(), planning(progress.TRACING):
+        weights = inventory.weights_of(question.call)
+        program = _traced(question, weights)
+        progress.set_stage(progress.SEARCHING)
+        training = _training(question, weights)
+        budget = target.budget(training.resident)
+        options = dataclasses.replace(question.options, training=training, offload=host)
+        planner = RoughPlanner(program, question.call, target, options, budget - training.resident)
+        rows = tuple(_rows(question, planner, training, budget))
+    first = next((row for row in rows[1:] if row.fits), None)
+    code = "" if first is None else wording.code(first, question.optimizer is not None)
+    assumptions = wording.assumptions(target, budget, host, question.clips)
+    return Estimate(rows, target.device.type, target.memory, budget, assumptions, code)
+
+
+def _traced(question: Question, weights: Sequence[Any]) -> Program:
+    """Meta tensors count as being where the real ones are, so that the two can be mixed."""
+    modules = (each for each in weights if isinstance(each, nn.Module))
+    devices = (weight.device for each in modules for weight in each.parameters())
+    options = tracer.TraceOptions(
+        question.options.outputs,
+        needs_trace=True,
+        only_loss=question.optimizer is not None,
+        device=next(filter(is_accelerator, devices), CPU),
+        is_like_cuda=question.target.is_cuda,
+    )
+    if question.context is None:
+        return tracer.trace(question.call, options)
+    history = SizeHistory()
+    history.add(tracer.trace(question.context.other_call, options))
+    return tracer.generalised(question.call, history, options)
+
+
+def _training(question: Question, weights: Sequence[Any]) -> Training:
+    device = question.target.device
+    if question.optimizer is not None:
+        sizes = OptimizerSizes(question.optimizer, question.clips, device)
+        return inventory.take(weights, sizes).training
+    held = bytes_by_device(inventory.tensors_of(weights), device)[device]
+    return Training(held, 0, {}, 0, 0, 0, 0, early_way=None)
+
+
+def _rows(
+    question: Question, planner: RoughPlanner, training: Training, budget: int
+) -> Iterator[Row]:
+    """Each row after eager's may take the plans of the row before it."""
+    limit = planner.room if question.optimizer is None else budget
+    longest = 0
+
+    def row(name: str, plans: list[Found], **options: Any) -> Row:
+        nonlocal longest
+        chosen, fits = planner.choose(plans)
+        peak, gradients = chosen.plan.peak, chosen.gradients_at_peak()
+        if question.context is not None:
+            longest = max(longest, longest_context(planner, plans, question.context))
+        options = {"budget": wording.spelled(limit, planner.room), **question.given, **options}
+        return Row(
+            name,
+            weight_bytes=training.parameters,
+            state_bytes=training.state,
+            gradient_bytes=gradients,
+            activation_bytes=peak - gradients,
+            total_bytes=training.resident + peak,
+            relative_time=chosen.plan.time / planner.base_time,
+            fits=fits,
+            options=None if name == "eager" else options,
+            longest_context=None if question.context is None else longest,
+        )
+
+    yield row("eager", [planner.eager])
+    exact, chunked = planner.exact_and_chunked()
+    yield row("exact", exact)
+    yield row("chunked", found := exact + chunked, exact=False)
+    if question.target.is_cuda:
+        host = wording.spelled(planner.options.offload, planner.options.offload)
+        yield row("offloaded", found + planner.offloaded(found), exact=False, offload=host)
+    else:
+        yield row("offloaded", found, exact=False)
