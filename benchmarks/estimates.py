@@ -115,6 +115,8 @@ class Run(NamedTuple):
     rank: int | None
     rows: int
     tokens: int
+    layers: str | None = None
+    """The layers that have LoRA. peft's default is the queries and the values."""
 
 
 TINY_LLAMA, LLAMA_8B = llama(2048, 5632, 22, 32, 4, 32000), llama(4096, 14336, 32, 32, 8, 128256)
@@ -124,17 +126,16 @@ PUBLISHED = {
     "Llama 3 8B": Run(LLAMA_8B, 32, 1, 512),
     "Mistral 7B": Run(llama(4096, 14336, 32, 32, 8, 32000), 32, 2, 512),
     "TinyLlama, all weights": Run(TINY_LLAMA, None, 4, 512),
-    "TinyLlama": Run(TINY_LLAMA, 32, 8, 512),
+    "TinyLlama": Run(TINY_LLAMA, 32, 8, 512, "all-linear"),
 }
 
 
 def published():
-    """These runs put LoRA on the queries and values only, and used no checkpoints."""
-    for name, (config, rank, rows, tokens) in PUBLISHED.items():
-        config.use_cache = False
+    for name, (config, rank, rows, tokens, layers) in PUBLISHED.items():
+        config.use_cache, lora = False, peft.LoraConfig(r=rank or 1, target_modules=layers)
         with torch.device("meta"):
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-            model = peft.get_peft_model(model, peft.LoraConfig(r=rank)) if rank else model
+            model = peft.get_peft_model(model, lora) if rank else model
         batch = dict.fromkeys(("input_ids", "labels"), torch.ones(rows, tokens, dtype=torch.long))
         eager = estimate_of(model.train(), batch, "1TiB", "cuda").rows[0]
         print(f"{name}: {eager.total_bytes / 1e9:.1f} GB", flush=True)

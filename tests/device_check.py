@@ -24,6 +24,7 @@ PARTS = {
     "live": ["live"],
     "budgets": ["budget", "planner"],
     "training": ["training"],
+    "estimates": ["estimating"],
     "rewrites": ["rewrites"],
     "tracer": ["tracer"],
 }
