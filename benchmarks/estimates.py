@@ -71,9 +71,9 @@ def estimate_of(model, batch, memory, device):
 
 
 def memory_for(row, device):
-    """The least memory in which the row's plan counts as fitting, and a kilobyte more."""
+    """The least memory in which the row's plan counts as fitting, and room for the batch."""
     resident = row.weight_bytes + row.state_bytes
-    room = (row.total_bytes - resident) / (1 - MARGIN) + 1024
+    room = (row.total_bytes - resident) / (1 - MARGIN) + 4096
     return resident + int(room if device == "cpu" else CONTEXT + room / (1 - SPLITTING))
 
 

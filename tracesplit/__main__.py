@@ -1,6 +1,7 @@
 """The command line: `tracesplit estimate MODEL`, or `python -m tracesplit estimate MODEL`."""
 
 import argparse
+import dataclasses
 import importlib.util
 import json
 import logging
@@ -17,7 +18,7 @@ from tracesplit.estimating import Context, Estimate, models
 from tracesplit.options import parse_size
 from tracesplit.tracer import Call
 
-_TOKENS = 2048
+_TOKENS, _LEAST_MEMORY = 2048, 1024
 _OPTIMIZERS = {
     "adamw": "torch.optim:AdamW",
     "adam": "torch.optim:Adam",
@@ -57,13 +58,18 @@ def _parser() -> argparse.ArgumentParser:
 
 def _estimate(given: argparse.Namespace) -> Estimate:
     memory = parse_size("--memory", given.memory)
+    if memory < _LEAST_MEMORY:
+        raise ValueError(
+            f"--memory {given.memory} is only {memory} bytes. Add a unit, as in 24GiB."
+        )
     if given.bits and not given.lora:
         raise ValueError("Weights in 4 bits are frozen, so --bits needs --lora.")
     if not all(map(importlib.util.find_spec, ("transformers", "peft"))):
         raise ValueError(
             "This command needs transformers and peft: pip install 'tracesplit[estimate]'"
         )
-    model = models.build(given.model, getattr(torch, given.dtype), given.lora, given.bits)
+    config = models.read_config(given.model)
+    model = models.build(config, getattr(torch, given.dtype), given.lora, given.bits)
     most = models.most_tokens(model)
     tokens = given.tokens or int(min(_TOKENS, most))
     if tokens > most:
@@ -72,8 +78,13 @@ def _estimate(given: argparse.Namespace) -> Estimate:
     call, other = (Call((), models.batch(given.batch, each), model) for each in lengths)
     trained = [each for each in model.parameters() if each.requires_grad]
     optimizer = pkgutil.resolve_name(_OPTIMIZERS[given.optimizer])(trained)
-    context = Context(other, most)
-    return estimate_call(call, memory, "cuda", optimizer, {"outputs": ["loss"]}, context)
+    context = Context(tokens, other, most)
+    estimate = estimate_call(call, memory, "cuda", optimizer, {"outputs": ["loss"]}, context)
+    step = f"The batch is {given.batch} by {tokens:,} tokens, in {given.dtype}."
+    step += f" {type(optimizer).__name__} trains {sum(map(torch.numel, trained)):,} weights."
+    if hasattr(config, "quantization_config"):
+        step += " The checkpoint's own quantization is left out."
+    return dataclasses.replace(estimate, assumptions=(step, *estimate.assumptions))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -84,6 +84,7 @@ def cond():
 USES = {
     "function_apply": lambda: Double.apply(rand(3)),
     "checkpoint": checkpointed,
+    "autocast": lambda: torch.autocast("cpu"),
     "vmap_inputs": lambda: torch.vmap(torch.sin)(rand(3)),
     "grad_inputs": grad,
     "symbolic_sizes": symbolic_size,

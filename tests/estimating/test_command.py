@@ -73,6 +73,21 @@ def test_other_kinds_of_model_are_answered(folder, rows, kind):
     assert exact["longest_context"] <= {"gpt2": 1024, "bert": 512}.get(kind, 2**24)
 
 
+def test_a_model_that_needs_the_exact_length_has_no_longest_context(folder, rows):
+    eager = rows(folder(model_type="mamba", num_hidden_layers=1), "--tokens=4")[0]
+    assert eager["fits"] and eager["longest_context"] is None
+
+
+def test_chunking_lengthens_the_context_even_if_the_optimizer_sets_the_peak(folder, rows):
+    _, exact, chunked, _ = rows(folder(vocab_size=150_000), "--memory=8GiB", "--tokens=256")
+    assert chunked["longest_context"] > 3 * exact["longest_context"] > 0
+
+
+def test_it_says_where_a_sliding_window_ends_the_answer(folder, capsys):
+    assert main(["estimate", folder(model_type="mistral", sliding_window=4096), "--lora=4"]) == 0
+    assert "Beyond 3,840 tokens" in capsys.readouterr().out
+
+
 def test_code_in_the_folder_does_not_run(folder, tmp_path, capsys):
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     assert main(["estimate", folder(model_type="own", auto_map={"AutoConfig": "own.Config"})]) == 1
@@ -83,9 +98,12 @@ def test_code_in_the_folder_does_not_run(folder, tmp_path, capsys):
     ("config", "arguments", "text"),
     [
         ({}, ["--memory=lots"], "is not a size"),
+        ({}, ["--memory=24"], "Add a unit"),
+        ({"model_type": "gptj"}, ["--tokens=4096"], "2,048 positions"),
+        ({"model_type": "roberta", "max_position_embeddings": 514}, ["--tokens=513"], "512 pos"),
         ({}, ["--bits=4"], "needs --lora"),
         ({"model_type": "unheard_of"}, [], "unheard_of"),
-        ({"model_type": "resnet"}, [], "no language model"),
+        ({"model_type": "resnet"}, [], "does not train on text"),
         ({"model_type": "gpt2"}, ["--tokens=2000"], "1,024 positions"),
     ],
 )

@@ -96,6 +96,43 @@ def test_dropout_saves_a_mask_of_booleans_on_cuda_only():
     assert activations(dropouts, x, device="cpu") > 160 * MIB
 
 
+def test_a_step_that_is_written_for_cuda_is_followed():
+    def step(x, weight):
+        with torch.autocast("cuda", torch.bfloat16):
+            return (x.cuda() @ weight.to("cuda") + torch.ones((), device="cuda")).softmax(1).sum()
+
+    def by_hand(x, weight):
+        return (x.bfloat16() @ weight.bfloat16() + torch.ones(())).float().softmax(1).sum()
+
+    args = meta(4096, 512), meta(512, 8192)
+    assert activations(step, *args) == activations(by_hand, *args)
+
+
+def test_a_tensor_in_a_closure_and_the_arguments_take_their_share():
+    table, x = torch.empty(2048, 2048, device="meta"), meta(8, 2048)
+    estimate = tracesplit.estimate(lambda x: (x @ table).sum(), (x,), memory=8 * MIB, device="cpu")
+    assert estimate.rows[0].weight_bytes == table.nbytes and not estimate.rows[0].fits
+    assert estimate.budget_bytes == 8 * MIB - x.nbytes
+
+
+@pytest.mark.only_on("cpu")
+@pytest.mark.parametrize(
+    ("layer", "shape", "dtype"),
+    [
+        (nn.Conv1d, (1, 8, 2000), torch.float32),
+        (nn.Conv2d, (4, 8, 32, 32), torch.float64),
+        (nn.Conv3d, (1, 8, 16, 16, 16), torch.float32),
+        (nn.ConvTranspose2d, (8, 8, 32, 32), torch.float32),
+    ],
+)
+def test_a_convolutions_workspace_counts_on_the_cpu(layer, shape, dtype):
+    model = nn.Sequential(layer(8, 8, 3), nn.ReLU(), layer(8, 8, 3)).to(dtype)
+    loss, x = lambda x: model(x).square().mean(), torch.randn(shape, dtype=dtype)
+    eager = tracesplit.estimate(loss, (x,), memory="1GiB", device="cpu").rows[0]
+    peak = peak_of(lambda: loss(x).backward())
+    assert eager.total_bytes - eager.weight_bytes == pytest.approx(peak, rel=0.05)
+
+
 def test_an_estimate_leaves_dropout_as_it_was():
     def dropped():
         torch.manual_seed(0)

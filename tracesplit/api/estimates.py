@@ -12,7 +12,7 @@ from tracesplit.options import Options, parse_size
 from tracesplit.tracer import Call
 from tracesplit.training import check_arguments
 
-_SET_BY_ROWS = ("budget", "saved_budget", "exact", "mode", "inplace", "executor")
+_OPTIONS = ("outputs", "save", "recompute", "offload", "max_grad_norm")
 
 
 def estimate(
@@ -32,7 +32,9 @@ def estimate(
     `offload` and `max_grad_norm`.
     """
     call = plain_call(target, args, kwargs)
-    return estimate_call(call, parse_size("memory", memory or 0), device, optimizer, options)
+    return estimate_call(
+        call, parse_size("memory", "" if memory is None else memory), device, optimizer, options
+    )
 
 
 def estimate_call(
@@ -43,8 +45,8 @@ def estimate_call(
     given: dict[str, Any],
     context: Context | None = None,
 ) -> Estimate:
-    for name in given.keys() & _SET_BY_ROWS:
-        raise TypeError(f"estimate has no option {name}. Its rows show what `memory` allows.")
+    for name in given.keys() - set(_OPTIONS):
+        raise TypeError(f"estimate has no option {name}. It takes {', '.join(_OPTIONS)}.")
     own = dict(given)
     max_norm = own.pop("max_grad_norm", None)
     if optimizer is not None or max_norm is not None:

@@ -64,6 +64,12 @@ PATCHES = {
         When.LIVE_CALLS,
         "A call that runs a backward inside its forward must not have traced parts.",
     ),
+    "autocast": PatchRow(
+        "torch.autocast",
+        ("__init__",),
+        When.TRACING,
+        "An estimate for CUDA must follow an autocast for CUDA, on a machine that has none.",
+    ),
     "vmap_inputs": PatchRow(
         "torch._functorch.vmap",
         ("_add_batch_dim",),

@@ -4,7 +4,9 @@ import bisect
 from typing import NamedTuple
 
 from tracesplit import costs
-from tracesplit.estimating.plans import Found, RoughPlanner, estimates
+from tracesplit.estimating.plans import Found, RoughPlanner
+from tracesplit.estimating.prices import guessed_costs
+from tracesplit.ir import Joint, Size
 from tracesplit.planner.curves import Table, curve_of
 from tracesplit.tracer import Call
 
@@ -12,38 +14,62 @@ _MOST_TOKENS = 2**24
 
 
 class Context(NamedTuple):
+    tokens: int
     other_call: Call
     """The same call with another number of tokens, which makes that number a symbol."""
     most_tokens: float
     """The most that the model takes, however much memory there is."""
 
 
-def longest_context(planner: RoughPlanner, found: list[Found], context: Context) -> int:
-    """Returns 0 if no length fits. A search at that length may find a plan for a longer one."""
+class LongestContexts:
+    """Serves a trace all of whose symbols are the number of tokens."""
 
-    def load(each: Found) -> float:
-        """Returns the share of the device or of the host that a plan takes, whichever is more."""
-        parked = sum(each.priced.problem.parked_by(each.plan.schedule))
-        return max(each.plan.peak / max(planner.room, 1), parked / planner.options.offload)
+    def __init__(self, planner: RoughPlanner, context: Context) -> None:
+        self.planner, self.tokens = planner, context.tokens
+        unit = 256 if self.tokens >= 1024 else 16
+        lengths = range(unit, int(min(context.most_tokens, _MOST_TOKENS)) + 1, unit)
+        holds = planner.program.symbols.test()
+        end = bisect.bisect(
+            lengths, False, key=lambda n: n > self.tokens and not holds(self.sizes(n))
+        )
+        self.lengths = lengths[:end]
+        self.last_valid = max([self.tokens, *self.lengths[-1:]]) if end < len(lengths) else None
+        """Beyond this length the model takes another path, as with a sliding window."""
 
-    return int(min(_longest_for(planner, min(found, key=load)), context.most_tokens))
+    def sizes(self, tokens: int) -> tuple[int, ...]:
+        return (tokens,) * len(self.planner.settled.values)
+
+    def among(self, found: list[Found]) -> int:
+        """Returns 0 if no length fits. A search at that length may find a plan for a longer one.
+
+        It tries the plan that is smallest now, and one whose largest tensor grows the least.
+        """
+        growth = {each: _growing_bytes(each) for each in {e.general for e in found}}
+        smallest = min(found, key=self.load)
+        leanest = min(found, key=lambda each: (growth[each.general], self.load(each)))
+        return max(map(self.longest, [smallest] if leanest is smallest else [smallest, leanest]))
+
+    def load(self, found: Found) -> tuple[float, int]:
+        """Returns the larger of a plan's shares of the device and the host, and what it saves."""
+        planner, parked = self.planner, sum(found.priced.problem.parked_by(found.plan.schedule))
+        share = max(found.plan.peak / max(planner.room, 1), parked / planner.options.offload)
+        return share, found.plan.saved
+
+    def longest(self, found: Found) -> int:
+        table, schedule, room = Table(), found.plan.schedule, self.planner.safe_room
+        general = costs.price(found.general, None, guessed_costs).problem
+        curve = curve_of(general, found.priced.problem, schedule, table)
+        parked = table.number(sum(general.parked_by(schedule)))
+
+        def is_too_long(tokens: int) -> bool:
+            values = table.at(self.sizes(tokens))
+            return curve.peak(values) > room or values[parked] > general.host_limit
+
+        count = bisect.bisect(self.lengths, False, key=is_too_long)
+        tokens = self.lengths[count - 1] if count else 0
+        return max(tokens, self.tokens) if found.plan.peak <= room else min(tokens, self.tokens - 1)
 
 
-def _longest_for(planner: RoughPlanner, found: Found) -> int:
-    symbols, fits_now = planner.settled.values, found.plan.peak <= planner.safe_room
-    tokens = symbols[0]
-    table, schedule, holds = Table(), found.plan.schedule, planner.program.symbols.test()
-    general = costs.price(found.general, None, estimates).problem
-    curve = curve_of(general, found.priced.problem, schedule, table)
-    parked = table.number(sum(general.parked_by(schedule)))
-
-    def is_too_long(length: int) -> bool:
-        sizes = (length,) * len(symbols)
-        if length > tokens and not holds(sizes):  # The model would take another path.
-            return True
-        values = table.at(sizes)
-        return curve.peak(values) > planner.safe_room or values[parked] > general.host_limit
-
-    unit = 256 if tokens >= 1024 else 16
-    longest = unit * bisect.bisect(range(unit, _MOST_TOKENS, unit), False, key=is_too_long)
-    return max(longest, tokens) if fits_now else min(longest, tokens - 1)
+def _growing_bytes(joint: Joint) -> int:
+    sizes = (value.nbytes for op in joint.ops for value in op.defines)
+    return max((int(each) for each in sizes if isinstance(each, Size)), default=0)

@@ -30,12 +30,12 @@ class Target(NamedTuple):
     def is_cuda(self) -> bool:
         return self.device != CPU
 
-    def budget(self, resident: int) -> int:
-        """Returns the most that a step's tensors may take. Weights and state do not fragment."""
+    def room(self, resident: int) -> int:
+        """Returns what a step may take beside the tensors that stay, which do not fragment."""
         if not self.is_cuda:
-            return self.memory
+            return self.memory - resident
         left = self.memory - CONTEXT - resident
-        return resident + (int(left * (1 - SPLITTING)) if left > 0 else left)
+        return int(left * (1 - SPLITTING)) if left > 0 else left
 
     def placed(self, joint: Joint, other: Sequence[Op]) -> tuple[Joint, Sequence[Op]]:
         """Returns a trace and another backward of it with all their tensors on the device."""

@@ -1,37 +1,53 @@
 """A transformers model on the meta device, built from its config alone, with LoRA if wanted."""
 
+import copy
 import math
+import os
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-_SPARE_POSITIONS = 2
-"""Some tables have this many more rows than positions."""
 _BLOCK = 64
 """bitsandbytes keeps one float32 scale for this many weights."""
 
 
-def build(name: str, dtype: torch.dtype, lora: int | None, bits: int | None) -> nn.Module:
-    """No code from the model's repository runs, and no kernel that its config names is loaded."""
-    import peft
+def read_config(name: str) -> Any:
+    """No code from the model's repository runs."""
     import transformers
 
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if name.startswith((".", "/")) and not os.path.exists(name):
+        raise ValueError("There is no such folder.")
+    return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def _auto_class(config: Any) -> Any:
+    import transformers as hf
+
+    choices: list[tuple[Any, Any, bool]] = [
+        (hf.AutoModelForSeq2SeqLM, hf.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING, True),
+        (
+            hf.AutoModelForMaskedLM,
+            hf.MODEL_FOR_MASKED_LM_MAPPING,
+            not vars(config).get("is_decoder"),
+        ),
+        (hf.AutoModelForCausalLM, hf.MODEL_FOR_CAUSAL_LM_MAPPING, not config.is_encoder_decoder),
+        (hf.AutoModelForImageTextToText, hf.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, True),
+    ]
+    for auto, configs, is_suitable in choices:
+        if is_suitable and type(config) in configs:
+            return auto
+    raise ValueError(f"A {config.model_type} model does not train on text alone. Use estimate().")
+
+
+def build(config: Any, dtype: torch.dtype, lora: int | None, bits: int | None) -> nn.Module:
+    """The config's own choices of kernels and of quantization are left out."""
+    import peft
+
+    config, auto = copy.deepcopy(config), _auto_class(config)
     for each in (config, config.get_text_config()):
         each.use_cache = False
     vars(config).pop("quantization_config", None)
-    auto: Any = transformers.AutoModelForCausalLM
-    if config.is_encoder_decoder:
-        auto = transformers.AutoModelForSeq2SeqLM
-    elif type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
-        config, "is_decoder", False
-    ):
-        auto = transformers.AutoModelForMaskedLM
-    elif type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise ValueError(
-            f"A {config.model_type} model is no language model. Use tracesplit.estimate."
-        )
     with torch.device("meta"):
         own_choices = {"attn_implementation": None, "experts_implementation": None}
         model = auto.from_config(config, dtype=dtype, trust_remote_code=False, **own_choices)
@@ -44,12 +60,14 @@ def build(name: str, dtype: torch.dtype, lora: int | None, bits: int | None) -> 
 
 
 def most_tokens(model: Any) -> float:
-    """Returns the limit that a learned table of positions sets. Rotary positions set none."""
+    """Returns the limit of a table of positions. Rotary positions that are computed have none."""
     config = model.config.get_text_config()
-    count, tokens = getattr(config, "max_position_embeddings", None), config.vocab_size
-    tables = {each.num_embeddings for each in model.modules() if isinstance(each, nn.Embedding)}
-    is_learned = count and any(0 <= rows - count <= _SPARE_POSITIONS for rows in tables - {tokens})
-    return count if count and is_learned else math.inf
+    count = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    if not count or count < 0 or getattr(config, "rope_parameters", None):
+        return math.inf
+    tables = (e for e in model.modules() if isinstance(e, nn.Embedding) and len(e.weight) == count)
+    # Where the table has a row for padding, as RoBERTa's does, the positions start after it.
+    return count - max((e.padding_idx + 1 for e in tables if e.padding_idx is not None), default=0)
 
 
 def batch(rows: int, tokens: int) -> dict[str, Tensor]:

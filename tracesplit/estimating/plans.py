@@ -1,14 +1,13 @@
 """Plans a step for a device that is not here: with nothing measured, and with a short search."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from tracesplit import costs, partitioner, rewrites
 from tracesplit.estimating.devices import Target
-from tracesplit.ir import Joint, Op, Resizer, Stepping
-from tracesplit.kernels.estimates import closer_estimate
-from tracesplit.kernels.facts import Cost
+from tracesplit.estimating.prices import guessed_costs
+from tracesplit.ir import Joint, Resizer, Stepping
 from tracesplit.options import Options
 from tracesplit.partitioner import Plan
 from tracesplit.partitioner.frontier import SLOWEST, Caps
@@ -22,12 +21,6 @@ _EFFORT = 5000
 """The versions that get the real search have at most this many tasks together, for each row."""
 _NEGLIGIBLE = 0.05
 """Gradients below this share of the room are not worth a plan that frees them early."""
-
-
-def estimates(ops: Sequence[Op]) -> list[Cost]:
-    """Earlier measurements in this process play no part, since they are of another device."""
-    by_work = {work: closer_estimate(op) for work, op in {op.work: op for op in ops}.items()}
-    return [by_work[op.work] for op in ops]
 
 
 class Found(NamedTuple):
@@ -65,20 +58,25 @@ class RoughPlanner:
 
         by_hand = Stepping(options.training.norms, options.training.eager_workspace)
         as_eager = rewrites.as_eager_sums(self.joint).replace(stepping=by_hand)
-        priced = costs.priced_as_eager(self.settled(as_eager), {}, estimates)
+        priced = costs.priced_as_eager(self.settled(as_eager), {}, guessed_costs)
         self.eager = Found(partitioner.eager_plan(priced.problem), priced, as_eager)
         self.base_time = priced.problem.base_time or 1.0
 
     def exact_and_chunked(self) -> tuple[list[Found], list[Found]]:
         is_divisible = self.program.convention.lineage.is_divisible
+        drafts = self.rewriter.drafts(self.joint, is_divisible, self.settled)
+        return self.plans(self.versions(drafts.whole)), self.plans(self.versions(drafts.chunked))
+
+    def versions(self, drafts: list[Joint]) -> list[Joint]:
+        """Returns each draft with each way to run the optimizer that may win."""
+        ways, keeping, freeing = self.ways, self.ways[0], self.ways[-1]
         gradients = sum(int(value.nbytes) for value in set(self.joint.gradient_values))
-        ways = self.ways[-1:] if gradients > self.room else self.ways
-        ways = ways[:1] if gradients < _NEGLIGIBLE * self.room else ways
-        exact, chunked = (
-            self.plans(e.replace(stepping=w) for e in map(self.rewriter.finished, d) for w in ways)
-            for d in self.rewriter.drafts(self.joint, is_divisible, self.settled)
-        )
-        return exact, chunked
+        if gradients > self.room:
+            ways = [freeing]
+        elif gradients < _NEGLIGIBLE * self.room:
+            ways = [keeping]
+        finished = map(self.rewriter.finished, drafts)
+        return [each.replace(stepping=way) for each in finished for way in ways]
 
     def offloaded(self, found: list[Found]) -> list[Found]:
         """Plans once more, with offloading, the versions of the chosen and the smallest plan."""
@@ -106,7 +104,7 @@ class RoughPlanner:
         return max(each.priced.problem.floor, self.room), each.priced.problem.base_time
 
     def quick_plans(self, general: Joint) -> list[Found]:
-        priced = costs.price(self.settled(general), None, estimates)
+        priced = costs.price(self.settled(general), None, guessed_costs)
         priced = costs.with_overrides(priced, self.options.save, self.options.recompute)
         return self.within_time(partitioner.rough_plans(priced.problem, self.room), priced, general)
 

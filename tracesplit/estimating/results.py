@@ -58,7 +58,9 @@ class Estimate:
             for name, *cells in table
         ]
         ending = self.code or "Nothing fits. Train fewer weights, or use a smaller batch."
+        if self.rows[0].fits:
+            ending = f"Eager fits as it is. To hold larger batches to this memory too:\n{ending}"
         notes = (f"- {each}" for each in self.assumptions)
         return "\n".join(
-            [*lines, "", "This is an estimate, and nothing has run.", *notes, "", ending]
+            [*lines, "", "This is an estimate, which assumes the following.", *notes, "", ending]
         )

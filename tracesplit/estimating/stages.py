@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from tracesplit import progress, tracer
 from tracesplit.errors import as_original_error
 from tracesplit.estimating import wording
-from tracesplit.estimating.contexts import Context, longest_context
+from tracesplit.estimating.contexts import Context, LongestContexts
 from tracesplit.estimating.devices import Target
 from tracesplit.estimating.plans import Found, RoughPlanner
 from tracesplit.estimating.results import Estimate, Row
@@ -19,7 +19,9 @@ from tracesplit.kernels.devices import CPU, is_accelerator
 from tracesplit.options import Options, Training
 from tracesplit.planner import planning
 from tracesplit.tracer import Call, Program, SizeHistory
+from tracesplit.tracer.python import fields
 from tracesplit.training import inventory
+from tracesplit.training.optimizers import parameters_of
 from tracesplit.training.sizes import OptimizerSizes, bytes_by_device
 
 _HOST = 64 * 2**30
@@ -38,21 +40,35 @@ class Question(NamedTuple):
     """It is given if the longest context is wanted."""
 
 
+class _Held(NamedTuple):
+    """The bytes that are on the device throughout, but that no budget counts."""
+
+    arguments: int
+    closed_over: int
+    """The tensors that are neither arguments, nor parameters or buffers."""
+
+
 def estimated(question: Question) -> Estimate:
     target, host = question.target, question.options.offload or _HOST
     with torch.inference_mode(False), as_original_error(), planning(progress.TRACING):
         weights = inventory.weights_of(question.call)
         program = _traced(question, weights)
         progress.set_stage(progress.SEARCHING)
-        training = _training(question, weights)
-        budget = target.budget(training.resident)
+        training, held = _training(question, weights), _held(question, program, weights)
+        resident = training.resident + held.closed_over
+        room = target.room(resident + held.arguments)
         options = dataclasses.replace(question.options, training=training, offload=host)
-        planner = RoughPlanner(program, question.call, target, options, budget - training.resident)
-        rows = tuple(_rows(question, planner, training, budget))
+        planner = RoughPlanner(program, question.call, target, options, room)
+        contexts = None
+        if question.context and set(planner.settled.values) == {question.context.tokens}:
+            contexts = LongestContexts(planner, question.context)
+        rows = tuple(_rows(question, planner, training, held.closed_over, contexts))
     first = next((row for row in rows[1:] if row.fits), None)
-    code = "" if first is None else wording.code(first, question.optimizer is not None)
-    assumptions = wording.assumptions(target, budget, host, question.clips)
-    return Estimate(rows, target.device.type, target.memory, budget, assumptions, code)
+    code = wording.code(first, question.call.function, question.optimizer) if first else ""
+    assumptions = wording.assumptions(target, resident + room, host, question.clips)
+    if contexts and rows[-1].longest_context == contexts.last_valid:
+        assumptions += (wording.OTHER_PATH.format(contexts.last_valid),)
+    return Estimate(rows, target.device.type, target.memory, resident + room, assumptions, code)
 
 
 def _traced(question: Question, weights: Sequence[Any]) -> Program:
@@ -82,31 +98,47 @@ def _training(question: Question, weights: Sequence[Any]) -> Training:
     return Training(held, 0, {}, 0, 0, 0, 0, early_way=None)
 
 
+def _held(question: Question, program: Program, weights: Sequence[Any]) -> _Held:
+    call, convention, device = question.call, program.convention, question.target.device
+    counted = inventory.tensors_of(weights)
+    counted += parameters_of(question.optimizer) if question.optimizer else []
+    arguments = fields.leaves_in((*call.args, *call.kwargs.values()))
+    with_arguments = [*counted, *arguments]
+    every = [*with_arguments, *convention.arguments.tensors(convention.bind(call)).values()]
+    least, more, most = (
+        bytes_by_device(e, device)[device] for e in (counted, with_arguments, every)
+    )
+    return _Held(more - least, most - more)
+
+
 def _rows(
-    question: Question, planner: RoughPlanner, training: Training, budget: int
+    question: Question,
+    planner: RoughPlanner,
+    training: Training,
+    closed_over: int,
+    contexts: LongestContexts | None,
 ) -> Iterator[Row]:
     """Each row after eager's may take the plans of the row before it."""
-    limit = planner.room if question.optimizer is None else budget
+    limit = planner.room + (training.resident if question.optimizer else 0)
     longest = 0
 
     def row(name: str, plans: list[Found], **options: Any) -> Row:
         nonlocal longest
         chosen, fits = planner.choose(plans)
         peak, gradients = chosen.plan.peak, chosen.gradients_at_peak()
-        if question.context is not None:
-            longest = max(longest, longest_context(planner, plans, question.context))
+        longest = max(longest, contexts.among(plans)) if contexts else 0
         options = {"budget": wording.spelled(limit, planner.room), **question.given, **options}
         return Row(
             name,
-            weight_bytes=training.parameters,
+            weight_bytes=training.parameters + closed_over,
             state_bytes=training.state,
             gradient_bytes=gradients,
             activation_bytes=peak - gradients,
-            total_bytes=training.resident + peak,
+            total_bytes=training.resident + closed_over + peak,
             relative_time=chosen.plan.time / planner.base_time,
             fits=fits,
             options=None if name == "eager" else options,
-            longest_context=None if question.context is None else longest,
+            longest_context=longest if contexts else None,
         )
 
     yield row("eager", [planner.eager])

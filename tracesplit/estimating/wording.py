@@ -2,11 +2,15 @@
 
 import json
 
+from torch import nn
+
 from tracesplit.estimating.devices import CONTEXT, Target
 from tracesplit.estimating.plans import MARGIN
 from tracesplit.estimating.results import Row
 from tracesplit.kernels.availability import SPLITTING
 from tracesplit.limits import format_bytes
+
+OTHER_PATH = "Beyond {:,} tokens the model takes another path. Ask with more --tokens to see it."
 
 
 def spelled(nbytes: int, room: int) -> str | int:
@@ -17,11 +21,13 @@ def spelled(nbytes: int, room: int) -> str | int:
     return nbytes
 
 
-def code(row: Row, has_optimizer: bool) -> str:
-    options = "".join(f", {name}={_literal(value)}" for name, value in (row.options or {}).items())
-    if has_optimizer:
-        return f"step = tracesplit.train_step(model, optimizer{options})"
-    return f"model = tracesplit.compile(model{options})"
+def code(row: Row, target: object, optimizer: object) -> str:
+    name = "model" if isinstance(target, nn.Module) else getattr(target, "__name__", "")
+    name = name if name.isidentifier() else "function"
+    options = "".join(f", {key}={_literal(value)}" for key, value in (row.options or {}).items())
+    if optimizer is not None:
+        return f"step = tracesplit.train_step({name}, optimizer{options})"
+    return f"{name} = tracesplit.compile({name}{options})"
 
 
 def _literal(value: object) -> str:
@@ -34,17 +40,17 @@ def _literal(value: object) -> str:
 
 def assumptions(target: Target, budget: int, host: int, clips: bool) -> tuple[str, ...]:
     everywhere = (
-        "Sizes are those at the step's peak, when only some gradients exist.",
-        f"A step fits if it leaves {MARGIN:.0%} of what its activations may take.",
-        "Times come from the ops' shapes, and leave out the optimizer's own.",
-        f"Eager has no checkpoints. Gradients are {'clipped' if clips else 'not clipped'}.",
+        f"A step fits only if its activations and gradients could grow by {MARGIN:.0%}.",
+        "Sizes are at the peak, when few gradients may exist. Activations include temporaries.",
+        "Times come from the ops' shapes, and leave out the optimizer's own time.",
+        f"Eager runs without checkpoints. Gradients are {'clipped' if clips else 'not clipped'}.",
     )
+    share = f"The total may be {format_bytes(max(budget, 0))} of {format_bytes(target.memory)}."
     if not target.is_cuda:
-        return f"Tensors may take all {format_bytes(budget)}. Nothing is offloaded.", *everywhere
+        return f"{share} Nothing is offloaded.", *everywhere
     return (
-        f"Tensors may take {format_bytes(max(budget, 0))} of {format_bytes(target.memory)}. CUDA "
-        f"takes {format_bytes(CONTEXT)}, and fragmentation {SPLITTING:.0%} of what the weights and "
-        "state leave.",
+        f"{share} CUDA itself takes {format_bytes(CONTEXT)}.",
+        f"Of the memory beside the weights and state, {SPLITTING:.0%} is kept for fragmentation.",
         "The GPU has fused attention, as from Ampere on. "
         f"The host has {format_bytes(host)} for offloading.",
         *everywhere,

@@ -40,7 +40,7 @@ def follow_alignment() -> None:
 def _attention(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     """Torch omits trailing arguments that have their default, so a fourth one may be absent."""
     recorder = active.recorder
-    if recorder is not None and recorder.is_like_cuda:
+    if recorder is not None and recorder.for_cuda:
         with compat.no_torch_function():
             return like_cuda.attention(*args, **kwargs)
     if recorder is None or not recorder.symbols.is_open or len(args) < 4 or args[3] is None:

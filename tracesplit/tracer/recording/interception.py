@@ -18,7 +18,7 @@ from tracesplit.ir.trees import map_arguments
 from tracesplit.tracer.hollow import Hollow, active
 from tracesplit.tracer.python import objects
 from tracesplit.tracer.python.profiling import ProfileHook
-from tracesplit.tracer.recording import questions
+from tracesplit.tracer.recording import like_cuda, questions
 from tracesplit.tracer.recording.calls import LIBRARY_RNN, Recording
 from tracesplit.tracer.recording.checks import check_classes
 from tracesplit.tracer.recording.inputs import overrides_functions
@@ -108,6 +108,8 @@ class _Swapping(TorchFunctionMode):
         if kwargs or recorder.inputs.sealed or not _NEEDS_NO_SWAP.issuperset(map(type, args)):
             with ProfileHook(None):
                 args, kwargs = map_arguments(stand_in_for, args, kwargs, Tensor)
+        if recorder.for_cuda:
+            func, args, kwargs = like_cuda.adapted(func, args, kwargs, recorder.for_cuda)
         if recorder.symbols.floats and not _keeps_floats(func, (*args, *kwargs.values())):
             args, kwargs = map_arguments(pinned, args, kwargs, Real)
         if func is Tensor.tolist and type(args[0]) is Hollow:

@@ -47,8 +47,9 @@ class Recorder:
         self.symbols.place = origins.note_modules
         self.may_go_live, self.may_chunk = options.may_go_live, options.needs_trace
         self.splits_uses, self.has_gradients = options.splits_uses, options.has_gradients
-        self.is_like_cuda = options.is_like_cuda
-        if self.is_like_cuda:
+        self.for_cuda = options.device if options.is_like_cuda else None
+        """The device that stands for CUDA, in an estimate."""
+        if self.for_cuda:
             attention.follow_alignment()
             compat.wrap_under_modes("dropout", like_cuda.dropout)
         self.on_new_state: list[Callable[[], None]] = []

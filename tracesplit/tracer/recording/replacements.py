@@ -17,6 +17,7 @@ from tracesplit.ir.randomness import default_generator
 from tracesplit.tracer.hollow import Hollow, active
 from tracesplit.tracer.python.code import Owner, owner_of
 from tracesplit.tracer.python.profiling import ProfileHook
+from tracesplit.tracer.recording import like_cuda
 from tracesplit.tracer.recording.inputs import overrides_functions
 from tracesplit.tracer.recording.recorder import Recorder
 from tracesplit.tracer.symbols.integers import as_integer
@@ -204,5 +205,6 @@ PATCHES = compat.patches_for(
     symbolic_sizes=as_integer,
     subclass_results=_as_subclass,
     fast_paths=_hiding_our_mode,
+    autocast=like_cuda.autocast,
 )
 PATCHES += tuple((*place, functools.partial(_upsampling, place[1])) for place in compat.UPSAMPLERS)

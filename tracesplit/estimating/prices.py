@@ -1,0 +1,29 @@
+"""The costs of ops for an estimate. Times always come from shapes, so that the answer is steady."""
+
+from collections.abc import Sequence
+
+from tracesplit import kernels
+from tracesplit.ir import Op
+from tracesplit.kernels.devices import CPU, devices_of
+from tracesplit.kernels.estimates import closer_estimate, generous_workspace
+from tracesplit.kernels.facts import Cost
+from tracesplit.kernels.measuring import footprint
+from tracesplit.kernels.traits import traits_of
+
+_MOST_MEASURED = 2**26
+
+
+def guessed_costs(ops: Sequence[Op]) -> list[Cost]:
+    by_work = {work: _cost(op) for work, op in {op.work: op for op in ops}.items()}
+    return [by_work[op.work] for op in ops]
+
+
+def _cost(op: Op) -> Cost:
+    """No formula predicts oneDNN's workspace, so it is measured if the op is small."""
+    cost = closer_estimate(op)
+    if not traits_of(op.target).matches("convolution* mkldnn_*") or devices_of([op]) != (CPU,):
+        return cost
+    if footprint(op, {}) + (plenty := generous_workspace(op)) > _MOST_MEASURED:
+        return cost._replace(workspace=plenty)
+    kernels.measure([op], kernels.Operands([], {}), _MOST_MEASURED)
+    return cost._replace(workspace=kernels.cost_of(op).workspace)
