@@ -22,7 +22,11 @@ class Context(NamedTuple):
 
 
 class LongestContexts:
-    """Serves a trace all of whose symbols are the number of tokens."""
+    @classmethod
+    def of(cls, planner: RoughPlanner, context: Context | None) -> "LongestContexts | None":
+        """Returns None if the model needs the exact number of tokens, as a Python loop does."""
+        is_symbol = context is not None and context.tokens in planner.settled.values
+        return cls(planner, context) if context and is_symbol else None
 
     def __init__(self, planner: RoughPlanner, context: Context) -> None:
         self.planner, self.tokens = planner, context.tokens
@@ -37,7 +41,7 @@ class LongestContexts:
         """Beyond this length the model takes another path, as with a sliding window."""
 
     def sizes(self, tokens: int) -> tuple[int, ...]:
-        return (tokens,) * len(self.planner.settled.values)
+        return tuple(tokens if n == self.tokens else n for n in self.planner.settled.values)
 
     def among(self, found: list[Found]) -> int:
         """Returns 0 if no length fits. A search at that length may find a plan for a longer one.

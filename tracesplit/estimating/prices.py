@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from tracesplit import kernels
 from tracesplit.ir import Op
 from tracesplit.kernels.devices import CPU, devices_of
-from tracesplit.kernels.estimates import closer_estimate, generous_workspace
+from tracesplit.kernels.estimates import closer_estimate, generous_workspace, only_copies
 from tracesplit.kernels.facts import Cost
 from tracesplit.kernels.measuring import footprint
+from tracesplit.kernels.operands import should_be_real
 from tracesplit.kernels.traits import traits_of
 
 _MOST_MEASURED = 2**26
@@ -19,11 +20,11 @@ def guessed_costs(ops: Sequence[Op]) -> list[Cost]:
 
 
 def _cost(op: Op) -> Cost:
-    """No formula predicts oneDNN's workspace, so it is measured if the op is small."""
-    cost = closer_estimate(op)
-    if not traits_of(op.target).matches("convolution* mkldnn_*") or devices_of([op]) != (CPU,):
+    """For the CPU, a small op whose workspace no formula predicts is measured."""
+    cost, traits = closer_estimate(op), traits_of(op.target)
+    if devices_of([op]) != (CPU,) or not traits.is_aten or only_copies(op) or should_be_real(op):
         return cost
     if footprint(op, {}) + (plenty := generous_workspace(op)) > _MOST_MEASURED:
-        return cost._replace(workspace=plenty)
+        return cost._replace(workspace=plenty) if traits.is_convolution else cost
     kernels.measure([op], kernels.Operands([], {}), _MOST_MEASURED)
     return cost._replace(workspace=kernels.cost_of(op).workspace)

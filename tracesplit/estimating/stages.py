@@ -59,9 +59,7 @@ def estimated(question: Question) -> Estimate:
         room = target.room(resident + held.arguments)
         options = dataclasses.replace(question.options, training=training, offload=host)
         planner = RoughPlanner(program, question.call, target, options, room)
-        contexts = None
-        if question.context and set(planner.settled.values) == {question.context.tokens}:
-            contexts = LongestContexts(planner, question.context)
+        contexts = LongestContexts.of(planner, question.context)
         rows = tuple(_rows(question, planner, training, held.closed_over, contexts))
     first = next((row for row in rows[1:] if row.fits), None)
     code = wording.code(first, question.call.function, question.optimizer) if first else ""
