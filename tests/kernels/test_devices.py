@@ -45,6 +45,6 @@ def test_the_order_and_precision_of_attention_kernels_are_part_of_the_trace(trac
 
 
 @pytest.mark.skipif(torch.xpu.is_available(), reason="needs a device to be missing")
-def test_the_error_for_a_missing_device_does_not_promise_the_same_sizes_on_the_cpu():
-    with pytest.raises(ValueError, match="can be far larger"):
+def test_the_error_for_a_missing_device_points_to_estimate():
+    with pytest.raises(ValueError, match=r"ask tracesplit\.estimate"):
         tracesplit.split(torch.sin, (rand(3),), device="xpu")

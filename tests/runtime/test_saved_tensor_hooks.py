@@ -51,6 +51,11 @@ def test_frozen_weights_come_back_one_at_a_time():
         gradient = model[0].bias.grad
         step(loss, x)
         assert_identical(gradient, model[0].bias.grad)
+    split = tracesplit.last_split(fast)
+    assert sum(value.nbytes for value in split.saved_values) == split.saved_bytes
+    facts = split.report().to_dict()
+    assert sum(facts["at_peak"]["bytes_by_kind"].values()) == split.peak_bytes
+    assert "peak" in str(split.report()) and "<svg" in split.report().html()
 
 
 def test_a_budget_below_one_unpacked_weight_is_refused():

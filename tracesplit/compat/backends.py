@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tracesplit.compat.binding import needed
+from tracesplit.compat.binding import needed, optional
 
 _ATTENTION_GETTERS = [
     *(
@@ -114,10 +114,10 @@ def allocations() -> Iterator[list[int]]:
         sizes += [event.cpu_memory_usage() for event in events if event.kind() == "memory_alloc"]
 
 
+_empty_host_cache = optional("torch.accelerator.empty_host_cache", "torch._C._host_emptyCache")
+
+
 def empty_host_cache(device: torch.device) -> None:
     """Frees the pinned memory that torch has cached. Other devices have none, and would crash."""
-    public = getattr(torch.accelerator, "empty_host_cache", None)
-    if device.type in ("cuda", "xpu") and (
-        empty := public or vars(torch._C).get("_host_emptyCache")
-    ):
-        empty()
+    if device.type in ("cuda", "xpu") and _empty_host_cache:
+        _empty_host_cache()

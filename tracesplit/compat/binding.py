@@ -5,6 +5,7 @@ and replaced by a placeholder. Each call consults the notes before it runs any o
 it runs live if only traces need the symbol, and as plain PyTorch if live calls need it too.
 """
 
+import contextlib
 import functools
 import importlib
 import sys
@@ -25,6 +26,14 @@ def needed(path: str) -> Any:
 def needed_to_trace(path: str) -> Any:
     """Returns the symbol at a dotted path, which no live call uses."""
     return _bind(path, missing_for_traces)
+
+
+def optional(*paths: str) -> Any:
+    """Returns the first of these symbols that this build of torch has, or None."""
+    for path in paths:
+        with contextlib.suppress(AttributeError, ImportError):
+            return _find(path)
+    return None
 
 
 def why_no_traces() -> str:

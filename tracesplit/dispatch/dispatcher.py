@@ -155,11 +155,13 @@ def is_plain_call() -> bool:
 
 def _is_evaluation() -> bool:
     """A call that a custom Function or a backward makes with gradients off is part of training."""
-    if compat.in_custom_forward() or compat.backward_id() != -1 or _is_disabled():
+    if _is_disabled() or _cannot_be_planned():
+        return False
+    if compat.in_custom_forward() or compat.backward_id() != -1:
         return False
     is_observed = compat.dispatch_mode_count() or torch.jit.is_tracing()
     is_transformed = compat.transforms_active() or compat.forward_ad_active()
-    return not (is_observed or is_transformed or kernels.is_measuring() or _cannot_be_planned())
+    return not (is_observed or is_transformed or kernels.is_measuring())
 
 
 def _cannot_be_planned() -> bool:

@@ -116,7 +116,7 @@ def reconstruct(
 
     wanted = _read_before_made(priced, schedule)
     spec = Saved(
-        activations={value.name: value for value in priced.values if value in wanted},
+        activations={value.name: value for value in priced.number if value in wanted},
         inputs={labels.get(value, value.name): value for value in joint.inputs if value in wanted},
     )
     writer.env = environment(spec, proxify(spec))
