@@ -15,6 +15,7 @@ import torch
 
 from tracesplit.api.estimates import estimate_call
 from tracesplit.estimating import Context, Estimate, models
+from tracesplit.ir.loader import no_collections
 from tracesplit.options import parse_size
 from tracesplit.tracer import Call
 
@@ -74,11 +75,10 @@ def _estimate(given: argparse.Namespace) -> Estimate:
     tokens = given.tokens or int(min(_TOKENS, most))
     if tokens > most:
         raise ValueError(f"It has only {most:,} positions, so it cannot take {tokens:,} tokens.")
-    lengths = tokens, tokens + 8 if tokens + 8 <= most else tokens - 8
-    call, other = (Call((), models.batch(given.batch, each), model) for each in lengths)
+    call = Call((), models.batch(given.batch, tokens), model)
     trained = [each for each in model.parameters() if each.requires_grad]
     optimizer = pkgutil.resolve_name(_OPTIMIZERS[given.optimizer])(trained)
-    context = Context(tokens, other, most)
+    context = Context(tokens, "input_ids.shape[1]", most)
     estimate = estimate_call(call, memory, "cuda", optimizer, {"outputs": ["loss"]}, context)
     step = f"The batch is {given.batch} by {tokens:,} tokens, in {given.dtype}."
     step += f" {type(optimizer).__name__} trains {sum(map(torch.numel, trained)):,} weights."
@@ -92,7 +92,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     given = _parser().parse_args(arguments)
     logging.disable(logging.WARNING)  # Libraries warn about this machine, which will not train.
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), no_collections():
             estimate = _estimate(given)
     except Exception as error:  # A config can make a model's code raise anything.
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)

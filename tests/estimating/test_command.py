@@ -67,7 +67,10 @@ def test_each_optimizer_has_its_state(folder, rows, name, ratio):
 def test_other_kinds_of_model_are_answered(folder, rows, kind):
     more = {"decoder_start_token_id": 0, "num_decoder_layers": 1} if kind == "t5" else {}
     more |= {"num_key_value_heads": 2} if kind in ("mixtral", "qwen3") else {}
-    eager, exact, *_ = rows(folder(model_type=kind, **more), "--tokens=128", "--lora=4", "--bits=4")
+    arguments = folder(model_type=kind, **more), "--tokens=128", "--lora=4", "--bits=4"
+    eager, exact, *_ = rows(*arguments)
+    with mock.patch("tracesplit.__main__.Context", return_value=None):  # The length is no symbol.
+        assert rows(*arguments)[0]["total_bytes"] == pytest.approx(eager["total_bytes"], rel=0.01)
     assert 128 <= eager["longest_context"] <= exact["longest_context"]
     # A table of positions ends the context, however much memory is left.
     assert exact["longest_context"] <= {"gpt2": 1024, "bert": 512}.get(kind, 2**24)

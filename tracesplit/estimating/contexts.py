@@ -8,15 +8,14 @@ from tracesplit.estimating.plans import Found, RoughPlanner
 from tracesplit.estimating.prices import guessed_costs
 from tracesplit.ir import Joint, Size
 from tracesplit.planner.curves import Table, curve_of
-from tracesplit.tracer import Call
 
 _MOST_TOKENS = 2**24
 
 
 class Context(NamedTuple):
     tokens: int
-    other_call: Call
-    """The same call with another number of tokens, which makes that number a symbol."""
+    source: str
+    """The size that holds that number, such as "input_ids.shape[1]"."""
     most_tokens: float
     """The most that the model takes, however much memory there is."""
 
@@ -25,23 +24,17 @@ class LongestContexts:
     @classmethod
     def of(cls, planner: RoughPlanner, context: Context | None) -> "LongestContexts | None":
         """Returns None if the model needs the exact number of tokens, as a Python loop does."""
-        is_symbol = context is not None and context.tokens in planner.settled.values
-        return cls(planner, context) if context and is_symbol else None
+        return cls(planner, context) if context and planner.settled.values else None
 
     def __init__(self, planner: RoughPlanner, context: Context) -> None:
         self.planner, self.tokens = planner, context.tokens
         unit = 256 if self.tokens >= 1024 else 16
         lengths = range(unit, int(min(context.most_tokens, _MOST_TOKENS)) + 1, unit)
         holds = planner.program.symbols.test()
-        end = bisect.bisect(
-            lengths, False, key=lambda n: n > self.tokens and not holds(self.sizes(n))
-        )
+        end = bisect.bisect(lengths, False, key=lambda n: n > self.tokens and not holds([n]))
         self.lengths = lengths[:end]
         self.last_valid = max([self.tokens, *self.lengths[-1:]]) if end < len(lengths) else None
         """Beyond this length the model takes another path, as with a sliding window."""
-
-    def sizes(self, tokens: int) -> tuple[int, ...]:
-        return tuple(tokens if n == self.tokens else n for n in self.planner.settled.values)
 
     def among(self, found: list[Found]) -> int:
         """Returns 0 if no length fits. A search at that length may find a plan for a longer one.
@@ -66,7 +59,7 @@ class LongestContexts:
         parked = table.number(sum(general.parked_by(schedule)))
 
         def is_too_long(tokens: int) -> bool:
-            values = table.at(self.sizes(tokens))
+            values = table.at((tokens,))
             return curve.peak(values) > room or values[parked] > general.host_limit
 
         count = bisect.bisect(self.lengths, False, key=is_too_long)

@@ -64,7 +64,8 @@ class RoughPlanner:
 
     def exact_and_chunked(self) -> tuple[list[Found], list[Found]]:
         is_divisible = self.program.convention.lineage.is_divisible
-        drafts = self.rewriter.drafts(self.joint, is_divisible, self.settled)
+        is_long = len(self.joint.ops) > _EFFORT // 2
+        drafts = self.rewriter.drafts(self.joint, is_divisible, self.settled, is_brief=is_long)
         return self.plans(self.versions(drafts.whole)), self.plans(self.versions(drafts.chunked))
 
     def versions(self, drafts: list[Joint]) -> list[Joint]:

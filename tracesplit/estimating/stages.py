@@ -1,5 +1,6 @@
 """The stages of an estimate: trace, count what stays on the device, and plan in four ways."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from tracesplit.options import Options, Training
 from tracesplit.planner import planning
 from tracesplit.tracer import Call, Program, SizeHistory
 from tracesplit.tracer.python import fields
+from tracesplit.tracer.symbols.table import Symbols
 from tracesplit.training import inventory
 from tracesplit.training.optimizers import parameters_of
 from tracesplit.training.sizes import OptimizerSizes, bytes_by_device
@@ -80,11 +82,14 @@ def _traced(question: Question, weights: Sequence[Any]) -> Program:
         device=next(filter(is_accelerator, devices), CPU),
         is_like_cuda=question.target.is_cuda,
     )
-    if question.context is None:
-        return tracer.trace(question.call, options)
-    history = SizeHistory()
-    history.add(tracer.trace(question.context.other_call, options))
-    return tracer.generalised(question.call, history, options)
+    if (context := question.context) is not None:
+        # A size becomes a symbol if an earlier call had another. Not every model can take one.
+        symbols = Symbols(SizeHistory([{context.source: context.tokens + 1}]))
+        with contextlib.suppress(Exception):
+            program = tracer.trace(question.call, options, symbols)
+            if not symbols.pins():
+                return program
+    return tracer.trace(question.call, options)
 
 
 def _training(question: Question, weights: Sequence[Any]) -> Training:

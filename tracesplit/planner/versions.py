@@ -25,7 +25,9 @@ class Rewriter:
         self.overridden: set[Op] = set()
         """The ops that `save` or `recompute` names."""
 
-    def drafts(self, joint: Joint, is_divisible: bool, settled: Resizer) -> Drafts:
+    def drafts(
+        self, joint: Joint, is_divisible: bool, settled: Resizer, is_brief: bool = False
+    ) -> Drafts:
         save, recompute, is_exact = self.options.save, self.options.recompute, self.options.exact
         costs.check_patterns(joint.forward, "save", save)
         costs.check_patterns(joint.forward, "recompute", recompute)
@@ -33,7 +35,7 @@ class Rewriter:
             joint = rewrites.with_stable_ties(joint, self.other_backward)
         joint = rewrites.simplify(joint, self.other_backward, is_divisible)
         self.overridden = {op for op in joint.forward if costs.overridden(op, save, recompute)}
-        chunked = [] if is_exact else rewrites.chunked(joint, self.overridden)
+        chunked = [] if is_exact else rewrites.chunked(joint, self.overridden, is_brief)
         if not is_exact and not self.overridden:
             chunked += finer([joint, *chunked], settled)
         return Drafts([joint, *filter(None, [rewrites.with_split_gradients(joint)])], chunked)

@@ -10,6 +10,7 @@ writes each loop out for a chunk size. The regions whose seeds are about equally
 and each version has one tier more than the one before.
 """
 
+import itertools
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
@@ -36,15 +37,15 @@ _FINER = 4
 _MOST_CHUNKS = 256
 
 
-def chunked(joint: Joint, fixed: Collection[Op]) -> list[Joint]:
+def chunked(joint: Joint, fixed: Collection[Op], is_brief: bool = False) -> list[Joint]:
     """Returns versions with ever more regions chunked, largest first, each at a few chunk sizes.
 
-    The ops in `fixed` stay as they are.
+    The ops in `fixed` stay as they are. `is_brief` leaves out the versions that seldom win.
     """
     start = without_dead_ops(prepared(joint, _SMALLEST, fixed))
-    tiers = list(_Tiers(start, fixed, allow_one_sweep=True))
+    tiers = list(itertools.islice(_Tiers(start, fixed, allow_one_sweep=True), _TIERS - is_brief))
     versions = [_with_loops(tier, nbytes) for tier in tiers for nbytes in tier.chunk_sizes]
-    if tiers and any(op.target is scaled for op in tiers[-1].joint.backward):
+    if tiers and not is_brief and any(op.target is scaled for op in tiers[-1].joint.backward):
         # Gradients that are made early are held for longer, so the smallest plan may not want them.
         apart = list(_Tiers(start, fixed, allow_one_sweep=False))
         versions += [_with_loops(tier, tier.chunk_sizes[-1]) for tier in apart[:1] + apart[1:][-1:]]
