@@ -75,6 +75,7 @@ sweep: $(READY)
 	$(BIN)/python -m tests.random_sizes 2000
 	$(BIN)/python -m tests.random_state 10000
 	$(BIN)/pytest --sweep -m sweep
+	$(BIN)/pytest --sweep -m sweep --device standin tests/estimating
 	$(BIN)/python -m tests.stacks.causal_models
 	$(BIN)/python -m tests.operator_samples live
 	$(BIN)/python -m tests.random_programs 10000 0 live

@@ -6,7 +6,7 @@ process instead, which needs glibc's defaults.
 
 import argparse
 import copy
-import resource
+import pathlib
 import statistics
 import subprocess
 import sys
@@ -114,7 +114,9 @@ def process_growth(mode, budget):
         ids = torch.randint(4096, (4, length))
         seconds.append(seconds_of(lambda ids: fast(ids, labels=ids).loss.backward(), ids))
         model.zero_grad()
-    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before, sum(seconds[3:])
+    # `ru_maxrss` would also count the process that started this one.
+    peak = pathlib.Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
+    return 1024 * int(peak) - before, sum(seconds[3:])
 
 
 def in_own_process(mode, budget, trims=True):

@@ -6,6 +6,8 @@ On an accelerator these tests ask about "cuda".
 import pytest
 import torch
 
+from tests.oracles import in_sweeps
+
 estimates = pytest.importorskip("benchmarks.estimates")
 pytestmark = pytest.mark.slow
 
@@ -19,12 +21,12 @@ def assert_close(model, index):
 
 
 @pytest.mark.parametrize("has_lora", [False, True])
-@pytest.mark.parametrize("name", estimates.ARCHITECTURES)
+@pytest.mark.parametrize("name", in_sweeps([*estimates.ARCHITECTURES], but=["gpt2"]))
 def test_eager_and_exact(name, has_lora):
     assert_close(estimates.small_model(name, has_lora, torch.float32), 1)
 
 
-@pytest.mark.parametrize("has_lora", [False, True])
+@pytest.mark.parametrize("has_lora", in_sweeps([False, True], but=[False]))
 @pytest.mark.parametrize("index", [2, 3], ids=["chunked", "offloaded"])
 def test_chunked_and_offloaded(index, has_lora):
     dtype = torch.float32 if torch.get_default_device().type == "cpu" else torch.bfloat16

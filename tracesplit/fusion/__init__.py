@@ -20,6 +20,7 @@ from tracesplit.ir.checker import check
 from tracesplit.ir.dataflow import last_uses
 from tracesplit.ir.sizes import evaluated, largest, names_for, tuple_of
 from tracesplit.kernels import Operands, devices_of, measure, size_on
+from tracesplit.kernels.host_memory import trim_if_grown
 from tracesplit.partitioner import Schedule
 from tracesplit.reconstructor import Passes
 
@@ -133,7 +134,7 @@ def _segments(
     trace: Trace, planned: Container[Op], fits: Callable[[Segment], bool]
 ) -> Iterator[Segment]:
     """Yields the longest runs of ops whose results fit beside all that was live before them."""
-    ops, start = trace.ops, 0
+    ops, start = [op for op in trace.ops if op.target is not trim_if_grown], 0
     last_use = last_uses(ops)
     last_use.update((value, len(ops)) for values in trace.returns for value in values)
     can_fuse = [is_fusable(op) for op in ops]

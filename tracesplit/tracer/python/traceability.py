@@ -247,10 +247,12 @@ def is_unguardable(thing: Any) -> bool:
         return not c_functions.is_console(thing)
     if kind is random.SystemRandom:
         return True
+    if issubclass(kind, tuple(references.REFERENCES)):
+        return False
     # A library's iterator, such as a DataLoader's, wraps one in C that the user's code never names.
     if hasattr(kind, "__next__") and is_installed(sys.modules.get(str(kind.__module__))):
         return True
-    if not objects.has_hidden_state(thing) or issubclass(kind, tuple(references.REFERENCES)):
+    if not objects.has_hidden_state(thing):
         return False
     if hasattr(kind, "__next__"):
         return True
