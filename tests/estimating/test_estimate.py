@@ -96,13 +96,19 @@ def test_dropout_saves_a_mask_of_booleans_on_cuda_only():
     assert activations(dropouts, x, device="cpu") > 160 * MIB
 
 
+@pytest.mark.filterwarnings("error:.*Disabling autocast")
 def test_a_step_that_is_written_for_cuda_is_followed():
     def step(x, weight):
         with torch.autocast("cuda", torch.bfloat16):
             return (x.cuda() @ weight.to("cuda") + torch.ones((), device="cuda")).softmax(1).sum()
 
     def by_hand(x, weight):
-        return (x.bfloat16() @ weight.bfloat16() + torch.ones(())).float().softmax(1).sum()
+        return (
+            (x.bfloat16() @ weight.bfloat16() + torch.ones((), device="cpu"))
+            .float()
+            .softmax(1)
+            .sum()
+        )
 
     args = meta(4096, 512), meta(512, 8192)
     assert activations(step, *args) == activations(by_hand, *args)

@@ -142,8 +142,10 @@ def test_modules_take_the_kernels_that_they_take_with_gradients_off(off, budget)
             assert_identical(tracesplit.compile(target, budget=budget)(x), target(x))
 
 
-def test_a_call_stays_plain_just_within_the_budget(traces):
-    model, x = mlp(24), torch.randn(512, 64)
+@pytest.mark.parametrize("dropout", [0.0, on_cpu_only(0.1)])
+def test_a_call_stays_plain_just_within_the_budget(dropout, traces):
+    """An accelerator's dropout is given more workspace than this budget has to spare."""
+    model, x = mlp(24, dropout=dropout), torch.randn(512, 64)
     with torch.no_grad():
         budget = int(1.3 * peak_of(lambda: model(x)))
         tracesplit.compile(model, budget=budget)(x)

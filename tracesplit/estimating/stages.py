@@ -53,7 +53,7 @@ class _Held(NamedTuple):
 def estimated(question: Question) -> Estimate:
     target, host = question.target, question.options.offload or _HOST
     with torch.inference_mode(False), as_original_error(), planning(progress.TRACING):
-        weights = inventory.weights_of(question.call)
+        weights = inventory.weights_of(question.call, target.is_cuda)
         program = _traced(question, weights)
         progress.set_stage(progress.SEARCHING)
         training, held = _training(question, weights), _held(question, program, weights)

@@ -251,8 +251,8 @@ class MemoryManager:
         history.refusals += 1
         history.refusals_with_parts += self.has_parts
         advice = cure(self.store, needed, history.raw_functions, history.may_chunk)
-        advice = offloading_cure(self.store, needed - limit, self.has_side_stream) or advice
-        return refusal(needed, limit, op, at, cause, self.limits.resident).adding(advice)
+        error = refusal(needed, limit, op, at, cause, self.limits.resident).adding(advice)
+        return error.adding(offloading_cure(self.store, needed - limit, self.has_side_stream))
 
     def stop_offloading(self, device: torch.device) -> None:
         """Another stream is in use, which does not wait for the copies to and from the host."""

@@ -63,8 +63,12 @@ class Choice:
         return [Candidate(plan, priced) for plan in partitioner.safe_plans(priced.problem)]
 
     def caps(self, priced: PricedTrace) -> Caps:
-        """A chunked version is held to the time of the recorded one, and not only to its own."""
-        return Caps() if priced is self.versions[0] else Caps.of(self.versions[0].problem, SLOWEST)
+        """A chunked version is held to the time of the recorded one, and not only to its own.
+
+        A call with no backward is never refused. It would pass its budget, so it may be far slower.
+        """
+        factor = SLOWEST if self.versions[0].joint.backward else SLOWEST**2
+        return Caps() if priced is self.versions[0] else Caps.of(self.versions[0].problem, factor)
 
     def best(self, priced: PricedTrace, limit: int) -> list[Candidate]:
         """Returns the version's fastest plan within the limit, or else its smallest, if any."""

@@ -88,12 +88,20 @@ class DryRun:
 
 
 def dry_run(
-    call: Call, found: DryRun, shrink: Shrink | None = None, device: torch.device | None = None
+    call: Call,
+    found: DryRun,
+    shrink: Shrink | None = None,
+    is_like_cuda: bool = False,
+    device: torch.device | None = None,
 ) -> DryRun:
     """Fills in `found`, even if the call ends with an exception that is no `Exception`."""
     with LOCK, contextlib.suppress(TraceError), RestoredIfInterrupted():
         options = TraceOptions(
-            may_go_live=True, shrink=shrink, device=device, has_gradients=torch.is_grad_enabled()
+            may_go_live=True,
+            shrink=shrink,
+            device=device,
+            is_like_cuda=is_like_cuda,
+            has_gradients=torch.is_grad_enabled(),
         )
         tracing = _Tracing(call, Symbols(SizeHistory()), options)
         inputs = tracing.recorder.inputs.by_real

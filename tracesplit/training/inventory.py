@@ -100,13 +100,13 @@ def tensors_of(weights: Sequence[Any]) -> list[Tensor]:
     return [*inner, *(each for each in weights if isinstance(each, Tensor))]
 
 
-def weights_of(call: Call) -> Sequence[nn.Module | Tensor]:
+def weights_of(call: Call, is_like_cuda: bool = False) -> Sequence[nn.Module | Tensor]:
     """Returns the outermost modules and the loose parameters that the call reaches."""
     if isinstance(call.function, nn.Module):
         return [call.function]
     with planning(progress.TRACING):
         shrink = functools.partial(shrunk, Options(budget=Limit()))
-        weights = tracer.dry_run(call, tracer.DryRun(), shrink, CPU).weights
+        weights = tracer.dry_run(call, tracer.DryRun(), shrink, is_like_cuda, CPU).weights
     modules = [each for each in weights if isinstance(each, nn.Module)]
     inner = {id(e) for each in modules for e in (*each.children(), *each.parameters(recurse=False))}
     return [each for each in weights if id(each) not in inner]
