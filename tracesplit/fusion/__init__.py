@@ -134,7 +134,7 @@ def _segments(
     trace: Trace, planned: Container[Op], fits: Callable[[Segment], bool]
 ) -> Iterator[Segment]:
     """Yields the longest runs of ops whose results fit beside all that was live before them."""
-    ops, start = [op for op in trace.ops if op.target is not trim_if_grown], 0
+    ops, start = tuple(op for op in trace.ops if op.target is not trim_if_grown), 0
     last_use = last_uses(ops)
     last_use.update((value, len(ops)) for values in trace.returns for value in values)
     can_fuse = [is_fusable(op) for op in ops]
