@@ -69,9 +69,9 @@ class Training:
     workspaces: Mapping[int, int]
     """The optimizer's temporaries while it steps one parameter alone, by that parameter's id."""
     eager_workspace: int
-    """Its temporaries while it steps all parameters in one call."""
+    """The optimizer's temporaries while it steps all parameters in one call."""
     least_workspace: int
-    """Its temporaries after backward, if it steps as few parameters at a time as it may."""
+    """The optimizer's temporaries after backward, if it steps the fewest parameters at a time."""
     norms: int
     """The memory of the gradients' norms, if they are clipped."""
     batch: int

@@ -27,7 +27,7 @@ def estimate(
 ) -> Estimate:
     """Estimates a training step of `target(*args, **kwargs)` on a device with this much `memory`.
 
-    Nothing runs, so the target may be on the meta device, and the machine needs no GPU. With an
+    The step is only traced, so the target may be on the meta device, and no GPU is needed. With an
     `optimizer`, the step is that of `train_step`. The options are `outputs`, `save`, `recompute`,
     `offload` and `max_grad_norm`.
     """

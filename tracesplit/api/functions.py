@@ -83,13 +83,12 @@ def split(
     they were there, with estimated costs.
     """
     call = plain_call(target, args, kwargs)
-    plain = call.function
-    parsed = Options.parse(options if plain is target else parts_of(target)[2] | options)
+    parsed = _options_for(target, options)
     if parsed.shared is not None:
         parsed = alone(parsed, call)
     if options.get("mode") == "live":
         raise TraceError('split needs a trace. With mode="live", run a step and ask last_split.')
-    if isinstance(plain, nn.Module) and not compat.has_hooks(plain):
+    if isinstance(plain := call.function, nn.Module) and not compat.has_hooks(plain):
         call = call._replace(function=plain.forward)
     with torch.inference_mode(False), as_original_error(), planning():
         traced = pipeline.trace(call, parsed, device=_resolved(device))
@@ -119,8 +118,7 @@ def train_step(
     plain = uncompiled(target)
     if options.get("inplace"):
         raise TypeError("train_step leaves the model as it is, so it has no option inplace.")
-    parsed = Options.parse(options if plain is target else parts_of(target)[2] | options)
-    return TrainStep(plain, optimizer, max_grad_norm, parsed)
+    return TrainStep(plain, optimizer, max_grad_norm, _options_for(target, options))
 
 
 def last_split(compiled: Callable[..., Any]) -> Split | None:
@@ -143,6 +141,11 @@ def plain_call(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | Non
     if not isinstance(kwargs, Mapping | None):
         raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}.")
     return Call(tuple(args), dict(kwargs or {}), uncompiled(target))
+
+
+def _options_for(target: Any, given: dict[str, Any]) -> Options:
+    """A target that is compiled already keeps its own options, unless others are given."""
+    return Options.parse(given if uncompiled(target) is target else parts_of(target)[2] | given)
 
 
 def _check_target(target: Any) -> None:

@@ -7,4 +7,12 @@ time of the call, since nothing here runs an op.
 # ruff: noqa: F401
 from tracesplit.costs.formulas import UNMEASURED, CostFormulas
 from tracesplit.costs.overrides import check_patterns, overridden, with_overrides
-from tracesplit.costs.pricing import PricedTrace, all_ops, price, priced_as_eager, resized, resumed
+from tracesplit.costs.pricing import (
+    PricedTrace,
+    all_ops,
+    estimated,
+    price,
+    priced_as_eager,
+    resized,
+    resumed,
+)

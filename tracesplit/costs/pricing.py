@@ -63,8 +63,9 @@ def _costs(ops: Sequence[Op], devices: Collection[torch.device], of_kernels: Cos
     ]
 
 
-def _estimates(ops: Sequence[Op]) -> list[Cost]:
-    by_work = {work: estimate(op) for work, op in {op.work: op for op in ops}.items()}
+def estimated(ops: Sequence[Op], cost_of: Callable[[Op], Cost] = estimate) -> list[Cost]:
+    """Returns each op's cost, and asks only once for ops that do the same work."""
+    by_work = {work: cost_of(op) for work, op in {op.work: op for op in ops}.items()}
     return [by_work[op.work] for op in ops]
 
 
@@ -132,7 +133,7 @@ def price(
     pools = tuple(map(pool, devices))
     problem = Problem(
         sizes=tuple(size_on(value, devices) for value in values),
-        tasks=tuple(map(task, ops, costs, _costs(ops, devices, _estimates))),
+        tasks=tuple(map(task, ops, costs, _costs(ops, devices, estimated))),
         boundary=len(joint.forward),
         held=frozenset(numbers((*joint.outputs, *joint.gradient_values, *joint.reserve))),
         volatile=frozenset(numbers(set(joint.outputs) - joint.protected)),
@@ -188,7 +189,7 @@ def priced_as_eager(
 def resized(priced: PricedTrace, resizer: Resizer) -> PricedTrace:
     """Returns the trace at concrete sizes. Each op's time is scaled as its estimate changes."""
     priced = resizer(priced)
-    nominal = _costs(priced.ops, devices_of(priced.joint.ops), _estimates)
+    nominal = _costs(priced.ops, devices_of(priced.joint.ops), estimated)
     tasks = (
         _rescaled(task, cost.time) for task, cost in zip(priced.problem.tasks, nominal, strict=True)
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tracesplit import kernels
+from tracesplit import costs, kernels
 from tracesplit.ir import Op
 from tracesplit.kernels.devices import CPU, devices_of
 from tracesplit.kernels.estimates import closer_estimate, generous_workspace, only_copies
@@ -15,12 +15,11 @@ _MOST_MEASURED = 2**26
 
 
 def guessed_costs(ops: Sequence[Op]) -> list[Cost]:
-    by_work = {work: _cost(op) for work, op in {op.work: op for op in ops}.items()}
-    return [by_work[op.work] for op in ops]
+    return costs.estimated(ops, _cost)
 
 
 def _cost(op: Op) -> Cost:
-    """For the CPU, a small op whose workspace no formula predicts is measured."""
+    """Returns an estimate, but measures a small CPU op whose workspace no formula predicts."""
     cost, traits = closer_estimate(op), traits_of(op.target)
     if devices_of([op]) != (CPU,) or not traits.is_aten or only_copies(op) or should_be_real(op):
         return cost

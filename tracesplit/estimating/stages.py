@@ -39,7 +39,7 @@ class Question(NamedTuple):
     given: dict[str, Any]
     """The options as the user spelled them, for the line of code."""
     context: Context | None = None
-    """It is given if the longest context is wanted."""
+    """The command line gives a context, to get the longest one that would fit."""
 
 
 class _Held(NamedTuple):
@@ -105,7 +105,7 @@ def _held(question: Question, program: Program, weights: Sequence[Any]) -> _Held
     call, convention, device = question.call, program.convention, question.target.device
     counted = inventory.tensors_of(weights)
     counted += parameters_of(question.optimizer) if question.optimizer else []
-    arguments = fields.leaves_in((*call.args, *call.kwargs.values()))
+    arguments = fields.arguments_in(call.args, call.kwargs)
     with_arguments = [*counted, *arguments]
     every = [*with_arguments, *convention.arguments.tensors(convention.bind(call)).values()]
     least, more, most = (

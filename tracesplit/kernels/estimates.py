@@ -125,11 +125,14 @@ def estimate(op: Op) -> Cost:
     return Cost(time, workspace + blocks + _SCALAR_BYTES)
 
 
+def _is_contiguous(layout: Layout) -> bool:
+    return layout.addresses_like(Layout.contiguous(layout.shape, *layout[2:4]))
+
+
 def _copied(op: Op) -> int:
     """Returns the bytes of the operands that are not contiguous."""
     layouts = (view.layout for view in op.operands)
-    strided = (e for e in layouts if not e.addresses_like(Layout.contiguous(e.shape, *e[2:4])))
-    return sum(each.numel * each.dtype.itemsize for each in strided)
+    return sum(each.numel * each.dtype.itemsize for each in layouts if not _is_contiguous(each))
 
 
 _KNOWN_WORKSPACE: dict[str, Callable[[Op], int]] = {
@@ -142,7 +145,7 @@ _KNOWN_WORKSPACE: dict[str, Callable[[Op], int]] = {
 
 
 def closer_estimate(op: Op) -> Cost:
-    """Returns the workspace that is likeliest, even where that is no longer on the safe side."""
+    """Returns a cost with the likeliest workspace, which may be less than the op takes."""
     traits, cost = traits_of(op.target), estimate(op)
     if known := _KNOWN_WORKSPACE.get(traits.name):
         return cost._replace(workspace=known(op) + _SCALAR_BYTES)
@@ -173,8 +176,7 @@ def generous_workspace(op: Op) -> int:
         workspace += sum(each.numel * each.dtype.itemsize for each in layouts if not each.is_dense)
     # Most kernels make operands contiguous, and some copy their result back.
     for layout in layouts:
-        is_contiguous = layout.addresses_like(Layout.contiguous(layout.shape, *layout[2:4]))
-        workspace += 0 if is_contiguous or not layout.is_dense else 2 * layout.span
+        workspace += 0 if _is_contiguous(layout) or not layout.is_dense else 2 * layout.span
     return workspace
 
 

@@ -15,10 +15,11 @@ from tracesplit.ir.trees import map_arguments
 from tracesplit.tracer.hollow import active
 
 _WIDEST_FLASH = 256
-_IN_FLOAT32 = (
-    "softmax log_softmax layer_norm group_norm norm softplus sum cumsum logsumexp "
-    "exp expm1 log log1p log2 log10 pow __pow__ rsqrt reciprocal"
-)
+_IN_FLOAT32 = {
+    *("softmax", "log_softmax", "layer_norm", "group_norm", "norm", "softplus"),
+    *("sum", "cumsum", "logsumexp", "exp", "expm1", "log", "log1p", "log2", "log10"),
+    *("pow", "__pow__", "rsqrt", "reciprocal"),
+}
 """The common functions that autocast runs in float32 on CUDA, but not on the CPU."""
 
 
@@ -30,9 +31,7 @@ def adapted(function: Any, args: Any, kwargs: dict[str, Any], device: torch.devi
         args = tuple(device if _is_cuda(each) else each for each in args)
     if _is_cuda(kwargs.get("device")):
         kwargs = {**kwargs, "device": device}
-    if getattr(function, "__name__", "") in _IN_FLOAT32.split() and torch.is_autocast_enabled(
-        device.type
-    ):
+    if getattr(function, "__name__", "") in _IN_FLOAT32 and torch.is_autocast_enabled(device.type):
         args, kwargs = map_arguments(_widened, args, kwargs, Tensor)
     return function, args, kwargs
 
