@@ -2,9 +2,9 @@
 
 A live call goes through the same stages as a trace, but while the program runs. `watcher.py` sees
 each op, and `recorder.py` writes forward's ops down in the IR. Autograd gets a proxy in place of
-each saved tensor. Before an op runs, `memory_manager.py` drops as many saved storages as the budget
-requires, and `proxies.py` rebuilds them when backward unpacks them. A storage that cannot be
-rebuilt safely is never dropped.
+each saved tensor. Before an op runs, `memory_manager.py` works out the room that it needs, and
+`evictor.py` drops saved storages to make that room. `proxies.py` rebuilds them when backward
+unpacks them. A storage that cannot be rebuilt safely is never dropped.
 
 `records.py` plans a step for the later ones that repeat it. `parts.py` runs a traced module as one
 op of the log, and `checkpoints.py` takes over the program's own checkpoints.

@@ -235,7 +235,7 @@ class LiveBackward:
             self.watcher.unpacked.clear()
             manager.end_part()
             manager.move_to(-1)
-            manager.tidy(thoroughly=True)
+            manager.evictor.tidy(thoroughly=True)
             if not store.proxies:
                 store.clear()
                 self.watcher.recorder.rebuilder.reruns.clear()

@@ -87,7 +87,7 @@ class CheckpointRun:
             if storage is None or not store.is_used(version, storage):
                 self.inner.append(version)
         own = weakref.WeakMethod(self.drop)
-        watcher.manager.last_resorts.append(lambda: (drop := own()) and drop())
+        watcher.manager.evictor.last_resorts.append(lambda: (drop := own()) and drop())
         if must_rerun:
             self.drop()
 

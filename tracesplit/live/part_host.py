@@ -91,7 +91,7 @@ class PartHost:
 
     def taken(self) -> int:
         """Returns the bytes that are allocated on the fullest device."""
-        self.manager.tidy(thoroughly=True)
+        self.manager.evictor.tidy(thoroughly=True)
         pools = self.manager.counted().items()
         return max((pool.live + self.manager.unseen(device) for device, pool in pools), default=0)
 
@@ -103,7 +103,7 @@ class PartHost:
             for device, pool in list(self.manager.counted().items()):
                 fixed = pool.live - pool.held
                 kept = _KEPT_WHILE_PLANNING * (self.limits.hard_limit - fixed)
-                self.manager.clear(device, fixed + max(kept, 0), is_optional=True)
+                self.manager.evictor.clear(device, fixed + max(kept, 0), is_optional=True)
             return self.limits.hard_limit - self.taken()
 
     def room(self, wanted: int, inputs: list[Tensor], before: int, beside: int) -> Room:

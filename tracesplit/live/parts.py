@@ -107,7 +107,7 @@ class PartRun:
             self.borrow(again, kept)
             if is_precious and entry.can_rerun:
                 own = weakref.WeakMethod(self.drop)
-                manager.last_resorts.append(lambda: (drop := own()) and drop())
+                manager.evictor.last_resorts.append(lambda: (drop := own()) and drop())
         self.reserve, rng.part = kept[len(saved) :], self
         if self.watcher.checkpoint is not None:
             self.watcher.checkpoint.has_parts = True

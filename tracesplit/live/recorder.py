@@ -296,7 +296,7 @@ class LiveRecorder:
         if entry.pinned or is_lost or not self.may_drop:
             return number
         entry.can_rerun, self.rebuilder.reruns[number], depth = True, rerun, 0
-        self.manager.forward_time += entry.memory.time
+        self.manager.evictor.forward_time += entry.memory.time
         need = entry.memory.most
         for version in entry.reads:
             store.log.structure.append(version.maker)
@@ -312,7 +312,7 @@ class LiveRecorder:
             version.need = need
             if need > _HEAVY * self.manager.limits.hard_limit and version.size < _SLIGHT * need:
                 version.is_precious = True
-                self.manager.last_resorts.append(functools.partial(store.drop, version))
+                self.manager.evictor.last_resorts.append(functools.partial(store.drop, version))
             if index < len(planned):
                 version.is_kept, version.is_reused = planned[index]
             if version in store.held:  # It had proxies as the storage's previous version.

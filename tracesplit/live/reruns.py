@@ -63,7 +63,7 @@ class Rebuilder:
     def rebuild(self, wanted: StorageVersion) -> UntypedStorage:
         """Reruns, in forward's order, the ops between what still exists and the wanted version."""
         entries = self.store.log.entries
-        self.manager.tidy(thoroughly=True)
+        self.manager.evictor.tidy(thoroughly=True)
         env: Env = {}
         uses = Counter({wanted: 1})
         numbers, pending = {wanted.maker}, [wanted.maker]
@@ -200,7 +200,7 @@ class Rebuilder:
             store.adopt(storage, version, is_rerun=True)
         env[version], version.is_kept = storage, None
         is_reused = version.is_reused or version.was_held
-        if version.proxies or (is_reused and self.manager.is_ahead(version)):
+        if version.proxies or (is_reused and self.manager.evictor.is_ahead(version)):
             store.hold(version)
 
 

@@ -62,9 +62,9 @@ class Runner:
         manager = MemoryManager(Store(), limits_for(options.budget, record, history))
         recorder, expected = LiveRecorder(manager, options), []
         if options.offload and (pool := offloading.current_pool()):
-            manager.offloader = Offloader(manager.store, pool, recorder.exposed)
+            manager.evictor.offloader = Offloader(manager.store, pool, recorder.exposed)
         for earlier in history.records.all[:1]:
-            if manager.limits.budget is not None and manager.offloader is None:
+            if manager.limits.budget is not None and manager.evictor.offloader is None:
                 earlier.plan_if_due(manager.limits.budget.is_min)
             recorder.plan, expected = earlier.plan, earlier.log.entries[: earlier.log.boundary]
         watcher = OpWatcher(recorder, origins, expected)
@@ -162,10 +162,10 @@ def _end_forward(
         raise manager.refusal(fullest.peak, limits.hard_limit, *manager.peak_at)
     for device, pool in list(manager.counted().items()):
         coming = _bytes_on(device, roots)
-        manager.clear(device, limits.target(pool, coming) - coming - manager.unseen(device))
+        manager.evictor.clear(device, limits.target(pool, coming) - coming - manager.unseen(device))
     new = [leaf for leaf in backward.leaves if leaf.grad is None]
     limits.gradients = max((_bytes_on(device, new) for device in manager.counted()), default=0)
-    manager.held_at_boundary = manager.fullest().held
+    manager.evictor.held_at_boundary = manager.fullest().held
     manager.publish()
     log.saved = [version for version in _saved(watcher) if version.device == log.device]
     log.offloaded = list(store.parked)
@@ -185,7 +185,7 @@ def _protect_from_caller(watcher: OpWatcher) -> None:
     """Keeps reruns from reading what the caller holds, since `.data` can change it unseen."""
     store = watcher.store
     store.in_hand = ()
-    watcher.manager.tidy(thoroughly=True)
+    watcher.manager.evictor.tidy(thoroughly=True)
     for version in list(store.existing):
         if version.must_rerun and version.can_rebuild:
             store.let_go(version)
@@ -196,7 +196,7 @@ def _protect_from_caller(watcher: OpWatcher) -> None:
             else:
                 version.can_rebuild = version.can_rebuild and not version.proxies
         del storage
-    watcher.manager.tidy(thoroughly=True)
+    watcher.manager.evictor.tidy(thoroughly=True)
 
 
 def _saved(watcher: OpWatcher) -> list[StorageVersion]:
@@ -220,7 +220,7 @@ def _keep_saved_budget(watcher: OpWatcher) -> None:
         made = (version for entry in store.log.entries for version in entry.made)
         eager = kept + sum(v.size for v in made if v.proxies and v.device == device)
         limit, most = budget.at(eager)
-        manager.drop_down_to(device, limit - kept)
+        manager.evictor.drop_down_to(device, limit - kept)
         least = kept + pool.held
         store.log.saved_limit = least if budget.is_min else limit
         if least > most:

@@ -51,7 +51,7 @@ def join_budget(
     device = record.budget.devices[0]
     pool, limits = manager.store.pools[device], manager.limits
     outputs = sum(version.size for version in manager.store.log.outputs if version.device == device)
-    droppable = manager.droppable(device)
+    droppable = manager.evictor.droppable(device)
     fixed = max(pool.live - droppable, kept)
     whole = max(pool.eager - fixed, droppable)
     record.expect(leaves)
@@ -64,7 +64,9 @@ def join_budget(
 
     def cost_of(share: float) -> PlanCost:
         peak = fixed + int(max(share, _REBUILT_AT_ONCE) * whole) + working
-        return PlanCost(fixed + int(share * whole), peak, (1 - share) ** 2 * manager.forward_time)
+        return PlanCost(
+            fixed + int(share * whole), peak, (1 - share) ** 2 * manager.evictor.forward_time
+        )
 
     costs = tuple(cost_of(level / _LEVELS) for level in range(_LEVELS + 1))
     history, estimate = limits.history, costs[-1].peak
@@ -77,7 +79,7 @@ def join_budget(
     if lack := record.shortfall():
         needed = int(limits.hard_limit) + lack
         raise manager.refusal(needed, limits.hard_limit, *manager.peak_at, _EARLIER)
-    manager.drop_down_to(device, pool.held - max(pool.live - chosen.held, 0))
+    manager.evictor.drop_down_to(device, pool.held - max(pool.live - chosen.held, 0))
     record.plan = chosen._replace(held=pool.live + manager.unseen(device))
     # The limit is a share of an estimate of eager's peak. The target uses the peak seen so far.
     overestimate = limits.share * (options.eager.peak - pool.eager_peak) if is_share else 0
@@ -97,7 +99,7 @@ def join_budget(
             return 0
         with manager.store.lock:
             before = pool.live + booked - pool.held
-            manager.drop_down_to(device, 0)
+            manager.evictor.drop_down_to(device, 0)
             booked = pool.held
             return before - pool.live
 

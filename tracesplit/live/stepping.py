@@ -86,7 +86,7 @@ class LiveStepping:
         sizes = [size_of(leaf) for leaf in self.leaves]
         largest = max((each.version.size for each in self.store.log.lifetimes), default=0)
         working = 2 * max(pool.eager_peak - pool.eager, largest) + max(sizes, default=0)
-        droppable = self.manager.droppable(self.store.log.device or CPU)
+        droppable = self.manager.evictor.droppable(self.store.log.device or CPU)
         fixed = pool.live + self.training.norms - droppable * at_any_price
         needed = fixed + sum(sizes) + max(working, self.training.least_workspace)
         eager = max(pool.eager, sum(sizes) + self.training.eager_workspace)

@@ -279,7 +279,7 @@ class OpWatcher(compat.DispatchMode):
         if is_accelerator(memory.device):
             stream = torch.accelerator.current_stream(memory.device)
             if stream != self.streams.setdefault(memory.device, stream):
-                self.manager.stop_offloading(memory.device)
+                self.manager.evictor.stop_offloading(memory.device)
                 # A rerun, or a free that comes sooner than eager's, would race with that stream.
                 for version in self.versions_of(tensors):
                     if version.can_rebuild and version.successor is None:
