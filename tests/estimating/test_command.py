@@ -76,6 +76,13 @@ def test_other_kinds_of_model_are_answered(folder, rows, kind):
     assert exact["longest_context"] <= {"gpt2": 1024, "bert": 512}.get(kind, 2**24)
 
 
+def test_layer_drop_leaves_out_no_layer(folder, rows):
+    whole, dropping = (
+        rows(folder(model_type="opt", layerdrop=share), "--tokens=64")[0] for share in (0.0, 0.99)
+    )
+    assert dropping == whole
+
+
 def test_a_model_that_needs_the_exact_length_has_no_longest_context(folder, rows):
     eager = rows(folder(model_type="mamba", num_hidden_layers=1), "--tokens=4")[0]
     assert eager["fits"] and eager["longest_context"] is None

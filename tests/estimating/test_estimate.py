@@ -170,3 +170,18 @@ def test_bad_arguments_are_refused(options, error, text):
 def test_code_that_needs_data_is_refused():
     with pytest.raises(tracesplit.TraceError):
         activations(lambda x: x[x > 0].sum(), meta(4))
+
+
+def test_an_optimizer_from_before_the_move_to_the_meta_device_is_refused():
+    model, x = nn.Linear(8, 8), torch.empty(4, 8, device="meta")
+    optimizer = torch.optim.AdamW(model.parameters())
+    model.to("meta")
+    with pytest.raises(ValueError, match="none of the optimizer's parameters"):
+        tracesplit.estimate(lambda x: model(x).sum(), (x,), memory="1GiB", optimizer=optimizer)
+
+
+@pytest.mark.parametrize("convolves", [False, True])
+def test_it_says_what_it_assumes_of_cudnn(convolves):
+    model = nn.Conv1d(8, 8, 3) if convolves else nn.Linear(8, 8)
+    estimate = tracesplit.estimate(model, (torch.randn(2, 8, 8),), memory="1GiB")
+    assert ("cuDNN" in str(estimate)) == convolves

@@ -41,12 +41,16 @@ def _auto_class(config: Any) -> Any:
 
 
 def build(config: Any, dtype: torch.dtype, lora: int | None, bits: int | None) -> nn.Module:
-    """The config's own choices of kernels and of quantization are left out."""
+    """The config's own choices of kernels and of quantization are left out.
+
+    So is layer drop, since the step that has to fit is the one that skips no layer.
+    """
     import peft
 
     config, auto = copy.deepcopy(config), _auto_class(config)
     for each in (config, config.get_text_config()):
         each.use_cache = False
+        vars(each).update({key: 0.0 for key in vars(each) if key.endswith("layerdrop")})
     vars(config).pop("quantization_config", None)
     with torch.device("meta"):
         own_choices = {"attn_implementation": None, "experts_implementation": None}

@@ -17,6 +17,7 @@ from tracesplit.estimating.devices import Target
 from tracesplit.estimating.plans import Found, RoughPlanner
 from tracesplit.estimating.results import Estimate, Row
 from tracesplit.kernels.devices import CPU, is_accelerator
+from tracesplit.kernels.traits import traits_of
 from tracesplit.options import Options, Training
 from tracesplit.planner import planning
 from tracesplit.tracer import Call, Program, SizeHistory
@@ -55,6 +56,7 @@ def estimated(question: Question) -> Estimate:
     with torch.inference_mode(False), as_original_error(), planning(progress.TRACING):
         weights = inventory.weights_of(question.call, target.is_cuda)
         program = _traced(question, weights)
+        _check_optimizer(question, program)
         progress.set_stage(progress.SEARCHING)
         training, held = _training(question, weights), _held(question, program, weights)
         resident = training.resident + held.closed_over
@@ -66,6 +68,8 @@ def estimated(question: Question) -> Estimate:
     first = next((row for row in rows[1:] if row.fits), None)
     code = wording.code(first, question.call.function, question.optimizer) if first else ""
     assumptions = wording.assumptions(target, resident + room, host, question.clips)
+    if target.is_cuda and any(traits_of(op.target).is_convolution for op in planner.joint.forward):
+        assumptions += (wording.CONVOLUTIONS,)
     if contexts and rows[-1].longest_context == contexts.last_valid:
         assumptions += (wording.OTHER_PATH.format(contexts.last_valid),)
     return Estimate(rows, target.device.type, target.memory, resident + room, assumptions, code)
@@ -90,6 +94,17 @@ def _traced(question: Question, weights: Sequence[Any]) -> Program:
             if not symbols.pins():
                 return program
     return tracer.trace(question.call, options)
+
+
+def _check_optimizer(question: Question, program: Program) -> None:
+    if question.optimizer is None:
+        return
+    read = program.convention.arguments.tensors(program.convention.bind(question.call)).values()
+    if set(read).isdisjoint(parameters_of(question.optimizer)):
+        raise ValueError(
+            "The step uses none of the optimizer's parameters. If the model was copied or moved "
+            "to the meta device, build the optimizer after that."
+        )
 
 
 def _training(question: Question, weights: Sequence[Any]) -> Training:

@@ -11,6 +11,7 @@ from tracesplit.kernels.availability import SPLITTING
 from tracesplit.limits import format_bytes
 
 OTHER_PATH = "Beyond {:,} tokens the model takes another path. Ask with more --tokens to see it."
+CONVOLUTIONS = "A convolution's workspace is as large as its tensors. cuDNN may take more."
 
 
 def spelled(nbytes: int, room: int) -> str | int:
