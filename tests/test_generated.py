@@ -39,12 +39,13 @@ def test_random_programs_match_eager_at_ten_sizes_each(is_chunked, count):
 @pytest.mark.only_on("cpu")
 @pytest.mark.parametrize(
     "seed",
-    [890, 1798, 3485, 8159],
+    [890, 1798, 3485, 8159, 11141],
     ids=[
         "a hook comes first",
         "masked_select on a transpose",
         "a sum that eager copies",
         "a view of a changed tensor is returned",
+        "an inner backward releases a raw result that is still in use",
     ],
 )
 def test_rare_live_programs(seed):

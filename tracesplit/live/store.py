@@ -95,6 +95,8 @@ class Store:
                 continue
             if version.can_rebuild and not version.is_kept:
                 self.let_go(version, is_final=True)
+            elif version.readers and self.is_busy(version):
+                self.spare.append(version)  # Retiring it would pin its dependants and free nothing.
             elif version.can_rebuild or not self.retire(version):
                 self.spare.append(version)
         while self.freed:
