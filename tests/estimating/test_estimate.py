@@ -139,6 +139,39 @@ def test_a_convolutions_workspace_counts_on_the_cpu(layer, shape, dtype):
     assert eager.total_bytes - eager.weight_bytes == pytest.approx(peak, rel=0.05)
 
 
+@pytest.mark.only_on("cpu")
+@pytest.mark.parametrize(
+    ("function", "most"),
+    [
+        *((each, 1.05) for each in (torch.square, torch.rsqrt, torch.erf, torch.std)),
+        (lambda x: x.logsumexp(1), 1.05),
+        (functional.normalize, 1.2),
+    ],
+)
+def test_eager_keeps_the_temporaries_of_a_backward_formula(function, most):
+    layer = nn.Linear(64, 64)
+    loss, x = lambda x: function(layer(x)).mean(), torch.randn(4096, 64)
+    eager = tracesplit.estimate(loss, (x,), memory="1GiB", device="cpu").rows[0]
+    peak = peak_of(lambda: loss(x).backward())
+    assert 0.999 * peak <= eager.total_bytes - eager.weight_bytes <= most * peak
+
+
+def test_a_custom_backward_frees_its_temporaries_as_it_goes():
+    def repeating(count):
+        class Repeated(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: x * 2)
+
+            @staticmethod
+            def backward(ctx, gradient):
+                for _ in range(count):
+                    gradient = gradient * 2
+                return gradient
+
+        return activations(lambda x: Repeated.apply(x).sum(), meta(512, 512))
+
+    assert repeating(20) == repeating(3)
+
+
 def test_an_estimate_leaves_dropout_as_it_was():
     def dropped():
         torch.manual_seed(0)

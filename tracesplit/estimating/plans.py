@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tracesplit import costs, partitioner, rewrites
 from tracesplit.estimating.devices import Target
-from tracesplit.estimating.prices import guessed_costs
+from tracesplit.estimating.prices import guessed_costs, with_whole_nodes
 from tracesplit.ir import Joint, Resizer, Stepping
 from tracesplit.options import Options
 from tracesplit.partitioner import Plan
@@ -58,7 +58,7 @@ class RoughPlanner:
 
         by_hand = Stepping(options.training.norms, options.training.eager_workspace)
         as_eager = rewrites.as_eager_sums(self.joint).replace(stepping=by_hand)
-        priced = costs.priced_as_eager(self.settled(as_eager), {}, guessed_costs)
+        priced = with_whole_nodes(costs.priced_as_eager(self.settled(as_eager), {}, guessed_costs))
         self.eager = Found(partitioner.eager_plan(priced.problem), priced, as_eager)
         self.base_time = priced.problem.base_time or 1.0
 

@@ -1,5 +1,6 @@
 """The costs of ops for an estimate. Times always come from shapes, so that the answer is steady."""
 
+import itertools
 from collections.abc import Sequence
 
 from tracesplit import costs, kernels
@@ -16,6 +17,23 @@ _MOST_MEASURED = 2**26
 
 def guessed_costs(ops: Sequence[Op]) -> list[Cost]:
     return costs.estimated(ops, _cost)
+
+
+def with_whole_nodes(priced: costs.PricedTrace) -> costs.PricedTrace:
+    """Keeps what each autograd node reads and makes until the node's last op, as eager does.
+
+    A node's formula is one C++ expression, whose temporaries are freed together. A formula with
+    several statements frees some sooner, so this errs high. Gradients are added up afterwards.
+    """
+    tasks = list(priced.problem.tasks)
+    nodes = (None if op.reuse else op.node for op in priced.joint.ops)
+    for node, group in itertools.groupby(enumerate(nodes), key=lambda each: each[1]):
+        *earlier, last = (index for index, _ in group)
+        if node is not None:
+            used = {each for i in earlier for each in (*tasks[i].reads, *tasks[i].writes)}
+            used -= {old for i in earlier for old, _ in tasks[i].reuses}
+            tasks[last] = tasks[last]._replace(reads=tuple(used.union(tasks[last].reads)))
+    return priced.with_problem(tasks=tuple(tasks))
 
 
 def _cost(op: Op) -> Cost:

@@ -142,6 +142,8 @@ class Op:
     reuse: View | None = None
     """An operand that can take the result, if nothing reads it later."""
     modes: Modes = _NO_MODES
+    node: int | None = None
+    """In backward, the number of the built-in autograd node that ran the op."""
     _operands: tuple[View, ...] | None = field(default=None, init=False, repr=False)
     _reads: tuple[Value, ...] | None = field(default=None, init=False, repr=False)
     _defines: tuple[Value, ...] | None = field(default=None, init=False, repr=False)
@@ -191,7 +193,7 @@ class Op:
 
     def replace(self, **changes: Any) -> "Op":
         call = self.target, self.args, self.kwargs, self.results, self.writes
-        op = Op(*call, self.origin, self.generator, self.pinned, self.reuse, self.modes)
+        op = Op(*call, self.origin, self.generator, self.pinned, self.reuse, self.modes, self.node)
         for name, value in changes.items():
             setattr(op, name, value)
         if _CALL_FIELDS.isdisjoint(changes):

@@ -139,6 +139,7 @@ _KNOWN_WORKSPACE: dict[str, Callable[[Op], int]] = {
     "_safe_softmax": lambda op: op.defines[0].layout.numel + _copied(op),  # It has a mask.
     "native_layer_norm_backward": _copied,
     "embedding_dense_backward": _copied,
+    "max_pool2d_with_indices_backward": _copied,
     "add_wide": lambda op: 4 * op.operands[1].layout.numel,  # A kernel may widen it.
     **dict.fromkeys(("cat", "slice_backward", "where", "threshold_backward"), lambda op: 0),
 }

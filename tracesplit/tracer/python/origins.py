@@ -63,6 +63,11 @@ class Origins:
         origin = Origin(path, source or fallback, submodule)
         return self.known.setdefault(origin, origin)
 
+    def built_in_node(self) -> int | None:
+        """Returns the number of the autograd node that is running, unless it is in Python."""
+        is_built_in = self.in_backward and not isinstance(compat.running_node(), compat.CustomNode)
+        return compat.running_node_number() if is_built_in else None
+
     def note_modules(self) -> str:
         """Notes which modules are running, and returns the user's current line."""
         source, frames = self.current().source, traceback.walk_stack(sys._getframe())

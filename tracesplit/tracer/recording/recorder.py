@@ -102,7 +102,7 @@ class Recorder:
                 f"The trace has more than {self.most_ops:,} ops. "
                 "Compile the body of the loop, not the loop"
             )
-        op = op.replace(origin=self.origins.current())
+        op = op.replace(origin=self.origins.current(), node=self.origins.built_in_node())
         self.streams.check(op)
         self.ops.append(op)
         if self.memory is not None:
