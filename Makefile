@@ -65,6 +65,7 @@ ifeq ($(WORKLOAD)$(ARGS),)
 	$(STEADY) $(BIN)/python -m benchmarks --suite chunking
 	$(STEADY) $(BIN)/python -m benchmarks --suite inductor
 	$(BIN)/python -m benchmarks.overhead
+	$(BIN)/python -m benchmarks.fragmentation
 	$(BIN)/python -m benchmarks.planning length large steadiness host-memory live-length new-sizes
 	$(STEADY) $(BIN)/python -m benchmarks.planning first-call steady-plans
 endif

@@ -128,17 +128,21 @@ def qlora(small: bool) -> Workload:
     return workload
 
 
-def basic_unet(small: bool) -> Workload:
+def basic_unet(small: bool, rows: int = 3) -> Workload:
     from monai.networks.nets import BasicUNet
 
     side, features = (32, (4, 4, 8, 8, 8, 4)) if small else (64, (32, 32, 64, 128, 256, 32))
-    labels = torch.randint(2, (3, side, side, side))
+    labels = torch.randint(2, (rows, side, side, side))
 
     def objective(logits: torch.Tensor) -> torch.Tensor:
         return nn.functional.cross_entropy(logits, labels.to(logits.device))
 
-    batch = {"x": torch.randn(3, 1, side, side, side)}
+    batch = {"x": torch.randn(rows, 1, side, side, side)}
     return Workload(BasicUNet(features=features), batch, ("TwoConv",), objective)
+
+
+def one_volume(small: bool) -> Workload:
+    return basic_unet(small, rows=1)
 
 
 def pinn(small: bool) -> Workload:
@@ -159,7 +163,7 @@ def _itself(loss: torch.Tensor) -> torch.Tensor:
     return loss
 
 
-FLOORS = {each.__name__: each for each in (basic_unet, pinn, gradient_penalty)}
+FLOORS = {each.__name__: each for each in (basic_unet, one_volume, pinn, gradient_penalty)}
 UNTRACEABLE = untraceable.WORKLOADS
 WIDE_HEADS = {each.__name__: each for each in (distilgpt2_8x512, llama_lora)}
 QUANTIZED = {qlora.__name__: qlora}

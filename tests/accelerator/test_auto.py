@@ -6,10 +6,9 @@ from unittest import mock
 
 import pytest
 import torch
-from torch import nn
-from torch.nn import functional as F
 
 import tracesplit
+from benchmarks.fragmentation import SCALE, ragged_batches, small_transformer
 from benchmarks.memory import peak_of
 from tests import standin
 from tests.oracles import assert_identical, in_sweeps, mlp
@@ -102,36 +101,14 @@ def test_a_forward_that_runs_out_of_memory_is_undone_and_that_is_remembered(monk
     assert failed.call_count == failures > 0
 
 
-class Gated(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.heads, self.wide, self.narrow = (
-            nn.Linear(32, 96),
-            nn.Linear(32, 176),
-            nn.Linear(88, 32),
-        )
-
-    def forward(self, x):
-        heads = self.heads(F.rms_norm(x, [32])).unflatten(2, (3, 2, 16)).permute(2, 0, 3, 1, 4)
-        x = x + F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
-        return x + self.narrow(F.glu(self.wide(F.rms_norm(x, [32]))))
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("is_expandable", in_sweeps([False, True], but=[False]))
 @pytest.mark.parametrize("mode", in_sweeps(["traced", "live"], but=["traced"]))
 def test_ragged_steps_never_run_out_of_a_nearly_full_cache(mode, is_expandable):
-    model = nn.Sequential(nn.Embedding(256, 32), *(Gated() for _ in range(6)), nn.Linear(32, 256))
-
-    def loss(ids):
-        return F.cross_entropy(model(ids).flatten(0, 1), ids.flatten())
-
-    eager = peak_of(lambda: torch.autograd.grad(loss(torch.randint(256, (8, 64))), model[0].weight))
-    fast, rng = tracesplit.compile(loss, budget="auto", mode=mode), random.Random(0)
-    optimizer, fullest = torch.optim.AdamW(model.parameters(), foreach=False), 0
-    with standin.caching(is_expandable, scale=1024), standin.capacity(room := 2 * eager // 3):
-        for _ in range(200):
-            ids = torch.randint(256, (8, rng.randint(24, 64)))
+    loss, optimizer, eager = small_transformer()
+    fast, fullest = tracesplit.compile(loss, budget="auto", mode=mode), 0
+    with standin.caching(is_expandable, SCALE), standin.capacity(room := 2 * eager // 3):
+        for ids in ragged_batches():
             fullest = max(fullest, peak_of(lambda ids=ids: fast(ids).backward()))
             optimizer.step()
             optimizer.zero_grad()
