@@ -8,6 +8,7 @@ import warnings
 import numpy
 import torch
 from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import tracesplit
@@ -257,7 +258,12 @@ def check_inexact(seed, **options):
     error = (
         2e-2 if "__unscaled" in (code := str(split.forward_trace)) and "bfloat16" in code else 1e-9
     )
-    torch.testing.assert_close(actual, expected, equal_nan=True, rtol=error, atol=error * scale)
+    tolerance = {"equal_nan": True, "rtol": error, "atol": error * scale}
+    try:
+        torch.testing.assert_close(actual, expected, **tolerance)
+    except AssertionError:
+        if not _depends_on_the_order_of_sums(function, inputs, expected, tolerance):
+            raise
     assert peak <= split.peak_bytes or _has_outside_sums(expected)
     return f"{split.forward_trace}{split.backward_trace}"
 
@@ -273,6 +279,23 @@ def _amplifies_rounding(function, inputs, expected):
 
     pairs = zip(tensors(_step(function, nudged)[0][:2]), tensors(expected[:2]), strict=True)
     return not all(distance(*pair) < 1e-11 for pair in pairs)
+
+
+class _ReversedSums(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        args = [args[0].flatten().flip(0)] if op is torch.ops.aten.sum.default else args
+        return op(*args, **(kwargs or {}))
+
+
+def _depends_on_the_order_of_sums(function, inputs, expected, tolerance):
+    """Whether eager misses the tolerance too, if it adds up the same terms from the other end.
+
+    That happens where large terms cancel. A cast to bfloat16 hides it from `_amplifies_rounding`.
+    """
+    with _ReversedSums():
+        reordered, _ = _step(function, inputs)
+    pairs = zip(tensors(reordered[:2]), tensors(expected[:2]), strict=True)
+    return not all(torch.allclose(*pair, **tolerance) for pair in pairs)
 
 
 def _has_outside_sums(step):

@@ -52,6 +52,13 @@ def test_rare_live_programs(seed):
     assert random_programs.check_live(seed)
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.only_on("cpu")
+@pytest.mark.parametrize("seed", [8425, 9354, 10491, 10499, 12478])
+def test_a_result_that_is_copied_to_its_traced_strides_counts_twice(seed):
+    assert random_programs.check_chunked(seed)
+
+
 @pytest.mark.only_on("cpu")
 @pytest.mark.filterwarnings("ignore:.*This call runs live.* A trace cannot watch the cache")
 def test_random_paths_to_python_state_never_go_stale():

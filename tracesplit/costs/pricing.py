@@ -55,6 +55,10 @@ def _costs(ops: Sequence[Op], devices: Collection[torch.device], of_kernels: Cos
         on_host = [op for op in inner if devices_of([op]) == (CPU,)]
         costs |= {op: costs[op]._replace(workspace=0) for op in on_host}
     size_of = functools.partial(size_on, devices=devices)
+    for op, cost in costs.items():
+        if cost.layouts is False and op.reuse is None:  # The results are then copied.
+            copies = sum(map(size_of, leaves(op.results, Value)))
+            costs[op] = cost._replace(workspace=cost.workspace + copies)
     return [
         _loop_cost(op.target, costs.__getitem__, size_of)
         if isinstance(op.target, Loop)
@@ -240,10 +244,7 @@ def _loop_cost(loop: Loop, cost_of: Callable[[Op], Cost], size_of: Callable[[Val
         if op.reuse is not None:
             del live[op.reuse.value]
         live.update((value, size_of(value)) for value in op.defines)
-        workspace = costs[op].workspace
-        if costs[op].layouts is False and op.reuse is None:  # The results are then copied.
-            workspace += sum(map(size_of, leaves(op.results, Value)))
-        levels.append(sum(live.values()) + workspace)
+        levels.append(sum(live.values()) + costs[op].workspace)
         for value in dead:
             live.pop(value, None)
     repeats = {op: sweep.count for sweep in loop.sweeps for op in sweep.ops}
